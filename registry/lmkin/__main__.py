@@ -1,0 +1,3 @@
+from lmkin.cli import main
+
+main()

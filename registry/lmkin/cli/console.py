@@ -1,0 +1,18 @@
+"""What all commands share: standard error, and the options that choose a model's source."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `lmkin list`, a hub id or a folder.")]
+HubOption = Annotated[str | None, typer.Option(help="huggingface or modelscope.", show_default="LMKIN_HUB, else any")]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+ModelDirOption = Annotated[
+    str | None, typer.Option(help="Take the files of the named MODEL from this folder.", metavar="DIR")
+]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own code if nothing else can load it.")
+]
