@@ -1,0 +1,67 @@
+"""The files of a model folder that are not weights: tokenizer, generation config, licence and the like."""
+
+import shutil
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+# Weights in any format, adapters, and what a trainer leaves behind. None of it describes a model made from this one.
+_NOT_SIDE_FILES = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data"),
+    *("*.gguf", "*.ggml", "*.tflite", "*.mlmodel", "*.pdparams", "*.pdiparams", "*.pdopt", "*.index.json"),
+    *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json"),
+    *("trainer_state.json", "*_results.json", "events.out.*", "*.incomplete", ".*"),
+)
+_SIDE_FOLDERS = ("additional_chat_templates",)
+VOCABULARY_FILES = (
+    *("tokenizer.json", "*.model", "*.tiktoken", "*.spm", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+)
+TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
+
+
+def matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
+
+
+def side_files(folder: str | Path) -> dict[str, Path]:
+    """Every side file, config.json included, by its path within `folder`."""
+    folder = Path(folder)
+    found = [*folder.iterdir(), *(file for name in _SIDE_FOLDERS for file in (folder / name).glob("*"))]
+    return {
+        file.relative_to(folder).as_posix(): file
+        for file in sorted(found)
+        if file.is_file() and not matches(file.name, _NOT_SIDE_FILES)
+    }
+
+
+def copy_side_files(source: str | Path, target: str | Path, *, skip: Collection[str] = ()) -> list[str]:
+    """Copy side files byte for byte, except config.json and those matching a lower-case glob in `skip`."""
+    chosen = {name: file for name, file in side_files(source).items() if not matches(name, ("config.json", *skip))}
+    copy_files(chosen, target)
+    return list(chosen)
+
+
+def copy_files(files: dict[str, Path], target: str | Path) -> None:
+    for name, file in files.items():
+        Path(target, name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, Path(target, name))
+
+
+def without_dead_auto_map(config: dict[str, Any], present: Collection[str]) -> dict[str, Any]:
+    """`config` without the `auto_map` entries whose Python files are not among the file names `present`."""
+    auto_map = config.get("auto_map")
+
+    def alive(entry: object) -> bool:
+        # `owner/name--module.Class` lives in another repository.
+        references = [name for name in (entry if isinstance(entry, list) else [entry]) if isinstance(name, str)]
+        return all("--" in name or name.rpartition(".")[0] + ".py" in present for name in references)
+
+    if isinstance(auto_map, dict):
+        kept: object = {key: entry for key, entry in auto_map.items() if alive(entry)}
+    else:
+        kept = auto_map if alive(auto_map) else None
+    if kept == auto_map:
+        return config
+    return {**config, "auto_map": kept} if kept else {key: value for key, value in config.items() if key != "auto_map"}
