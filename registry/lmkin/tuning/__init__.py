@@ -1,0 +1,1 @@
+"""LoRA and QLoRA: the builders, and the way from a file of examples to an adapter."""
