@@ -1,0 +1,128 @@
+"""ChatGLM 2 and 3: fused projections, shared key/value heads, and rotary pairs on half of each head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
+from lmkin_chatglm2 import recognition
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_MODELS = {
+    "chatglm2-6b": "ChatGLM2 6B, chat",
+    "chatglm2-6b-32k": "ChatGLM2 6B, chat, 32k context",
+    "chatglm2-6b-int4": "ChatGLM2 6B, chat, 4-bit weights",
+    "chatglm3-6b": "ChatGLM3 6B, chat",
+    "chatglm3-6b-base": "ChatGLM3 6B, base",
+    "chatglm3-6b-32k": "ChatGLM3 6B, chat, 32k context",
+}
+_NAMES = ModuleNames(
+    embedding="transformer.embedding.word_embeddings",
+    blocks="transformer.encoder.layers",
+    final_norm="transformer.encoder.final_layernorm",
+    head="transformer.output_layer",
+    qkv=("self_attention.query_key_value",),
+    attention_out="self_attention.dense",
+    gate_up=("mlp.dense_h_to_4h",),
+    down="mlp.dense_4h_to_h",
+)
+
+
+def _is_third(model_type: str) -> bool:
+    return model_type.startswith("chatglm3")
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    return [
+        ModelSpec(
+            name=name, description=text, dtype="float16", parameters=6.2e9, family="ChatGLM", config_type="chatglm"
+        )
+        for name, text in _MODELS.items()
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str, hub: str) -> ModelSource:
+    if hub == "huggingface":
+        return ModelSource(model_id=f"zai-org/{model_type}")
+    return ModelSource(model_id=f"ZhipuAI/{model_type}", revision="v1.0.6" if model_type == "chatglm2-6b" else None)
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+    return recognition.identify(config, model_dir) if config.get("model_type") == "chatglm" else None
+
+
+@hookimpl
+def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
+    require(
+        config,
+        position_encoding_2d=None,
+        pre_seq_len=None,
+        multi_query_attention=True,
+        rmsnorm=True,
+        post_layer_norm=True,
+        add_bias_linear=False,
+        apply_residual_connection_post_layernorm=False,
+    )
+    head_dim, ratio = size(config, "kv_channels"), float(config.get("rope_ratio") or 1)
+    return Architecture(
+        names=_NAMES,
+        vocab_size=size(config, "padded_vocab_size"),
+        hidden_size=size(config, "hidden_size"),
+        num_layers=size(config, "num_layers"),
+        num_heads=size(config, "num_attention_heads"),
+        num_kv_heads=size(config, "multi_query_group_num"),
+        head_dim=head_dim,
+        mlp_size=size(config, "ffn_hidden_size"),
+        norm_eps=config.get("layernorm_epsilon", 1e-5),
+        max_positions=size(config, "seq_length"),
+        # The same key means one thing in ChatGLM2 and another in ChatGLM3.
+        positions=Rotary(
+            dims=head_dim // 2,
+            interleaved=True,
+            base=10000.0 * ratio if _is_third(model_type) else 10000.0,
+            position_divisor=1.0 if _is_third(model_type) else ratio,
+        ),
+        qkv_bias=bool(config.get("add_qkv_bias")),
+        tied_head=bool(config.get("tie_word_embeddings")),
+        packed_bits=config.get("quantization_bit") or None,
+        attention_dropout=config.get("attention_dropout") or 0.0,
+    )
+
+
+@hookimpl
+def model_class() -> type[PreTrainedModel]:
+    from lmkin_chatglm2.model import ChatGLMForConditionalGeneration
+
+    return ChatGLMForConditionalGeneration
+
+
+@hookimpl
+def lora_targets() -> list[str]:
+    return ["query_key_value"]
+
+
+@hookimpl
+def chat_format(model_type: str) -> ChatFormat:
+    third = _is_third(model_type)
+    return ChatFormat(
+        template=(files(__name__) / ("chatglm3.jinja" if third else "chatglm2.jinja")).read_text("utf-8"),
+        stop_tokens=("</s>", "<|user|>", "<|observation|>") if third else ("</s>",),
+        sampling={"do_sample": True, "top_p": 0.8, "temperature": 0.8},
+    )
+
+
+@hookimpl
+def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
+    from lmkin_chatglm2.tokenizer import chatglm_tokenizer
+
+    template = None if model_type.endswith("-base") else chat_format(model_type).template
+    return chatglm_tokenizer(model_dir, template, with_roles=_is_third(model_type))

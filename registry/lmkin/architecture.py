@@ -5,7 +5,14 @@ low-bit fast path and export read it instead of knowing any family. Nothing here
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from lmkin.errors import CheckpointError
+
+NAME_KEY = "lmkin_model_type"
+"""In config.json: the name that a saved model was loaded under, since vendors' files may not tell."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +96,12 @@ class Architecture:
     z_loss_weight: float = 0.0
     """The loss gains this times the mean squared largest logit."""
 
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise CheckpointError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly.")
+        if self.packed_bits not in (None, 4, 8):
+            raise CheckpointError(f"Weights packed in {self.packed_bits} bits are not supported, only in 4 or 8.")
+
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
         """How many rows q, k and v have."""
@@ -105,3 +118,23 @@ class Architecture:
             **{name: (rows, hidden) for name, rows in zip(names.gate_up, gate_up, strict=True)},
             names.down: (hidden, self.mlp_size),
         }
+
+
+def size(config: Mapping[str, Any], *keys: str) -> int:
+    """The value of the first of `keys` that the config has, which must be a positive integer."""
+    key = next((key for key in keys if config.get(key) is not None), None)
+    if key is None:
+        raise CheckpointError(f"config.json lacks {' or '.join(keys)}.")
+    if type(config[key]) is not int or not 0 < config[key] < 2**31:
+        raise CheckpointError(f"In config.json, {key} must be a positive integer, not {config[key]!r}.")
+    return int(config[key])
+
+
+def require(config: Mapping[str, Any], **expected: Any) -> None:
+    """Refuse a config in which one of these switches is set otherwise, since it describes another network."""
+    for key, value in expected.items():
+        if config.get(key) not in (None, value):
+            raise CheckpointError(
+                f"config.json has {key}={config[key]!r}, which describes another network than this family's "
+                f"({key}={value!r}). lmkin cannot load it correctly."
+            )

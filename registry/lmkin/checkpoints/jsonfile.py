@@ -26,6 +26,11 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return parse_json(raw, str(path))
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Like `read_json`, but an absent file is an empty object."""
+    return read_json(path) if path.exists() else {}
+
+
 def parse_json(raw: bytes, source: str) -> dict[str, Any]:
     """The object in `raw`. Errors name `source`."""
     if not raw.strip():

@@ -1,16 +1,23 @@
 """The list of commands, and the one place where errors become messages."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
 import typer
 
 from lmkin import __version__
+from lmkin.cli import chat, models
 from lmkin.cli.console import stderr
 from lmkin.errors import LmkinError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("list")(models.list_models)
+app.command()(models.plugins)
+app.command()(models.info)
+app.command()(models.download)
+app.command()(chat.chat)
 
 
 def _print_version(asked: bool) -> None:
@@ -41,6 +48,8 @@ def main() -> None:
     logger.handlers = [_ToStandardError()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # Its warnings are advice for programmers, and what matters of them comes back as our own errors.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         app(prog_name="lmkin")
     except (LmkinError, OSError) as error:

@@ -1,0 +1,17 @@
+"""What plugins build from. Importing this imports torch and transformers, so plugins do it inside their hooks."""
+
+from lmkin.modeling.config import DecoderConfig
+from lmkin.modeling.decoder import DecoderForCausalLM
+from lmkin.modeling.pretrained import load_pretrained
+from lmkin.modeling.sentencepiece_bpe import convert_sentencepiece
+from lmkin.modeling.tiktoken_bpe import convert_tiktoken
+from lmkin.modeling.tokenization import build_tokenizer
+
+__all__ = [
+    "DecoderConfig",
+    "DecoderForCausalLM",
+    "build_tokenizer",
+    "convert_sentencepiece",
+    "convert_tiktoken",
+    "load_pretrained",
+]

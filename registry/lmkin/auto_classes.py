@@ -1,0 +1,72 @@
+"""Teaching transformers' Auto classes the plugins' families, for tools that call those themselves."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+
+from lmkin import dispatch, loading
+from lmkin.architecture import NAME_KEY
+from lmkin.errors import UsageError
+from lmkin.hubs import Access
+from lmkin.resolve import Location, ResolvedModel, resolve
+
+_HUB_KEYWORDS = ("token", "cache_dir", "local_files_only")
+_INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
+
+
+def register_auto_classes() -> None:
+    """Let `AutoConfig`, `AutoTokenizer` and `AutoModelForCausalLM` open the folders of every plugin's family.
+
+    They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
+    """
+    for model_class in {entry.ask("model_class") for entry in dispatch.entries()} - {None}:
+        config_class = model_class.config_class
+        config_reader = _stand_in(config_class, config_class.__name__, from_dict=_config_from_dict)
+        AutoConfig.register(config_class.model_type, config_reader, exist_ok=True)
+        model_loader = _stand_in(model_class, model_class.__name__, from_pretrained=_model_from_pretrained)
+        AutoModelForCausalLM.register(config_class, model_loader, exist_ok=True)
+        # Registered by name, under a config class that no config has: only then does AutoTokenizer prefer a local
+        # class to the code that the folder names.
+        for name in getattr(config_class, "tokenizer_classes", ()):
+            tokenizer_loader = _stand_in(TokenizersBackend, name, from_pretrained=_tokenizer_from_pretrained)
+            AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
+
+
+def _stand_in(base: type, name: str, **class_methods: Any) -> type:
+    """A subclass for the Auto classes to call, whose class methods return instances of the real class."""
+    methods = {key: classmethod(function) for key, function in class_methods.items()}
+    return type(name, (base,), {**methods, "__module__": __name__})
+
+
+def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> ResolvedModel:
+    access = Access(**{key: keywords.pop(key) for key in _HUB_KEYWORDS if keywords.get(key) is not None})
+    if keywords.pop("subfolder", None):
+        raise UsageError("subfolder= is not supported for this family. Give the path of the folder itself.")
+    for key in (*_HUB_KEYWORDS, *_INTERNAL_KEYWORDS, "trust_remote_code"):
+        keywords.pop(key, None)
+    revision = keywords.pop("revision", None)
+    return resolve(location, hub="huggingface", revision=revision and str(revision), weights=weights, access=access)
+
+
+def _config_from_dict(cls: type[PreTrainedConfig], keys: dict[str, Any], **keywords: Any) -> Any:
+    if NAME_KEY not in keys:
+        resolved = _resolve(keywords.get("name_or_path", ""), dict(keywords), weights=False)
+        if resolved.entry is None:
+            raise UsageError(f"No plugin knows the {cls.model_type} model in {resolved.folder}.")
+        keys = {**keys, NAME_KEY: resolved.entry.spec.name}
+    return cls.__bases__[0].from_dict(keys, **keywords)  # type: ignore[attr-defined]
+
+
+def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
+    resolved = _resolve(location, keywords, weights=True)
+    config = keywords.get("config")
+    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or getattr(config, "dtype", None)
+    return loading.load_model(resolved, dtype, **{"device_map": None, **keywords})
+
+
+def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
+    tokenizer = loading.load_tokenizer(_resolve(location, keywords, weights=False))
+    for key, value in keywords.items():
+        if hasattr(tokenizer, key):
+            setattr(tokenizer, key, value)
+    return tokenizer

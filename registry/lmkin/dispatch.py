@@ -1,0 +1,154 @@
+"""From a name, a hub id or a folder's files to the one plugin that owns the model."""
+
+import difflib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkin.architecture import NAME_KEY
+from lmkin.errors import LmkinError, PluginError, UsageError
+from lmkin.hookspecs import ModelSource, ModelSpec
+from lmkin.registry import Plugin, canonical, registry
+
+logger = logging.getLogger(__name__)
+
+HUBS = ("huggingface", "modelscope")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered model and its plugin."""
+
+    spec: ModelSpec
+    plugin: Plugin
+
+    @property
+    def name(self) -> str:
+        """The shortest name that means this entry alone."""
+        return self.spec.name if len(_claims(self.spec.name)) == 1 else f"{self.plugin.name}:{self.spec.name}"
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        return registry().call(self.plugin.implementation, hook, model_type=self.spec.name, **arguments)
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """Like `call`, for hooks that only answer a question: whatever goes wrong in them is the plugin's fault."""
+        try:
+            return self.call(hook, **arguments)
+        except LmkinError:
+            raise
+        except Exception as error:
+            raise PluginError(
+                f"The plugin {self.plugin.name!r} failed in {hook}() for {self.spec.name}: {error!r}"
+            ) from error
+
+    def sources(self) -> dict[str, ModelSource]:
+        answers = {hub: self.ask("resolve_model_id", hub=hub) for hub in HUBS}
+        for answer in answers.values():
+            if not isinstance(answer, ModelSource | None):
+                raise PluginError(
+                    f"The plugin {self.plugin.name!r} must give a ModelSource from resolve_model_id(), not {answer!r}."
+                )
+        return {hub: source for hub, source in answers.items() if source is not None}
+
+    def lora_targets(self) -> list[str]:
+        targets = self.ask("lora_targets") or []
+        return [targets] if isinstance(targets, str) else list(targets)
+
+
+def entries() -> list[Entry]:
+    return [Entry(spec, plugin) for plugin in registry().plugins.values() for spec in plugin.specs]
+
+
+def _claims(name: str) -> list[Entry]:
+    plugin, _, model = canonical(name).rpartition(":")
+    return [
+        entry
+        for entry in entries()
+        if canonical(entry.spec.name) == model and plugin in ("", canonical(entry.plugin.name))
+    ]
+
+
+def _only(claims: list[Entry], what: str) -> Entry | None:
+    if len(claims) > 1:
+        plugins = " and ".join(repr(entry.plugin.name) for entry in claims)
+        choices = " or ".join(repr(entry.name) for entry in claims)
+        raise PluginError(
+            f"The plugins {plugins} both claim {what}. Ask for {choices}, or name the plugin that you do not want in "
+            "LMKIN_DISABLED_PLUGINS."
+        )
+    return claims[0] if claims else None
+
+
+def find_name(name: str) -> Entry | None:
+    return _only(_claims(name), repr(name))
+
+
+def find_hub_id(model_id: str) -> Entry | None:
+    """The entry that lists this id on some hub. The owner may be left out."""
+    wanted = canonical(model_id)
+    claims = []
+    for entry in entries():
+        try:
+            ids = [canonical(str(source.model_id)) for source in entry.sources().values()]
+        except LmkinError as error:
+            logger.warning("%s", error)
+            continue
+        if any(wanted in (listed, listed.rpartition("/")[2]) for listed in ids):
+            claims.append(entry)
+    # Two names for one id leave the choice to the files.
+    return claims[0] if len(claims) == 1 else None
+
+
+def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
+    """The entry whose plugin recognises the folder, or `None` if no plugin does."""
+    recorded = config.get(NAME_KEY)
+    if isinstance(recorded, str):
+        claims = [e for e in _claims(recorded) if e.spec.config_type in (None, config.get("model_type"))]
+        if claims:
+            return _only(claims, str(folder))
+    claims, doubts = [], []
+    for plugin in registry().plugins.values():
+        try:
+            claims += _recognised_by(plugin, config, folder)
+        except LmkinError as error:
+            doubts.append(error)
+        except Exception as error:
+            logger.warning("The plugin %r failed in identify_model() and was skipped: %r", plugin.name, error)
+    specific = [entry for entry in claims if not entry.spec.generic]
+    if doubts and not specific:
+        raise doubts[0]
+    return _only(specific or claims, str(folder))
+
+
+def _recognised_by(plugin: Plugin, config: Mapping[str, Any], folder: Path) -> list[Entry]:
+    if plugin.problem is not None:
+        return []
+    claims = []
+    for answer in registry().call(plugin.implementation, "identify_model", config=dict(config), model_dir=folder):
+        name = answer.name if isinstance(answer, ModelSpec) else answer
+        matching = [Entry(spec, plugin) for spec in plugin.specs if canonical(spec.name) == canonical(name)]
+        if not matching:
+            raise LookupError(f"{name!r} is not among its model_specs()")
+        claims += matching
+    return claims
+
+
+def unknown_name(name: str, detail: str = "") -> UsageError:
+    names = {canonical(entry.spec.name): entry.name for entry in entries()}
+    closest = [names[match] for match in difflib.get_close_matches(canonical(name), names, n=3, cutoff=0.4)]
+    broken = [plugin.name for plugin in registry().plugins.values() if plugin.problem]
+    parts = [
+        f"Unknown model {name!r}.",
+        f"Closest names: {', '.join(closest)}." if closest else "",
+        "Give a name from `lmkin list`, a hub id (owner/name) or a folder.",
+        f"These plugins are broken (see `lmkin plugins`): {', '.join(broken)}." if broken else "",
+        detail,
+    ]
+    return UsageError(" ".join(filter(None, parts)))
+
+
+def list_models() -> list[ModelSpec]:
+    """Every model that a plugin offers."""
+    return [entry.spec for entry in entries()]

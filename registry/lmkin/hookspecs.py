@@ -1,0 +1,121 @@
+"""The contract with plugins.
+
+A hook that takes `model_type` is called only on the plugin that owns that name. A plugin implements what differs from
+the host's defaults, and takes only the arguments that it needs. Returning `None` leaves the answer to the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from lmkin.architecture import Architecture
+
+hookspec = pluggy.HookspecMarker("lmkin")
+hookimpl = pluggy.HookimplMarker("lmkin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A model that a plugin offers by name."""
+
+    name: str
+    description: str = ""
+    dtype: str | None = None
+    """The dtype to load in, such as `"bfloat16"`. Without one, the checkpoint's own."""
+    family: str | None = None
+    parameters: float | None = None
+    """About how many parameters it has."""
+    config_type: str | None = None
+    """The `model_type` in its config.json. A folder with another one is refused under this name."""
+    generic: bool = False
+    """The name stands for any folder of an architecture, so another plugin's claim on a folder comes first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSource:
+    """Where a model's files are: an id on a hub, or a local folder."""
+
+    model_id: str
+    revision: str | None = None
+    ignore_patterns: Sequence[str] = ()
+    """Glob patterns of files that are never downloaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFormat:
+    """How a family's chat models converse. Tuning teaches the same format to its base models."""
+
+    template: str
+    stop_tokens: Sequence[str] = ()
+    """The tokens that end a reply. The first is the one that tuning teaches."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """`generate` options for `lmkin chat`, where the checkpoint has no generation_config.json."""
+
+
+@hookspec
+def model_specs() -> Iterable[ModelSpec] | None:
+    """The models that this plugin owns."""
+
+
+@hookspec
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+    """The name of the model that a folder holds, or `None` if it is not this plugin's.
+
+    `config` is the parsed config.json. Raise `lmkin.errors.UsageError` if the folder is this plugin's but its files do
+    not say which model it is.
+    """
+
+
+@hookspec(firstresult=True)
+def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
+    """Where the model is on `hub`, which is `"huggingface"` or `"modelscope"`."""
+
+
+@hookspec(firstresult=True)
+def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase | None:
+    """The tokenizer, with its chat template. The default is `AutoTokenizer`'s."""
+
+
+@hookspec(firstresult=True)
+def special_tokens(model_type: str) -> Mapping[str, str] | None:
+    """Tokenizer attributes to set, such as `{"pad_token": "<unk>"}`."""
+
+
+@hookspec(firstresult=True)
+def lora_targets(model_type: str) -> Sequence[str] | None:
+    """The names of the modules that LoRA adapts by default."""
+
+
+@hookspec(firstresult=True)
+def load_weights(
+    model_type: str,
+    model_dir: Path,
+    torch_dtype: torch.dtype | None,
+    model_kwargs: dict[str, Any],
+    default: Callable[..., PreTrainedModel],
+) -> PreTrainedModel | None:
+    """The model. `default(**more_kwargs)` is the host's loader, which refuses a missing, extra or misshapen tensor."""
+
+
+@hookspec(firstresult=True)
+def model_class(model_type: str) -> type[PreTrainedModel] | None:
+    """The model's class, for an architecture that transformers lacks."""
+
+
+@hookspec(firstresult=True)
+def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture | None:
+    """The network as data, which the shared decoder, merging, the low-bit fast path and export work from."""
+
+
+@hookspec(firstresult=True)
+def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
+    """The family's chat template and stop tokens, also when the model is a base model."""

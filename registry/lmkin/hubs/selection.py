@@ -1,0 +1,67 @@
+"""Which of a repository's files to fetch: an allow-list, with no code and one format of weights."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from lmkin.checkpoints.jsonfile import read_json
+from lmkin.errors import CheckpointError
+
+_SIDE_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*.spm", "*.codes", "*LICENSE*", "NOTICE*")
+_INDEX = ".index.json"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a repository is expected to hold."""
+
+    noun: str
+    configs: tuple[str, ...]
+    weights: tuple[str, ...]
+    """The names of unsharded weight files, the preferred format first."""
+
+
+MODEL = Kind("model", ("config.json",), ("model.safetensors", "pytorch_model.bin", "model_state.pdparams"))
+ADAPTER = Kind(
+    "adapter",
+    ("adapter_config.json", "lora_config.json"),
+    ("adapter_model.safetensors", "adapter_model.bin", "peft_model.safetensors", "lora_model_state.pdparams"),
+)
+
+
+class Selection:
+    def __init__(self, kind: Kind, names: Iterable[str], ignore_patterns: Sequence[str]) -> None:
+        self.names = {name for name in names if not _matches(name, ignore_patterns)}
+        self.has_config = not self.names.isdisjoint(kind.configs)
+        candidates = (name for single in kind.weights for name in (single, single + _INDEX))
+        self._weights_entry = next((name for name in candidates if name in self.names), None)
+
+    def side_files(self) -> list[str]:
+        return sorted(
+            name
+            for name in self.names
+            if name.rpartition("/")[0] in ("", "additional_chat_templates")
+            and _matches(name, _SIDE_FILES)
+            and (not name.endswith(_INDEX) or name == self._weights_entry)
+        )
+
+    def code_files(self) -> list[str]:
+        return sorted(name for name in self.names if name.endswith(".py") and "/" not in name)
+
+    def weight_files(self, folder: Path) -> list[str]:
+        """Empty if there are none. The side files, among which is the index, must be in `folder`."""
+        if self._weights_entry is None or not self._weights_entry.endswith(_INDEX):
+            return [self._weights_entry] if self._weights_entry else []
+        weight_map = read_json(folder / self._weights_entry).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise CheckpointError(f"{folder / self._weights_entry} has no weight_map.")
+        shards = sorted({str(shard) for shard in weight_map.values()})
+        for shard in shards:
+            if ".." in Path(shard).parts or Path(shard).is_absolute() or shard.endswith(".py"):
+                raise CheckpointError(f"{folder / self._weights_entry} names {shard!r}, which is no shard of its own.")
+        return shards
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns))

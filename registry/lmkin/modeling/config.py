@@ -1,0 +1,58 @@
+"""The config of a family on the shared decoder: the vendor's keys, read through the plugin's description."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+from lmkin.architecture import NAME_KEY, Architecture
+from lmkin.errors import CheckpointError
+
+# What transformers and peft ask any config for, and where an Architecture has it.
+_STANDARD_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "num_hidden_layers": "num_layers",
+    "num_attention_heads": "num_heads",
+    "num_key_value_heads": "num_kv_heads",
+    "head_dim": "head_dim",
+    "max_position_embeddings": "max_positions",
+}
+
+
+class DecoderConfig(PreTrainedConfig):
+    """A subclass sets `model_type`, and `describe` to its plugin's `describe_decoder`."""
+
+    describe: ClassVar[Callable[[str, Mapping[str, Any]], Architecture]]
+    tokenizer_classes: ClassVar[tuple[str, ...]] = ()
+    """The names that the vendor's tokenizer_config.json may give, for `AutoTokenizer` to find."""
+
+    use_cache: bool = True
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Both point at the vendor's code, which a saved folder will not hold.
+        kwargs.pop("auto_map", None)
+        kwargs.pop("tokenizer_class", None)
+        for alias, key in self.attribute_map.items():
+            if key in kwargs:
+                kwargs.pop(alias, None)
+        super().__post_init__(**kwargs)
+
+    @property
+    def architecture(self) -> Architecture:
+        keys = vars(self)
+        if NAME_KEY not in keys:
+            raise CheckpointError(
+                f"This {self.model_type} config does not say which model it describes. Load it through lmkin, or set "
+                f"its {NAME_KEY} to a name from `lmkin list`."
+            )
+        return type(self).describe(keys[NAME_KEY], keys)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STANDARD_KEYS and NAME_KEY in vars(self):
+            return getattr(self.architecture, _STANDARD_KEYS[name])
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")

@@ -1,0 +1,216 @@
+"""From whatever the user called a model to a folder and its plugin. Imports neither torch nor transformers."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lmkin import dispatch, hubs
+from lmkin.architecture import NAME_KEY, Architecture
+from lmkin.checkpoints.jsonfile import read_json
+from lmkin.dispatch import Entry
+from lmkin.errors import CheckpointError, HubError, LmkinError, StorageError, UsageError
+from lmkin.hookspecs import ChatFormat, ModelSource
+from lmkin.registry import canonical, registry
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedModel:
+    folder: Path
+    config: dict[str, Any] = field(repr=False)
+    entry: Entry | None = field(default=None, repr=False)
+    hub: str | None = None
+    model_id: str | None = None
+    revision: str | None = None
+    weight_bytes: int | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def model_type(self) -> str | None:
+        return self.entry.name if self.entry else None
+
+    @property
+    def dtype(self) -> str | None:
+        listed = self.entry.spec.dtype if self.entry else None
+        dtype = listed or self.config.get("dtype") or self.config.get("torch_dtype")
+        return str(dtype).removeprefix("torch.") if dtype else None
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        return self.entry.ask("describe_decoder", config=self.config) if self.entry else None
+
+    @cached_property
+    def chat_format(self) -> ChatFormat | None:
+        return self.entry.ask("chat_format", model_dir=self.folder) if self.entry else None
+
+    @property
+    def config_updates(self) -> dict[str, Any]:
+        """What a written copy's config.json must gain to be the same model under any folder name."""
+        if self.entry is None or self.entry.spec.generic:
+            return {}
+        return {NAME_KEY: self.entry.spec.name}
+
+    def lora_targets(self) -> list[str]:
+        return self.entry.lora_targets() if self.entry else []
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """Call a hook on the model's plugin, if it has one, then on the host's defaults."""
+        if self.entry:
+            return self.entry.call(hook, model_dir=self.folder, **arguments)
+        return registry().call(None, hook, model_type=self.config.get("model_type"), model_dir=self.folder, **arguments)
+
+    def needs_remote_code(self) -> bool:
+        """Whether only the checkpoint's own code can load it. Raises unless the user allowed that."""
+        if self.entry is not None or not self.config.get("auto_map"):
+            return False
+        from transformers import CONFIG_MAPPING
+
+        if self.config.get("model_type") in CONFIG_MAPPING:
+            return False
+        if not self.trust_remote_code:
+            raise UsageError(
+                f"{self.model_id or self.folder} is a {self.config.get('model_type')!r} model, which neither a plugin "
+                "nor transformers knows, and it brings its own code. Install or write a plugin for it (`lmkin "
+                "new-plugin`), or, if you trust that code, pass trust_remote_code=True (--trust-remote-code)."
+            )
+        return True
+
+
+def resolve(
+    model: Location,
+    *,
+    model_dir: Location | None = None,
+    hub: str | None = None,
+    revision: str | None = None,
+    weights: bool = True,
+    trust_remote_code: bool = False,
+    ownerless_ids: bool = True,
+    access: hubs.Access | None = None,
+) -> ResolvedModel:
+    """Find the model's files, downloading what is missing, and the plugin that owns it."""
+    hub = hubs.chosen_hub(hub)
+    entry, target = locate(model, ownerless_ids=ownerless_ids, hub=hub)
+    if model_dir is not None:
+        if entry is None:
+            raise dispatch.unknown_name(str(model), "With a model folder given, the model must be a registered name.")
+        target = Path(model_dir).expanduser()
+    if isinstance(target, Path):
+        folder = target.absolute()
+        config = read_config(folder)
+        entry = _owner(entry, config, folder, warn=True)
+        return ResolvedModel(folder=folder, config=config, entry=entry, trust_remote_code=trust_remote_code)
+
+    def examine(snapshot: hubs.Snapshot) -> ResolvedModel:
+        config = read_config(snapshot.folder)
+        return ResolvedModel(
+            folder=snapshot.folder,
+            config=config,
+            entry=_owner(entry, config, snapshot.folder, warn=False),
+            hub=snapshot.hub,
+            model_id=snapshot.model_id,
+            revision=snapshot.revision,
+            weight_bytes=snapshot.weight_bytes,
+            trust_remote_code=trust_remote_code,
+        )
+
+    try:
+        snapshot = hubs.fetch_model(
+            target,
+            hub=hub,
+            revision=revision,
+            weights=weights,
+            access=access,
+            wants_code=lambda found: (weights or trust_remote_code) and examine(found).needs_remote_code(),
+        )
+    except HubError as error:
+        if entry is None and "/" not in str(model):
+            raise dispatch.unknown_name(str(model), f"As a hub id: {error}") from error
+        raise
+    return examine(snapshot)
+
+
+def locate(
+    model: Location, *, ownerless_ids: bool, hub: str | None = None
+) -> tuple[Entry | None, Path | dict[str, ModelSource]]:
+    """What the user named, without the network: its entry if it is listed, and a folder or its source on each hub."""
+    text, path = os.fspath(model), Path(model).expanduser()
+    if not isinstance(model, str):
+        return None, path
+    if entry := dispatch.find_name(text):
+        sources = entry.sources()
+        if os.path.isfile(path / "config.json"):  # noqa: PTH113 (Path.is_file raises on over-long names)
+            if not sources:
+                return None, path
+            logger.warning("%r is taken as the registered name. For the folder of that name, write ./%s", text, text)
+        return entry, _local_source(sources, hub) or sources
+    if text and os.path.exists(path):  # noqa: PTH110
+        return None, path
+    if not hubs.is_hub_id(text):
+        if text.startswith((".", "~")) or os.sep in text:
+            return None, path
+        raise dispatch.unknown_name(text)
+    if entry := dispatch.find_hub_id(text):
+        sources = entry.sources()
+        exact = {name: source for name, source in sources.items() if canonical(source.model_id) == canonical(text)}
+        return entry, _local_source(sources, hub) or (sources if hub or not exact else exact)
+    if "/" in text:
+        return None, {name: ModelSource(model_id=text) for name in dispatch.HUBS}
+    if ownerless_ids:
+        return None, {"huggingface": ModelSource(model_id=text)}
+    raise dispatch.unknown_name(text)
+
+
+def _local_source(sources: dict[str, ModelSource], hub: str | None) -> Path | None:
+    for source in [sources[hub]] if hub in sources else sources.values():
+        path = Path(source.model_id).expanduser()
+        if path.is_dir() or path.is_absolute():
+            return path
+    return None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise StorageError(f"{folder} is {'a file, not a model folder' if folder.exists() else 'not there'}.")
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise CheckpointError(f"{folder} holds an adapter, not a model. Give its base, and it as the adapter.")
+        raise CheckpointError(f"{folder} has no config.json, so it is not a model folder.")
+    return read_json(folder / "config.json")
+
+
+def _owner(named: Entry | None, config: dict[str, Any], folder: Path, *, warn: bool) -> Entry | None:
+    if named is None:
+        return dispatch.identify(config, folder)
+    expected, found = named.spec.config_type, config.get("model_type")
+    if expected not in (None, found):
+        raise CheckpointError(
+            f"{folder} holds a {found!r} model, but {named.name} is a {expected!r} model. Leave the name out to have "
+            "the folder recognised from its files."
+        )
+    if warn:
+        _warn_of_another_network(named, config, folder)
+    return named
+
+
+def _warn_of_another_network(named: Entry, config: dict[str, Any], folder: Path) -> None:
+    try:
+        seen = dispatch.identify(config, folder)
+        if seen is None or seen.plugin is not named.plugin:
+            return
+        differs = seen.ask("describe_decoder", config=config) != named.ask("describe_decoder", config=config)
+    except LmkinError:
+        return  # The files cannot tell, which is what the name is for.
+    if differs:
+        logger.warning("%s looks like %s, which computes differently. Loading it as %s.", folder, seen.name, named.name)
+
+
+def lora_targets(model_type: Location) -> list[str]:
+    """The modules that LoRA adapts by default. Empty, for all linear layers, if no plugin says."""
+    entry, _ = locate(model_type, ownerless_ids=False)
+    return entry.lora_targets() if entry else resolve(model_type, weights=False).lora_targets()
