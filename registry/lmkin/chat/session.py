@@ -49,4 +49,6 @@ def sampling_options(resolved: ResolvedModel, temperature: float | None) -> dict
 
 def runtime_note(model: PreTrainedModel) -> str:
     """For a low-bit model, which path and instruction set it runs on."""
-    return ""
+    from lmkin.lowbit import runtime_info
+
+    return str(runtime_info(model) or "")

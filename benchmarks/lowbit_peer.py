@@ -1,0 +1,172 @@
+"""What the low-bit benchmarks compare with: llama.cpp on the same blocks, and the memory's own speed."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+# Reads a buffer on huge pages as 1 to 8 streams for each thread, with and without prefetching, and keeps the best.
+_BANDWIDTH_PROBE = r"""
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+typedef long Line __attribute__((vector_size(64)));
+volatile long sink;
+int main(int argc, char **argv) {
+    size_t size = atol(argv[1]) >> 21 << 21, threads = atol(argv[2]);
+    Line *lines = aligned_alloc(1 << 21, size + (1 << 21));
+#ifdef MADV_HUGEPAGE
+    madvise(lines, size, MADV_HUGEPAGE);
+#endif
+    memset(lines, 1, size);
+    double best = 0;
+    for (size_t streams = 1; streams <= 8; streams *= 2)
+        for (size_t ahead = 0; ahead <= 64; ahead += 32) {
+            size_t count = size / 64 / threads / streams - 37, passes = 5;
+            double start = omp_get_wtime();
+#pragma omp parallel num_threads(threads)
+            for (size_t pass = 0; pass < passes; pass++) {
+                Line sum = {0}, *own = lines + omp_get_thread_num() * streams * count;
+                for (size_t index = 0; index + 4 <= count; index += 4)
+                    for (size_t stream = 0; stream < streams; stream++)
+                        for (Line *line = own + stream * count + index, *end = line + 4; line < end; line++) {
+                            if (ahead) __builtin_prefetch(line + ahead);
+                            sum ^= *line;
+                        }
+                for (int lane = 0; lane < 8; lane++) sink += sum[lane];
+            }
+            double speed = 64.0 * count * streams * threads * passes / (omp_get_wtime() - start);
+            if (speed > best) best = speed;
+        }
+    printf("%f", best);
+}
+"""
+_GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+}
+
+
+def memory_bandwidth(size: int, threads: int) -> float:
+    """Bytes a second at which `threads` threads can read `size` bytes over and over."""
+    with tempfile.TemporaryDirectory() as scratch:
+        program = Path(scratch, "probe")
+        build = [os.environ.get("CC", "cc"), "-O3", "-march=native", "-fopenmp", "-x", "c", "-", "-o", program]
+        subprocess.run(build, input=_BANDWIDTH_PROBE, text=True, check=True)
+        return float(subprocess.check_output([program, str(max(size, 2**24)), str(threads)]))
+
+
+def write_gguf(folder: Path, target: Path) -> Path:
+    """A low-bit Llama folder's own blocks as GGUF, with no tokenizer."""
+    import gguf
+    import torch
+
+    from lmkin.lowbit.folder import LowBitFolder
+    from lmkin.resolve import resolve
+
+    if target.exists():
+        return target
+    resolved = resolve(folder)
+    shape, stored = resolved.architecture, LowBitFolder(folder, resolved.config)
+    writer = gguf.GGUFWriter(target.with_suffix(".partial"), "llama")
+    writer.add_context_length(shape.max_positions)
+    writer.add_embedding_length(shape.hidden_size)
+    writer.add_block_count(shape.num_layers)
+    writer.add_feed_forward_length(shape.mlp_size)
+    writer.add_head_count(shape.num_heads)
+    writer.add_head_count_kv(shape.num_kv_heads)
+    writer.add_layer_norm_rms_eps(shape.norm_eps)
+    writer.add_rope_freq_base(shape.positions.base)
+    writer.add_vocab_size(shape.vocab_size)
+    writer.add_tokenizer_model("none")
+    for name, tensor in stored.tensors.items():
+        data = stored.read(name)
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp turns adjacent pairs.
+            data = data.unflatten(0, (-1, 2, shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        for ours, theirs in _GGUF_NAMES.items():
+            name = name.replace(ours, theirs)
+        if tensor.form:
+            writer.add_tensor(name, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[tensor.form.ggml_name])
+        else:
+            writer.add_tensor(name, data.to(torch.float16 if data.ndim == 2 else torch.float32).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target.with_suffix(".partial").rename(target)
+
+
+class LlamaCpp:
+    """llama.cpp through its C interface, so that its Python wrapper costs it nothing."""
+
+    def __init__(self, gguf_file: Path, threads: int) -> None:
+        import llama_cpp
+
+        self._library, self._threads = llama_cpp, threads
+        self._silence = llama_cpp.llama_log_callback(lambda *_: None)
+        llama_cpp.llama_log_set(self._silence, ctypes.c_void_p())
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(bytes(gguf_file), llama_cpp.llama_model_default_params())
+        if not self._model:
+            raise RuntimeError(f"llama.cpp cannot load {gguf_file}")
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._contexts: dict[tuple[int, int, bool], Any] = {}
+
+    def close(self) -> None:
+        for context in self._contexts.values():
+            self._library.llama_free(context)
+        self._library.llama_model_free(self._model)
+
+    def generate(
+        self, prompts: list[list[int]], steps: int, *, flash_attention: bool
+    ) -> tuple[float, float, list[int]]:
+        """Seconds to the first token, seconds for `steps` more, and the first sequence's greedy tokens."""
+        library, length = self._library, len(prompts[0])
+        context = self._context(len(prompts), length + steps, flash_attention)
+        library.llama_memory_clear(library.llama_get_memory(context), False)
+        batch = library.llama_batch_init(len(prompts) * length, 0, 1)
+        times, tokens, position, pending = [time.perf_counter()], [], 0, prompts
+        for _ in range(steps + 1):
+            count = len(pending[0])
+            for sequence, ids in enumerate(pending):
+                for offset, token in enumerate(ids):
+                    slot = sequence * count + offset
+                    batch.token[slot], batch.pos[slot], batch.logits[slot] = (
+                        token,
+                        position + offset,
+                        offset == count - 1,
+                    )
+                    batch.n_seq_id[slot], batch.seq_id[slot][0] = 1, sequence
+            batch.n_tokens, position = len(pending) * count, position + count
+            if library.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+            logits = numpy.ctypeslib.as_array(library.llama_get_logits(context), (len(pending), self._vocabulary))
+            pending = logits.argmax(axis=1)[:, None].tolist()
+            tokens.append(pending[0][0])
+            times.append(time.perf_counter())
+        library.llama_batch_free(batch)
+        return times[1] - times[0], times[-1] - times[1], tokens
+
+    def _context(self, sequences: int, length: int, flash_attention: bool) -> Any:
+        key = sequences, length, flash_attention
+        if key not in self._contexts:
+            options = self._library.llama_context_default_params()
+            options.n_ctx = options.n_batch = sequences * (length + 256)
+            options.n_seq_max, options.flash_attn_type = sequences, int(flash_attention)
+            options.n_threads = options.n_threads_batch = self._threads
+            self._contexts[key] = self._library.llama_init_from_model(self._model, options)
+        return self._contexts[key]

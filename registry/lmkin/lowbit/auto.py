@@ -1,0 +1,107 @@
+"""The four Auto classes, with the calls that BigDL-LLM and IPEX-LLM have."""
+
+from typing import Any, ClassVar
+
+import transformers
+from transformers import PreTrainedModel
+
+from lmkin.errors import UsageError
+from lmkin.hubs import Access
+from lmkin.lowbit import loading
+from lmkin.lowbit.block_format import block_format
+from lmkin.lowbit.folder import folder_format, is_low_bit
+from lmkin.resolve import Location, ResolvedModel, resolve
+
+# BigDL's switches for things that are always on here, or that concern its GPU back end.
+_WITHOUT_EFFECT = ("optimize_model", "cpu_embedding", "disk_embedding", "lightweight_bmm", "low_cpu_mem_usage")
+
+
+class _LowBitAuto:
+    _auto_class: ClassVar[Any]
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Location,
+        *,
+        load_in_4bit: bool = False,
+        load_in_low_bit: str | None = None,
+        modules_to_not_convert: list[str] | str | None = None,
+        **options: Any,
+    ) -> PreTrainedModel:
+        """Load a model, quantising each linear layer as it is read.
+
+        Args:
+            pretrained_model_name_or_path: A name from `lmkin.list_models()`, a hub id or a folder.
+            load_in_4bit: The same as `load_in_low_bit="sym_int4"`.
+            load_in_low_bit: `sym_int4`, `asym_int4`, `sym_int5`, `asym_int5` or `sym_int8`. It wins over
+                `load_in_4bit`. With neither, the model is loaded as it is stored.
+            modules_to_not_convert: Names of modules, or parts of their paths, to leave in float.
+            **options: `torch_dtype` (float32 unless given), `model_dir`, `hub`, `revision`, `trust_remote_code`,
+                and those of transformers' `from_pretrained`.
+        """
+        if load_in_low_bit is None and load_in_4bit:
+            load_in_low_bit = "sym_int4"
+        form = None if load_in_low_bit is None else block_format(load_in_low_bit)
+        resolved = _resolve(pretrained_model_name_or_path, options)
+        if form is not None:
+            left = [modules_to_not_convert] if isinstance(modules_to_not_convert, str) else modules_to_not_convert
+            return loading.load_quantized(
+                resolved, form, auto_class=cls._auto_class, left_in_float=left or (), **options
+            )
+        load = loading.load_folder if is_low_bit(resolved.config) else loading.load_float
+        return load(resolved, auto_class=cls._auto_class, **options)
+
+    @classmethod
+    def load_low_bit(cls, pretrained_model_name_or_path: Location, **options: Any) -> PreTrainedModel:
+        """Load what `save_low_bit` wrote, here or in bigdl-llm 2.4 or ipex-llm 2.2. Options are as above."""
+        resolved = _resolve(pretrained_model_name_or_path, options)
+        saved = folder_format(resolved.folder, resolved.config)
+        asked = options.pop("load_in_low_bit", None)
+        if options.pop("load_in_4bit", False) and asked is None:
+            asked = "sym_int4"
+        if asked is not None and block_format(asked) != saved:
+            raise UsageError(f"{resolved.folder} is {saved.name}. For {asked}, quantise the float model again.")
+        options.pop("modules_to_not_convert", None)  # BigDL needs telling again; here each tensor's dtype says.
+        return loading.load_folder(resolved, auto_class=cls._auto_class, **options)
+
+
+def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
+    """Takes out of `options` those that say where the model comes from."""
+    for name in _WITHOUT_EFFECT:
+        options.pop(name, None)
+    if "dtype" in options:
+        options["torch_dtype"] = options.pop("dtype")
+    access = {key: options.pop(key) for key in ("token", "cache_dir", "local_files_only") if key in options}
+    return resolve(
+        model,
+        model_dir=options.pop("model_dir", None),
+        hub=options.pop("hub", options.pop("model_hub", None)),
+        revision=options.pop("revision", None),
+        trust_remote_code=bool(options.pop("trust_remote_code", False)),
+        access=Access(**access),
+    )
+
+
+class AutoModel(_LowBitAuto):
+    """A model without a head. A family on lmkin's shared decoder comes with its head, as the vendors' does."""
+
+    _auto_class = transformers.AutoModel
+
+
+class AutoModelForCausalLM(_LowBitAuto):
+    """A decoder with its language-model head."""
+
+    _auto_class = transformers.AutoModelForCausalLM
+
+
+class AutoModelForSeq2SeqLM(_LowBitAuto):
+    """An encoder and decoder for text, such as T5."""
+
+    _auto_class = transformers.AutoModelForSeq2SeqLM
+
+
+class AutoModelForSpeechSeq2Seq(_LowBitAuto):
+    """An encoder and decoder for speech, such as Whisper."""
+
+    _auto_class = transformers.AutoModelForSpeechSeq2Seq

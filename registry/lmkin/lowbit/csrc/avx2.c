@@ -1,0 +1,60 @@
+/* AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen. */
+#include "lowbit.h"
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <immintrin.h>
+
+static bool is_supported(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           ecx & bit_F16C;
+}
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define LANES 8
+#define VECTORS_AT_ONCE 1
+#define TOKENS_AT_ONCE 1
+#define QUERIES_AT_ONCE 4
+#define BYTE_ZERO_POINT 0
+#include "vectors.h"
+
+INLINE Floats load_float16(const void *address) { return _mm256_cvtph_ps(LOAD(__m128i, address)); }
+INLINE Words widen(const void *address) { return (Words)_mm256_cvtepu16_epi32(LOAD(__m128i, address)); }
+INLINE Ints round_to_ints(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
+INLINE Floats maximum_of(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats minimum_of(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+INLINE void store_bytes(int8_t *out, Ints value) {
+    __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+    _mm_storel_epi64((void *)out, _mm_packs_epi16(halves, halves));
+}
+
+INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
+    /* How many groups fit in a 16-bit sum: 8 * 2 * 15 * 127, 4 * 2 * 31 * 127 and 2 * 128 * 127 are below 2^15. */
+    int run = bits == 4 ? 8 : bits == 5 ? 4 : 1;
+    UNROLL for (int first = 0; first < 8; first += run) {
+        __m256i pairs = _mm256_setzero_si256();
+        UNROLL for (int group = first; group < first + run; group++) {
+            __m256i weights = (__m256i)groups[group], four = _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group));
+            pairs = _mm256_add_epi16(pairs, bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
+                                                      : _mm256_maddubs_epi16(weights, four));
+        }
+        start += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+    return start;
+}
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const Kernels avx2_kernels = {"avx2", is_supported, quantize, linear, decode};
+#endif

@@ -1,0 +1,48 @@
+/* AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4. */
+#include "lowbit.h"
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+static bool is_supported(void) {
+    return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512vnni,avx512bw,avx512dq,avx512vl,fma,f16c"))),                \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512vnni,avx512bw,avx512dq,avx512vl,fma,f16c")
+#endif
+
+#define LANES 16
+#define VECTORS_AT_ONCE 2
+#define TOKENS_AT_ONCE 4
+#define QUERIES_AT_ONCE 8
+#define BYTE_ZERO_POINT 128
+#include "vectors.h"
+
+INLINE Floats load_float16(const void *address) { return _mm512_cvtph_ps(LOAD(__m256i, address)); }
+INLINE Words widen(const void *address) { return (Words)_mm512_cvtepu16_epi32(LOAD(__m256i, address)); }
+INLINE Ints round_to_ints(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
+INLINE void store_bytes(int8_t *out, Ints value) {
+    _mm_storeu_si128((void *)out, _mm512_cvtepi32_epi8((__m512i)value));
+}
+INLINE Floats maximum_of(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats minimum_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
+INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
+    __m512i sum = (__m512i)start;
+    UNROLL for (int group = 0; group < 8; group++)
+        sum = _mm512_dpbusd_epi32(sum, (__m512i)groups[group], _mm512_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
+    return (Ints)sum;
+}
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, linear, decode};
+#endif

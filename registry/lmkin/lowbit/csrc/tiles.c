@@ -1,0 +1,93 @@
+/* Between GGML's rows of blocks, which files hold, and tiles, which the kernels read. */
+#include <string.h>
+
+#include "lowbit.h"
+
+/* GGML keeps value j's fifth bit at bit j. Tiles keep that of value 4g + b at bit 8b + g, where one shift and mask
+   puts it beside the value's low bits. Either way this permutes the five bits of a bit's index. */
+INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+    uint32_t difference = (word ^ word >> distance) & mask;
+    return word ^ difference ^ difference << distance;
+}
+
+INLINE uint32_t move_fifth_bits(uint32_t word, bool to_tiles) {
+    static const uint32_t masks[] = {0x00AA00AA, 0x0000CCCC, 0x0C0C0C0C, 0x22222222};
+    static const int distances[] = {7, 14, 2, 1};
+    for (int step = 0; step < 4; step++) {
+        int swap = to_tiles ? step : 3 - step;
+        word = swap_bits(word, masks[swap], distances[swap]);
+    }
+    return word;
+}
+
+INLINE void move_block(Format format, uint8_t *block, uint8_t *tile_block, size_t row, bool to_tiles) {
+    size_t header = header_bytes(format);
+    for (size_t offset = 0; offset < header; offset += 2) {
+        uint8_t *field = tile_block + offset * BLOCK + row * 2;
+        memcpy(to_tiles ? field : block + offset, to_tiles ? block + offset : field, 2);
+    }
+    for (size_t offset = header; offset < block_bytes(format); offset += 4) {
+        uint8_t *field = tile_block + offset * BLOCK + row * 4;
+        uint32_t word;
+        memcpy(&word, to_tiles ? block + offset : field, 4);
+        if (format.bits == 5 && offset == header) word = move_fifth_bits(word, to_tiles);
+        memcpy(to_tiles ? field : block + offset, &word, 4);
+    }
+}
+
+void retile(Format format, uint8_t *blocks, uint8_t *tiles, size_t rows, size_t row_blocks, bool to_tiles,
+            int threads) {
+    size_t size = block_bytes(format), tile_size = row_blocks * BLOCK * size;
+#pragma omp parallel for num_threads(threads)
+    for (size_t index = 0; index < blocks_in(rows); index++) {
+        uint8_t *tile = tiles + index * tile_size, *first_row = blocks + index * tile_size;
+        size_t tile_rows = smaller(BLOCK, rows - index * BLOCK);
+        if (to_tiles && tile_rows < BLOCK) memset(tile, 0, tile_size);
+        for (size_t column = 0; column < row_blocks; column++)
+            for (size_t row = 0; row < tile_rows; row++) {
+                uint8_t *block = first_row + (row * row_blocks + column) * size;
+                if (to_tiles) move_block(format, block, tile + column * BLOCK * size, row, true);
+                else move_block(format, block, tile + column * BLOCK * size, row, false);
+            }
+    }
+}
+
+INLINE float from_float16(const uint8_t *bytes) {
+    uint32_t magnitude = (bytes[0] | bytes[1] << 8) & 0x7FFF, bits = (magnitude << 13) + 0x38000000;
+    if (magnitude >= 0x7C00) bits |= 0x7F800000;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    if (magnitude < 0x400) value = magnitude * 0x1p-24f;
+    return bytes[1] & 0x80 ? -value : value;
+}
+
+INLINE void expand_block(Format format, const uint8_t *block, float *restrict out) {
+    const uint8_t *body = block + header_bytes(format), *nibbles = body + (format.bits == 5 ? 4 : 0);
+    float scale = from_float16(block), minimum = format.has_minimum ? from_float16(block + 2) : 0;
+    if (format.bits == 8) {
+        for (int index = 0; index < BLOCK; index++) out[index] = scale * (int8_t)body[index];
+        return;
+    }
+    int integers[BLOCK], zero_point = format.has_minimum ? 0 : 1 << (format.bits - 1);
+    for (int index = 0; index < BLOCK / 2; index++) {
+        integers[index] = nibbles[index] & 15;
+        integers[index + BLOCK / 2] = nibbles[index] >> 4;
+    }
+    for (int index = 0; format.bits == 5 && index < BLOCK; index++)
+        integers[index] |= (body[index / 8] >> index % 8 & 1) << 4;
+    for (int index = 0; index < BLOCK; index++) out[index] = scale * (integers[index] - zero_point) + minimum;
+}
+
+void expand_rows(const Matrix *matrix, const int64_t *rows, size_t count, float *out, int threads) {
+#pragma omp parallel for num_threads(threads) if (count > BLOCK)
+    for (size_t index = 0; index < count; index++) {
+        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->tiles + rows[index] / BLOCK * tile_bytes(matrix);
+        float values[BLOCK];
+        for (size_t column = 0; column < matrix->columns; column += BLOCK) {
+            move_block(matrix->format, block, tile + column * block_bytes(matrix->format), rows[index] % BLOCK, false);
+            expand_block(matrix->format, block, values);
+            memcpy(out + index * matrix->columns + column, values,
+                   smaller(BLOCK, matrix->columns - column) * sizeof(float));
+        }
+    }
+}

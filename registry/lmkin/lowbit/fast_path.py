@@ -1,0 +1,249 @@
+"""A decoder's whole forward pass in one native call. docs/fast-path.md explains it."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from lmkin.architecture import Alibi, Architecture, Rotary
+from lmkin.lowbit import native
+from lmkin.lowbit.cache import CACHE_TYPES, PanelLayer, panel_layers
+from lmkin.lowbit.layers import LowBitLinear
+from lmkin.lowbit.weight import look_up
+from lmkin.modeling import DecoderForCausalLM, positions
+from lmkin.modeling.layers import NormalizedHead
+
+# A long prompt goes in pieces, which bounds the scratch memory and lets Ctrl-C through.
+_TOKENS_PER_CALL = 256
+_TRUSTED_CODE = ("torch.", "transformers.", "lmkin.")
+
+
+class NotCovered(Exception):
+    """Says why the ordinary path has to run."""
+
+
+def module_types(model: nn.Module) -> dict[str, type]:
+    """What the model is made of, to be compared later with what it has become."""
+    return {path: type(module) for path, module in model.named_modules() if path}
+
+
+def has_foreign_code(model: nn.Module) -> bool:
+    """Whether a plugin's own `forward` may compute what its `Architecture` does not say."""
+    return not all(type(module).forward.__module__.startswith(_TRUSTED_CODE) for module in model.modules())
+
+
+class FastDecoder:
+    """The model's weights as the kernels see them. Making one checks that nothing would be bypassed."""
+
+    def __init__(self, model: Any, architecture: Architecture, expected: dict[str, type]) -> None:
+        self.instruction_set = native.instruction_set()
+        if self.instruction_set == native.REFERENCE:
+            raise NotCovered("the native kernels are not in use")
+        if not model.use_fast_path or os.environ.get("LMKIN_FAST_PATH", "").strip().lower() in (
+            "0",
+            "off",
+            "false",
+            "no",
+        ):
+            raise NotCovered("the fast path is switched off")
+        self._modules = modules = dict(model.named_modules())
+        _check_untouched(modules, expected)
+        self.architecture, self._config, names = architecture, model.config, architecture.names
+        self._counts_real_tokens = isinstance(model, DecoderForCausalLM)
+        self._embedding = modules[names.embedding].weight
+        self._dtype = self._embedding.dtype
+        if self._dtype not in CACHE_TYPES:
+            raise NotCovered(f"the model is in {self._dtype}")
+        scheme = architecture.positions
+        self._rotary = scheme if isinstance(scheme, Rotary) else None
+        self._frequencies: dict[tuple[float, ...], Tensor] = {}
+        head = modules[names.head]
+        # A head left in float runs in torch, and the kernels get one with no rows.
+        packed_head = isinstance(head, LowBitLinear) and head.matrix is not None
+        self._float_head = None if packed_head else nn.Sequential(modules[names.final_norm], head)
+        if isinstance(head, NormalizedHead):
+            head.forget_norms()
+        self._vocabulary = head.out_features if packed_head else 0
+        no_head = ((8, False), 0, architecture.hidden_size, b"", None)
+        sizes = (architecture.hidden_size, architecture.num_heads, architecture.num_kv_heads, architecture.head_dim)
+        slopes = torch.tensor(scheme.slopes(architecture.num_heads)) if isinstance(scheme, Alibi) else None
+        try:
+            self._decoder = native.kernels.new_decoder(
+                (self._vocabulary, *sizes, architecture.mlp_size, self._rotary.dims if self._rotary else 0),
+                bool(self._rotary and self._rotary.interleaved),
+                architecture.norm_eps,
+                native.floats(slopes),
+                tuple(self._layer(f"{names.blocks}.{index}.") for index in range(architecture.num_layers)),
+                native.floats(modules[names.final_norm].weight),
+                self._matrices("", [names.head]) if packed_head else (no_head,),
+            )
+        except (KeyError, ValueError) as error:
+            raise NotCovered(f"the model is not as its plugin describes it: {error}") from None
+
+    def _layer(self, prefix: str) -> tuple[Any, ...]:
+        names = self.architecture.names
+        return (
+            native.floats(self._modules[prefix + names.attention_norm].weight),
+            self._matrices(prefix, names.qkv),
+            self._matrices(prefix, [names.attention_out]),
+            native.floats(self._modules[prefix + names.mlp_norm].weight),
+            self._matrices(prefix, names.gate_up),
+            self._matrices(prefix, [names.down]),
+        )
+
+    def _matrices(self, prefix: str, names: Iterable[str]) -> tuple[Any, ...]:
+        matrices = []
+        for name in names:
+            layer = self._modules[prefix + name]
+            if not isinstance(layer, LowBitLinear) or (matrix := layer.matrix) is None:
+                raise NotCovered(f"{prefix}{name} is in float")
+            matrices.append(matrix.for_kernels(layer.bias))
+        return tuple(matrices)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: Any = 0,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> CausalLMOutputWithPast:
+        """Raises `NotCovered`, having changed nothing, for a call that it cannot answer as the model would."""
+        architecture, config = self.architecture, self._config
+        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+            raise NotCovered(f"the call passes {', '.join(asked)}")
+        if (
+            config.output_hidden_states
+            or config.output_attentions
+            or not (config.return_dict if return_dict is None else return_dict)
+        ):
+            raise NotCovered("the call asks for other outputs than the logits and the cache")
+        if not (config.use_cache if use_cache is None else use_cache):
+            raise NotCovered("use_cache is off")
+        if (input_ids is None) == (inputs_embeds is None) or type(logits_to_keep) is not int or logits_to_keep < 0:
+            raise NotCovered("the call's inputs are unusual")
+        hidden = look_up(self._embedding, input_ids).to(self._dtype) if input_ids is not None else inputs_embeds
+        if hidden is None or hidden.ndim != 3 or not hidden.numel() or hidden.shape[2] != architecture.hidden_size:
+            raise NotCovered("the call's inputs are unusual")
+        batch, length, _ = hidden.shape
+        cache = DynamicCache(config=config) if cache is None else cache
+        past = cache.get_seq_length() if isinstance(cache, DynamicCache) else 0
+        if attention_mask is not None and getattr(attention_mask, "shape", None) != (batch, past + length):
+            raise NotCovered("the attention mask is not one row for each sequence")
+        if position_ids is not None and position_ids.shape not in ((batch, length), (1, length)):
+            raise NotCovered("the positions are not one row for each sequence")
+        layout = batch, architecture.num_kv_heads, architecture.head_dim, self._dtype
+        if (layers := panel_layers(cache, architecture.num_layers, layout, length)) is None:
+            raise NotCovered("the cache is not a plain DynamicCache of this model's shape")
+
+        ranks = None
+        if attention_mask is not None:
+            real = attention_mask != 0
+            counts = real.cumsum(dim=1)
+            ranks = counts * real
+            if position_ids is None and self._counts_real_tokens:
+                position_ids = (counts[:, past:] - 1).clamp_min(0)
+        if position_ids is None:
+            position_ids = torch.arange(past, past + length)[None]
+        angles, query_scales = self._rotation(position_ids.expand(batch, length), cache)
+
+        first_kept = length - min(logits_to_keep or length, length)
+        logits = self._run(layers, hidden, first_kept, angles, query_scales, ranks)
+        return CausalLMOutputWithPast(logits=logits, cache=cache)
+
+    def _run(
+        self,
+        layers: list[PanelLayer],
+        embeddings: Tensor,
+        first_kept: int,
+        angles: Tensor | None,
+        query_scales: Tensor | None,
+        ranks: Tensor | None,
+    ) -> Tensor:
+        """Append the tokens to the cache, and return the logits of those from `first_kept` on."""
+        (batch, length, _), past = embeddings.shape, layers[0].length
+        buffers = tuple(buffer for layer in layers for buffer in layer.buffers or ())
+        pieces, step = [], max(1, _TOKENS_PER_CALL // batch)
+        for start in range(0, length, step):
+            stop = min(start + step, length)
+            kept = max(0, stop - max(start, first_kept))
+            hidden = _columns(embeddings, start, stop).copy()
+            logits = torch.empty(batch, kept, self._vocabulary, dtype=torch.float32)
+            native.kernels.decode(
+                self.instruction_set,
+                torch.get_num_threads(),
+                self._decoder,
+                (batch, stop - start, past + start, layers[0].capacity, kept),
+                CACHE_TYPES.index(self._dtype),
+                buffers,
+                hidden,
+                _columns(angles, start, stop),
+                _columns(query_scales, start, stop),
+                _columns(ranks, 0, past + stop),
+                logits.numpy(),
+            )
+            if kept and self._float_head is not None:
+                logits = self._float_head(torch.from_numpy(hidden[:, -kept:]).to(self._dtype))
+            if kept:
+                pieces.append(logits.to(self._dtype))
+        for layer in layers:
+            layer.length = past + length
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+    def _rotation(self, position_ids: Tensor, cache: DynamicCache) -> tuple[Tensor | None, Tensor | None]:
+        """Each token's angles, `[batch, length, pairs]`, and what its queries are multiplied by."""
+        rotary = self._rotary
+        if rotary is None:
+            return None, None
+        bases: tuple[float, ...] = (rotary.base,)
+        if rotary.ntk_length is not None:
+            bases = tuple(positions.rotary_bases(rotary, (position_ids.amax(-1) + 1).tolist(), cache))
+        if bases not in self._frequencies:
+            exponents = torch.arange(0, rotary.dims, 2, dtype=torch.float32) / rotary.dims
+            self._frequencies[bases] = 1.0 / torch.tensor(bases, dtype=torch.float32)[:, None, None] ** exponents
+        places = position_ids.float()
+        scaled = places if rotary.position_divisor == 1 else places / rotary.position_divisor
+        angles = scaled.unsqueeze(2) * self._frequencies[bases]
+        if rotary.logn_length is None:
+            return angles, None
+        return angles, ((places + 1).log() / math.log(rotary.logn_length)).clamp_min(1.0)
+
+
+def _columns(tensor: Tensor | None, start: int, stop: int) -> Any:
+    if tensor is not None and stop - start < tensor.shape[1]:
+        tensor = tensor[:, start:stop]
+    return native.floats(tensor)
+
+
+def _check_untouched(modules: dict[str, nn.Module], expected: dict[str, type]) -> None:
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise NotCovered("a global forward hook is registered")
+    for path, module in modules.items():
+        if module.training:
+            raise NotCovered("the model is in training mode")
+        if not path:
+            continue  # Hooks on the model itself run either way.
+        if type(module) is not expected.get(path) or "forward" in vars(module):
+            raise NotCovered(f"{path} has been replaced or wrapped, as an adapter does")
+        if module._forward_pre_hooks or (
+            module._forward_hooks and not all(map(_is_idle, module._forward_hooks.values()))
+        ):
+            raise NotCovered(f"{path} has a forward hook")
+    if len(modules) != len(expected) + 1:
+        raise NotCovered("a module has been removed")
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves hooks behind after a call for hidden states. They do nothing in other calls."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
