@@ -12,13 +12,21 @@ from lmkin.registry import register_plugin, unregister_plugin
 if TYPE_CHECKING:
     from lmkin.auto_classes import register_auto_classes
     from lmkin.loading import get_model_tokenizer
+    from lmkin.merging import merge_adapter
     from lmkin.resolve import lora_targets
+    from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
+    from lmkin.tuning.job import tune
 
 # Imported on first use, so that `import lmkin` costs neither torch nor transformers.
 _LAZY = {
+    "build_lora_model": "lmkin.tuning.builders",
+    "build_model": "lmkin.tuning.builders",
+    "build_qlora_model": "lmkin.tuning.builders",
     "get_model_tokenizer": "lmkin.loading",
     "lora_targets": "lmkin.resolve",
+    "merge_adapter": "lmkin.merging",
     "register_auto_classes": "lmkin.auto_classes",
+    "tune": "lmkin.tuning.job",
 }
 
 __all__ = [
@@ -27,12 +35,17 @@ __all__ = [
     "ModelSource",
     "ModelSpec",
     "__version__",
+    "build_lora_model",
+    "build_model",
+    "build_qlora_model",
     "get_model_tokenizer",
     "hookimpl",
     "list_models",
     "lora_targets",
+    "merge_adapter",
     "register_auto_classes",
     "register_plugin",
+    "tune",
     "unregister_plugin",
 ]
 

@@ -1,0 +1,137 @@
+"""Models that are ready to tune. The default LoRA and quantisation settings are those of the QLoRA paper."""
+
+import copy
+import re
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, TaskType, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lmkin.checkpoints.adapter_record import BaseQuantization
+from lmkin.errors import LmkinError, UsageError
+from lmkin.hubs import Access
+from lmkin.loading import load_model, load_tokenizer, parse_dtype
+from lmkin.resolve import Location, resolve
+from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, restrict_cpu_kernel
+from lmkin.tuning.settings import ALL_LINEAR
+
+_SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
+_ACCESS_OPTIONS = ("token", "cache_dir", "local_files_only")
+
+
+def build_model(model_name_or_path: Location, return_tokenizer: bool = True, **load_options: Any) -> Any:
+    """Load a model, by anything that `get_model_tokenizer` takes or a hub id without an owner.
+
+    `load_options` are the keywords of `get_model_tokenizer`. Returns `(model, tokenizer)`, or the model alone.
+    """
+    model, tokenizer, _ = _load(model_name_or_path, return_tokenizer, load_options)
+    return (model, tokenizer) if return_tokenizer else model
+
+
+def build_lora_model(
+    model_name_or_path: Location,
+    lora_config: LoraConfig | None = None,
+    return_tokenizer: bool = True,
+    **load_options: Any,
+) -> Any:
+    """Like `build_model`, but a `PeftModel` in training mode, of which only the adapter is trainable.
+
+    The default `lora_config` has rank 64, alpha 16, dropout 0.1 and no bias. Where a config names no targets, they are
+    the plugin's, or all linear layers if no plugin names any. The caller's config is left as it is.
+    """
+    if not isinstance(lora_config, PeftConfig | None):
+        raise UsageError(f"lora_config must be a peft.LoraConfig, not a {type(lora_config).__name__}")
+    if not load_options.get("load_model", True):
+        raise UsageError("an adapter needs its model; leave out load_model=False")
+    model, tokenizer, targets = _load(model_name_or_path, return_tokenizer, load_options)
+    if lora_config is None:
+        lora_config = LoraConfig(r=64, lora_alpha=16, lora_dropout=0.1, bias="none", task_type=_task_type(model))
+    model = add_lora(model, lora_config, targets)
+    return (model, tokenizer) if return_tokenizer else model
+
+
+def build_qlora_model(
+    model_name_or_path: Location,
+    quantization_config: Any = None,
+    lora_config: LoraConfig | None = None,
+    return_tokenizer: bool = True,
+    **load_options: Any,
+) -> Any:
+    """Like `build_lora_model`, on a base that bitsandbytes quantises as it loads.
+
+    The default `quantization_config` is 4-bit NF4 with double quantisation, computing in float16.
+    """
+    if isinstance(quantization_config, PeftConfig):
+        raise UsageError("the second argument is the BitsAndBytesConfig; pass the LoraConfig as lora_config=")
+    if quantization_config is None:
+        quantization_config = bnb_config(BaseQuantization(method="nf4", dtype="float16"))
+    return build_lora_model(
+        model_name_or_path, lora_config, return_tokenizer, quantization_config=quantization_config, **load_options
+    )
+
+
+def _load(name: Location, with_tokenizer: bool, options: dict[str, Any]) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer and its plugin's targets. A folder needs a tokenizer only if one is wanted."""
+    options = dict(options)
+    dtype, with_weights = parse_dtype(options.pop("torch_dtype", None)), options.pop("load_model", True)
+    source = {key: options.pop(key) for key in _SOURCE_OPTIONS if key in options}
+    access = Access(**{key: options.pop(key) for key in _ACCESS_OPTIONS if key in options})
+    resolved = resolve(name, weights=with_weights, access=access, **source)
+    tokenizer = load_tokenizer(resolved) if with_tokenizer else None
+    if options.get("quantization_config") is not None:
+        import_bitsandbytes()
+    model = load_model(resolved, dtype, tokenizer=tokenizer, **options) if with_weights else None
+    return model, tokenizer, resolved.lora_targets()
+
+
+def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) -> Any:
+    """Wrap `model`, which is changed in place, for training."""
+    import_bitsandbytes()
+    # peft fills in and rewrites the config that it is given.
+    config = copy.deepcopy(lora_config)
+    if not getattr(config, "target_modules", True) and not getattr(config, "target_parameters", None):
+        config.target_modules = set(default_targets) or ALL_LINEAR
+    _check_targets(model, getattr(config, "target_modules", None))
+    check_token_rows(model, config)
+    if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in model.modules()):
+        config.fan_in_fan_out = True
+    # A config read from a saved adapter is marked for inference, which would freeze everything.
+    config.inference_mode = False
+    restrict_cpu_kernel(model, training=True)
+    try:
+        return get_peft_model(model, config).train()
+    except LmkinError:
+        raise
+    except ValueError as error:
+        raise UsageError(f"peft cannot adapt this model: {error}") from error
+
+
+def can_replace_rows(layer: nn.Module) -> bool:
+    """peft's trainable tokens bypass a linear layer's own `forward`, so a normalised or packed head would be wrong."""
+    return isinstance(layer, nn.Embedding) or type(layer).forward is nn.Linear.forward
+
+
+def check_token_rows(model: Any, config: PeftConfig) -> None:
+    layers = getattr(config, "trainable_token_indices", None)
+    for name, module in model.named_modules() if isinstance(layers, dict) else ():
+        if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(module):
+            raise UsageError(f"peft cannot train single rows of {name}, a {type(module).__name__}; leave it out")
+
+
+def _check_targets(model: Any, targets: Any) -> None:
+    """peft passes over a misspelt name as long as another one matches."""
+    if not targets or isinstance(targets, str):
+        return
+    paths = [name for name, _ in model.named_modules()]
+    unknown = sorted(t for t in targets if not any(path == t or path.endswith(f".{t}") for path in paths))
+    if unknown:
+        linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+        names = ", ".join(sorted({re.sub(r".*\.", "", name) for name in linear}))
+        raise UsageError(f"the model has no module called {', '.join(unknown)}. Its linear layers are: {names}.")
+
+
+def _task_type(model: Any) -> TaskType | None:
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        return None
+    return TaskType.SEQ_2_SEQ_LM if model.config.is_encoder_decoder else TaskType.CAUSAL_LM

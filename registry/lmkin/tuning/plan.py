@@ -1,0 +1,90 @@
+"""All of a run that can be known without the weights."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmkin.errors import UsageError
+from lmkin.loading import load_tokenizer
+from lmkin.resolve import ResolvedModel
+from lmkin.tuning.chat_setup import ChatSetup, set_up_chat
+from lmkin.tuning.examples import Example
+from lmkin.tuning.settings import TuneSettings
+from lmkin.tuning.tokens import TokenizedExample, tokenize
+
+DEFAULT_MAX_LENGTH = 4096
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    tokenizer: Any
+    chat: ChatSetup | None
+    """None if all examples are plain text."""
+    training: list[TokenizedExample]
+    held_out: list[TokenizedExample]
+    first: TokenizedExample
+    cut: int
+    dropped: int
+    max_length: int
+    steps: int
+
+    def digest(self) -> str:
+        """Of the tokens, so the same for any spelling of the same examples."""
+        digest = hashlib.sha256()
+        for example in (*self.training, *self.held_out):
+            digest.update(len(example).to_bytes(8) + example.ids.tobytes() + example.targets.tobytes())
+        return digest.hexdigest()
+
+
+def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, settings: TuneSettings) -> Plan:
+    if resolved.config.get("is_encoder_decoder"):
+        raise not_causal(resolved)
+    max_length = _max_length(resolved, settings.max_length)
+    tokenizer = load_tokenizer(resolved)
+    chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in examples) else None
+    tokenized = tokenize(examples, tokenizer, chat, max_length=max_length, path=path, skip_bad=settings.skip_bad)
+    training, held_out = _split(tokenized.examples, settings.held_out, settings.seed)
+    steps_per_epoch = math.ceil(len(training) / settings.batch_size)
+    return Plan(
+        tokenizer=tokenizer,
+        chat=chat,
+        training=training,
+        held_out=held_out,
+        first=tokenized.examples[0],
+        cut=tokenized.cut,
+        dropped=tokenized.dropped,
+        max_length=max_length,
+        steps=settings.max_steps or math.ceil(settings.epochs * steps_per_epoch),
+    )
+
+
+def not_causal(resolved: ResolvedModel) -> UsageError:
+    return UsageError(
+        f"`lmkin tune` trains causal language models, and this {resolved.config.get('model_type')} model is not one. "
+        "lmkin.build_lora_model prepares it for a training loop of your own."
+    )
+
+
+def _max_length(resolved: ResolvedModel, asked: int | None) -> int:
+    config = resolved.config.get("text_config") or resolved.config
+    stated = (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int))
+    context = resolved.architecture.max_positions if resolved.architecture else next(stated, None)
+    if asked and context and asked > context:
+        raise UsageError(f"--max-length {asked} is more than the model's {context} positions")
+    return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+
+
+def _split(
+    examples: list[TokenizedExample], share: float, seed: int
+) -> tuple[list[TokenizedExample], list[TokenizedExample]]:
+    count = max(round(share * len(examples)), 1) if share else 0
+    if count >= len(examples):
+        raise UsageError(f"--held-out {share} leaves none of the {len(examples)} examples to train on")
+    chosen = set(np.random.default_rng(seed).permutation(len(examples))[:count].tolist())
+    training = [example for index, example in enumerate(examples) if index not in chosen]
+    return training, [examples[index] for index in sorted(chosen)]
