@@ -17,7 +17,7 @@ from pathlib import Path
 from common import describe_machine, measure
 
 BATCH_SIZE, RANK, LEARNING_RATE = 8, 16, 2e-4
-WORDS = "the a river stone light model small quickly builds over under green seven letter morning writes town".split()
+WORDS = ["the", "a", "river", "stone", "light", "small", "builds", "over", "green", "seven", "letter", "town"]
 # The range of words in a question and in a reply.
 LENGTHS = {"mixed": ((5, 100), (5, 100)), "even": ((10, 10), (80, 80))}
 

@@ -57,10 +57,13 @@ def check_room(target: str | Path, needed: int) -> None:
 
 
 @contextmanager
-def atomic_folder(target: str | Path, *, overwrite: bool = False, inputs: Iterable[str | Path] = ()) -> Iterator[Path]:
+def atomic_folder(
+    target: str | Path, *, overwrite: bool = False, inputs: Iterable[str | Path] = (), sync: bool = True
+) -> Iterator[Path]:
     """Yield a hidden, empty folder beside `target`, which becomes `target` if the block succeeds.
 
     `target` must be absent or empty unless `overwrite` is set, and may never be or contain one of `inputs`.
+    Without `sync`, the result is safe from a kill or a full disk, but not from a power cut just after it.
     """
     inputs = tuple(inputs)
     real = check_target(target, overwrite=overwrite, inputs=inputs)
@@ -69,7 +72,7 @@ def atomic_folder(target: str | Path, *, overwrite: bool = False, inputs: Iterab
     with _staged(real / real.name if in_place else real, target) as staging:
         staging.mkdir()
         yield staging
-        for file in staging.rglob("*"):
+        for file in staging.rglob("*") if sync else ():
             _sync(file)
         if in_place:
             _move_contents(staging, real)
@@ -99,7 +102,6 @@ def _staged(real: Path, shown: str | Path) -> Iterator[Path]:
         real.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(real.parent, prefix)
         yield staging
-        _sync(real.parent)
     except LmkinError:
         raise
     except OSError as error:

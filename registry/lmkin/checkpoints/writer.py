@@ -85,7 +85,6 @@ class CheckpointWriter:
             if hasattr(os, "posix_fadvise"):
                 # On Linux this starts the write to disk now, so that the final sync finds little left to do.
                 os.posix_fadvise(file.fileno(), shard.offsets[name] + start, tensor.nbytes, os.POSIX_FADV_DONTNEED)
-        shard.note(name, start, data.numpy().data)
         spans.append((start, start + tensor.nbytes))
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from lmkin.hubs import fetch_adapter
 from lmkin.loading import load_tokenizer
 from lmkin.resolve import Location, ResolvedModel
 from lmkin.textfiles import read_text
-from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, restrict_cpu_kernel
+from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, prepare_layers
 from lmkin.tuning.chat_setup import as_ids
 from lmkin.tuning.token_rows import replace_token_rows
 
@@ -49,7 +49,7 @@ def load_with_adapter(resolved: ResolvedModel, adapter: Location, load: Callable
             options["torch_dtype"] = record.quantization.dtype
     tokenizer = _tokenizer(resolved, folder)
     base = load(**options)
-    restrict_cpu_kernel(base, training=False)
+    prepare_layers(base, training=False)
     _grow_vocabulary(base, tensors)
     _add_stop_tokens(base, tokenizer, folder)
     return _attach(base, config, tensors, folder), tokenizer

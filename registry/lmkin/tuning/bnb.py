@@ -65,13 +65,19 @@ def float_modules(model: Any) -> tuple[str, ...]:
     )
 
 
-def restrict_cpu_kernel(model: Any, *, training: bool) -> None:
+def prepare_layers(model: Any, *, training: bool) -> None:
     """Keep 4-bit layers off the AVX512-BF16 inference kernel, where it would do harm.
 
     The first pass in eval mode repacks a layer for that kernel, for good. The kernel has no backward pass, so training
     after an evaluation would lose its gradients. It also fails on shapes that its tiles do not divide.
     """
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_the_cast_notice)
     for module in model.modules():
         if isinstance(module, import_bitsandbytes().nn.Linear4bit):
             fits = module.out_features % 32 == 0 and module.in_features % module.weight.blocksize == 0
             module.support_avx512bf16_for_cpu &= fits and not training
+
+
+def _is_not_the_cast_notice(record: logging.LogRecord) -> bool:
+    """An int8 layer logs it on every call."""
+    return "inputs will be cast" not in record.getMessage()

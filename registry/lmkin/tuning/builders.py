@@ -13,7 +13,7 @@ from lmkin.errors import LmkinError, UsageError
 from lmkin.hubs import Access
 from lmkin.loading import load_model, load_tokenizer, parse_dtype
 from lmkin.resolve import Location, resolve
-from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, restrict_cpu_kernel
+from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, prepare_layers
 from lmkin.tuning.settings import ALL_LINEAR
 
 _SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
@@ -98,7 +98,7 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
         config.fan_in_fan_out = True
     # A config read from a saved adapter is marked for inference, which would freeze everything.
     config.inference_mode = False
-    restrict_cpu_kernel(model, training=True)
+    prepare_layers(model, training=True)
     try:
         return get_peft_model(model, config).train()
     except LmkinError:

@@ -36,8 +36,9 @@ class ChatSetup:
     stop_ids: tuple[int, ...]
     """The first is the one that is taught."""
     control_ids: tuple[int, ...]
-    """The special tokens that the format needs and plain text does not."""
+    """The special tokens that the format needs, apart from those that open every text."""
     is_new_to_model: bool
+    """Pre-training on plain text has not shown the model all of them."""
 
     @property
     def taught_stop_id(self) -> int:
@@ -59,11 +60,10 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     stop_ids = tuple(dict.fromkeys([*closing, *stop_token_ids(resolved, tokenizer)]))
 
     control = {*(token for token in ids if token in special), stop_ids[0]}
-    control -= {*opening_ids(tokenizer), tokenizer.bos_token_id}
+    control -= {*opening_ids(tokenizer), tokenizer.bos_token_id} - {stop_ids[0]}
     # Plugins give their base models no template.
     is_new = not had_template or (family is None and stop_ids[0] not in _own_stop_ids(resolved))
-    if control == {tokenizer.eos_token_id}:
-        control = set()
+    is_new &= bool(control - {tokenizer.eos_token_id})
     return ChatSetup(template=template, stop_ids=stop_ids, control_ids=tuple(sorted(control)), is_new_to_model=is_new)
 
 

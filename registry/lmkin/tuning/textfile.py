@@ -113,7 +113,7 @@ def _reads_as_chinese(text: str) -> bool:
 
 
 def _commonness(character: str) -> float:
-    """GB2312 and Big5 each list their everyday characters first. GB2312's kana, Greek and Cyrillic count for nothing."""
+    """GB2312 and Big5 each list their everyday characters first. Kana, Greek and Cyrillic count for nothing."""
     if simplified := character.encode("gb2312", "ignore"):
         return 0.5 if simplified >= b"\xd8" else float(not b"\xa4" <= simplified < b"\xb0")
     return float(b"\xa1" <= character.encode("big5", "ignore") < b"\xc7")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, TaskType
-from transformers import TrainerCallback, set_seed
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback, set_seed
 
 from lmkin.checkpoints import side_files
 from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization
@@ -59,6 +59,7 @@ def train(
             model = _adapt(model, resolved, plan, settings)
             if sharded:
                 distributed.shard_base(model, args.device)
+                logger.info("The base is sharded over %d processes.", args.world_size)
             distributed.on_first_process(lambda: folder.begin(identity, plan.steps, checkpoint))
             trainer = _trainer(model, args, plan, settings, sharded=sharded)
             trainer.add_callback(_Checkpoints(folder, description))
@@ -112,7 +113,7 @@ def _load_base(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantizati
         # "auto" would spill to disk, where nothing trains. A base that is to be sharded may not fit one device.
         options["device_map"] = {"": "cpu"}
     model = load_model(resolved, quantization.dtype, tokenizer=plan.tokenizer, **options)
-    is_encoder = getattr(model.config, "is_decoder", None) is False
+    is_encoder = type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False)
     if not model.can_generate() or model.config.is_encoder_decoder or is_encoder:
         raise not_causal(resolved)
     if (

@@ -18,7 +18,6 @@ static bool is_supported(void) {
 
 #define LANES 8
 #define VECTORS_AT_ONCE 1
-#define TOKENS_AT_ONCE 1
 #define QUERIES_AT_ONCE 4
 #define BYTE_ZERO_POINT 0
 #include "vectors.h"

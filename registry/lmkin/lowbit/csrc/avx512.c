@@ -17,7 +17,6 @@ static bool is_supported(void) {
 
 #define LANES 16
 #define VECTORS_AT_ONCE 2
-#define TOKENS_AT_ONCE 4
 #define QUERIES_AT_ONCE 8
 #define BYTE_ZERO_POINT 128
 #include "vectors.h"

@@ -1,8 +1,7 @@
 /* The kernels, written once. Each instruction set's file includes this after it has defined:
 
    LANES              32-bit lanes in a vector
-   VECTORS_AT_ONCE    vectors of rows, and
-   TOKENS_AT_ONCE     tokens, that the matrix kernel keeps in registers
+   VECTORS_AT_ONCE    vectors of rows that the matrix kernel keeps in registers
    QUERIES_AT_ONCE    queries that attention keeps in registers
    BYTE_ZERO_POINT    128 if block_dot wants 8-bit weights unsigned, else 0
    block_dot          start + the dot product of each lane's 32 weights with 32 inputs

@@ -74,19 +74,11 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
     return out;
 }
 
-INLINE void add_products(Format format, const Unpacked *weights, const InputBlock *inputs, int tokens, float *sums) {
-    Ints dots[TOKENS_AT_ONCE][VECTORS_AT_ONCE];
-    UNROLL for (int token = 0; token < tokens; token++)
-        UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
-            Ints start = (Ints){0} + (format.has_minimum ? 0 : inputs[token].zero_term);
-            dots[token][part] = block_dot(format.bits, start, weights[part].groups, inputs[token].values);
-        }
-    UNROLL for (int token = 0; token < tokens; token++)
-        UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
-            float *address = sums + token * BLOCK + part * LANES;
-            Floats sum = load(address) + CONVERT(dots[token][part], Floats) * (weights[part].scale * inputs[token].scale);
-            store(address, format.has_minimum ? sum + weights[part].minimum * inputs[token].sum : sum);
-        }
+INLINE void add_product(Format format, const Unpacked *weights, const InputBlock *input, float *sums) {
+    Ints start = (Ints){0} + (format.has_minimum ? 0 : input->zero_term);
+    Floats dots = CONVERT(block_dot(format.bits, start, weights->groups, input->values), Floats);
+    Floats sum = load(sums) + dots * (weights->scale * input->scale);
+    store(sums, format.has_minimum ? sum + weights->minimum * input->sum : sum);
 }
 
 /* Each block is unpacked once, into registers, and all the tokens go past it. */
@@ -100,10 +92,9 @@ INLINE void multiply_as(Format format, const uint8_t *block, size_t blocks, cons
             Unpacked weights[VECTORS_AT_ONCE];
             UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++)
                 weights[part] = unpack(format, block, row + part * LANES);
-            size_t token = 0;
-            for (; token + TOKENS_AT_ONCE <= tokens; token += TOKENS_AT_ONCE)
-                add_products(format, weights, inputs + token, TOKENS_AT_ONCE, sums + token * BLOCK + row);
-            for (; token < tokens; token++) add_products(format, weights, inputs + token, 1, sums + token * BLOCK + row);
+            for (size_t token = 0; token < tokens; token++)
+                UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++)
+                    add_product(format, &weights[part], &inputs[token], sums + token * BLOCK + row + part * LANES);
         }
     }
 }

@@ -9,7 +9,6 @@ static bool is_supported(void) { return true; }
 
 #define LANES 4
 #define VECTORS_AT_ONCE 2
-#define TOKENS_AT_ONCE 1
 #define QUERIES_AT_ONCE 4
 #define BYTE_ZERO_POINT 0
 #include "vectors.h"

@@ -1,0 +1,144 @@
+"""Telling what a folder holds from its files alone."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import lmkin
+from lmkin.resolve import resolve
+from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, real_folder
+
+
+def identity(variant):
+    return variant.removesuffix("-aug2023")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_folder_under_a_misleading_name(variant, tmp_path):
+    folder = copy_of(variant, tmp_path / "chatglm2-6b-baichuan-7b")
+    assert resolve(folder).model_type.removesuffix("-chat") == identity(variant)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_real_files(variant, tmp_path):
+    assert resolve(real_folder(variant, tmp_path)).model_type.removesuffix("-chat") == identity(variant)
+
+
+def test_baichuan_without_a_vocabulary_asks_for_the_name(tmp_path):
+    folder = copy_of("baichuan2-7b", tmp_path / "model")
+    edit_json(folder / "config.json", vocab_size=64000)
+    assert resolve(folder).model_type == "baichuan2-7b-chat"
+    edit_json(folder / "config.json", vocab_size=64008)
+    (folder / "tokenizer.model").unlink()
+    with pytest.raises(ValueError, match="Baichuan 1 or 2"):
+        resolve(folder)
+    assert resolve("baichuan2-7b", model_dir=folder).architecture.normalized_head
+
+
+def test_chatglm_saved_under_transformers_4(tmp_path):
+    folder = copy_of("chatglm3-6b-32k", tmp_path / "chatglm2-6b-32k")
+    edit_json(folder / "config.json", _name_or_path="/data/chatglm2-6b-experiments/base")
+    assert resolve(folder).model_type == "chatglm3-6b-32k"
+    edit_json(folder / "config.json", _name_or_path="/data/base")
+    edit_json(folder / "tokenizer_config.json", "name_or_path", "chat_template")
+    with pytest.raises(ValueError, match=r"ChatGLM2 or ChatGLM3.*model_dir"):
+        lmkin.get_model_tokenizer(folder)
+    model, expected = (
+        lmkin.get_model_tokenizer("chatglm3-6b-32k", "float32", model_dir=folder)[0],
+        expected_tensors("chatglm3-6b-32k"),
+    )
+    torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
+    (folder / "tokenization_chatglm.py").write_text('roles = ["[sMASK]", "<|user|>", "<|observation|>"]')
+    assert resolve(folder).model_type == "chatglm3-6b-32k"
+
+
+def test_a_name_wins_and_is_remembered(tmp_path, caplog):
+    model, tokenizer, _ = lmkin.get_model_tokenizer("chatglm3-6b-32k", model_dir=checkpoint("chatglm2-6b-32k"))
+    assert model.architecture.positions.position_divisor == 1 and "looks like chatglm2-6b-32k" in caplog.text
+    model.save_pretrained(tmp_path)
+    assert resolve(tmp_path).model_type == "chatglm3-6b-32k"
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "change", "cause"),
+    [
+        ("baichuan-13b", "baichuan-7b", {}, "ALiBi"),
+        ("chatglm2-6b", "chatglm2-6b", {"pre_seq_len": 128}, "pre_seq_len"),
+        ("chatglm2-6b", "chatglm2-6b", {"position_encoding_2d": True}, "position_encoding_2d"),
+        ("chatglm2-6b", "chatglm2-6b", {"rmsnorm": False}, "rmsnorm"),
+        ("chatglm2-6b", "chatglm2-6b-int4", {"quantization_bit": 0}, "int8"),
+        ("qwen-7b", "qwen-7b", {"no_bias": False}, "no_bias"),
+        ("qwen-7b", "qwen-7b", {"kv_channels": "16"}, "kv_channels"),
+    ],
+)
+def test_another_network_is_refused(name, variant, change, cause, tmp_path):
+    folder = copy_of(variant, tmp_path / "model")
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(ValueError, match=cause):
+        lmkin.get_model_tokenizer(name, model_dir=folder)
+
+
+def test_base_or_chat(tmp_path):
+    def has_template(folder):
+        return bool(lmkin.get_model_tokenizer(folder, load_model=False)[1].chat_template)
+
+    for variant, removed, changed in (
+        ("qwen-7b", (), {"chat_format": "raw"}),
+        ("baichuan2-7b", ("user_token_id",), {}),
+    ):
+        folder = copy_of(variant, tmp_path / variant)
+        edit_json(folder / "generation_config.json", *removed, **changed)
+        assert not has_template(folder)
+        (folder / "generation_config.json").unlink()
+        assert has_template(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({}, "llama2-7b-chat"),
+        ({"_name_or_path": "meta-llama/Llama-2-7b-hf"}, "llama2-7b"),
+        ({"max_position_embeddings": 2048}, "llama"),
+        ({"vocab_size": 128256}, "llama"),
+    ],
+)
+def test_llama2_among_other_llamas(change, name, tmp_path):
+    shape = {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 11008, "vocab_size": 32000}
+    config = {"model_type": "llama", "max_position_embeddings": 4096, **shape, **change}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert resolve(tmp_path).model_type == name
+
+
+AUTO_CLASSES = """
+import json, sys, torch, lmkin
+from pathlib import Path
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
+
+lmkin.register_auto_classes()
+for variant in Path(sys.argv[1]).iterdir():
+    tensors, expected = load_file(variant / "expected.safetensors"), json.loads((variant / "expected.json").read_bytes())
+    saved, case = Path(sys.argv[2], variant.name), expected["tokenizer"]["cases"][4]
+    for folder, options in ((variant / "checkpoint", {"trust_remote_code": True}), (variant / "checkpoint", {}), (saved, {})):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        tokenizer = AutoTokenizer.from_pretrained(str(folder), padding_side="left", **options)
+        torch.testing.assert_close(model(tensors["input_ids"]).logits, tensors["logits"], atol=1e-4, rtol=0)
+        assert tokenizer.encode(case["text"]) == case["ids_with_special"] and tokenizer.padding_side == "left"
+        assert AutoConfig.from_pretrained(folder, **options).num_hidden_layers == 2
+        assert set(expected["chat"]["stop_token_ids"]) <= set(torch.tensor(model.generation_config.eos_token_id).view(-1).tolist())
+        if folder != saved:
+            model.save_pretrained(saved)
+            tokenizer.save_pretrained(saved)
+    assert pipeline("text-generation", model=str(variant / "checkpoint"))("Hello", max_new_tokens=2)
+    print(variant.name)
+"""
+
+
+def test_transformers_auto_classes_after_one_call(tmp_path):
+    # In another process, since the call changes transformers' tables for good.
+    command = [sys.executable, "-c", AUTO_CLASSES, FAMILIES, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+    assert sorted(result.stdout.split()) == VARIANTS, result.stderr[-3000:]

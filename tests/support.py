@@ -1,0 +1,69 @@
+"""Reference data and small models that tests of several areas share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FAMILIES = ROOT / "tests" / "data" / "families"
+VARIANTS = sorted(path.name for path in FAMILIES.iterdir())
+REAL = ROOT.parent / "shared" / "real"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VOCABULARY_HOLDERS = {
+    "baichuan-": "baichuan-7b/tokenizer.model",
+    "baichuan2": "baichuan2-7b/tokenizer.model",
+    "chatglm": "chatglm2-6b/tokenizer.model",
+    "qwen": "qwen-7b/qwen.tiktoken",
+    "llama": "llama-2/tokenizer.model",
+}
+
+
+def checkpoint(variant):
+    return FAMILIES / variant / "checkpoint"
+
+
+def copy_of(variant, target):
+    return Path(shutil.copytree(checkpoint(variant), target))
+
+
+def read(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def edit_json(path, *removed, **changed):
+    data = {key: value for key, value in read(path).items() if key not in removed} | changed
+    Path(path).write_text(json.dumps(data), encoding="utf-8")
+
+
+def expected_tensors(variant):
+    from safetensors.torch import load_file
+
+    return load_file(FAMILIES / variant / "expected.safetensors")
+
+
+def real_folder(variant, target):
+    """The vendor's own config and vocabulary, which are not ours to ship."""
+    if not (REAL / variant).is_dir():
+        pytest.skip("the vendors' own files are not here")
+    target.mkdir(exist_ok=True)
+    vocabulary = next(REAL / path for prefix, path in _VOCABULARY_HOLDERS.items() if variant.startswith(prefix))
+    for path in (*(REAL / variant).glob("*.json"), vocabulary):
+        shutil.copyfile(path, target / path.name)
+    return target
+
+
+def write_llama(folder, *, max_shard_size="1GB", **overrides):
+    """A small random Llama with a sentencepiece vocabulary, laid out as Llama-2 is."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 608, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**{**sizes, **heads, "initializer_range": 0.15, **overrides}))
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    shutil.copyfile(checkpoint("chatglm2-6b") / "tokenizer.model", folder / "tokenizer.model")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    return folder
