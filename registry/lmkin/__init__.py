@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from lmkin._version import __version__
 from lmkin.dispatch import list_models
 from lmkin.errors import LmkinError
-from lmkin.hookspecs import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin.hookspecs import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
     from lmkin.auto_classes import register_auto_classes
+    from lmkin.export import export_model
     from lmkin.loading import get_model_tokenizer
     from lmkin.merging import merge_adapter
     from lmkin.resolve import lora_targets
@@ -22,6 +23,7 @@ _LAZY = {
     "build_lora_model": "lmkin.tuning.builders",
     "build_model": "lmkin.tuning.builders",
     "build_qlora_model": "lmkin.tuning.builders",
+    "export_model": "lmkin.export",
     "get_model_tokenizer": "lmkin.loading",
     "lora_targets": "lmkin.resolve",
     "merge_adapter": "lmkin.merging",
@@ -31,6 +33,7 @@ _LAZY = {
 
 __all__ = [
     "ChatFormat",
+    "ExportMapping",
     "LmkinError",
     "ModelSource",
     "ModelSpec",
@@ -38,6 +41,7 @@ __all__ = [
     "build_lora_model",
     "build_model",
     "build_qlora_model",
+    "export_model",
     "get_model_tokenizer",
     "hookimpl",
     "list_models",

@@ -1,0 +1,85 @@
+"""`lmkin merge`."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from lmkin.cli.console import HubOption, RevisionOption
+from lmkin.errors import UsageError
+
+_SCRIPTS = "Flags of PaddleNLP's merge script"
+_TRUTH = {"true": True, "t": True, "yes": True, "y": True, "1": True}
+_TRUTH |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+
+logger = logging.getLogger(__name__)
+
+
+def merge(
+    base: Annotated[str | None, typer.Argument(metavar="BASE", help="A name, a hub id or a folder.")] = None,
+    adapter: Annotated[str | None, typer.Argument(metavar="ADAPTER", help="A folder or a hub id.")] = None,
+    out: Annotated[str | None, typer.Argument(metavar="OUT", help="The folder to write.")] = None,
+    max_shard_size: Annotated[str, typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE")] = "2GB",
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, float16 or bfloat16.", show_default="the base's", metavar="TYPE")
+    ] = None,
+    base_quant: Annotated[
+        str, typer.Option(help="The base in training: auto, none, nf4, fp4 or int8.", metavar="METHOD")
+    ] = "auto",
+    safe_serialization: Annotated[bool, typer.Option(help="Write safetensors, or else .bin or .pdparams.")] = True,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
+    verify: Annotated[bool, typer.Option("--verify", help="Compare outputs with the live adapter's.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is not empty.")] = False,
+    is_clip: Annotated[bool, typer.Option("--is-clip", help="Not needed: CLIP is recognised from its files.")] = False,
+    hub: HubOption = None,
+    revision: RevisionOption = None,
+    base_flag: Annotated[
+        str | None, typer.Option("--model_name_or_path", metavar="BASE", rich_help_panel=_SCRIPTS)
+    ] = None,
+    adapter_flag: Annotated[
+        str | None, typer.Option("--lora_path", metavar="ADAPTER", rich_help_panel=_SCRIPTS)
+    ] = None,
+    out_flag: Annotated[str | None, typer.Option("--output_path", metavar="OUT", rich_help_panel=_SCRIPTS)] = None,
+    safe_flag: Annotated[
+        str | None, typer.Option("--safe_serialization", metavar="True|False", rich_help_panel=_SCRIPTS)
+    ] = None,
+) -> None:
+    """Merge a peft or PaddleNLP LoRA adapter into its base."""
+    # Positional values fill whichever of the three places the flags leave open.
+    positional = [value for value in (base, adapter, out) if value is not None]
+    places = {"BASE (--model_name_or_path)": base_flag, "ADAPTER (--lora_path)": adapter_flag}
+    places["OUT (--output_path)"] = out_flag
+    missing = [name for name, value in places.items() if value is None]
+    if len(positional) > len(missing):
+        twice = " and ".join(name for name in places if name not in missing)
+        raise UsageError(f"{twice} given both by position and by flag; give each once")
+    if len(positional) < len(missing):
+        raise UsageError(f"missing {' and '.join(missing[len(positional) :])}. Usage: lmkin merge BASE ADAPTER OUT")
+    base, adapter, out = (positional.pop(0) if value is None else value for value in places.values())
+
+    if safe_flag is not None:
+        if safe_flag.lower() not in _TRUTH:
+            raise UsageError(f"--safe_serialization must be True or False, not {safe_flag!r}")
+        if _TRUTH[safe_flag.lower()] and not safe_serialization:
+            raise UsageError("--safe_serialization True contradicts --no-safe-serialization")
+        safe_serialization = _TRUTH[safe_flag.lower()]
+
+    from lmkin.merging import merge_adapter
+
+    report = merge_adapter(
+        base,
+        adapter,
+        out,
+        max_shard_size=max_shard_size,
+        safe_serialization=safe_serialization,
+        device=device,
+        dtype=dtype,
+        base_quant=base_quant,
+        overwrite=overwrite,
+        verify=verify,
+        hub=hub,
+        revision=revision,
+    )
+    if is_clip and not any(report.folder.glob("*processor_config.json")):
+        logger.warning("--is-clip was given, but neither the base nor the adapter has an image processor to copy")
+    print(report)

@@ -1,0 +1,43 @@
+"""The few keys of config.json that a merge may have to change. Each function returns a new config."""
+
+from collections.abc import Callable
+from typing import Any
+
+Config = dict[str, Any]
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
+
+
+def with_vocabulary(config: Config, old: int, new: int) -> Config:
+    edited = _edit(config, lambda key, value: key.endswith("vocab_size") and value == old, new, _TEXT_SECTIONS)
+    if edited != config or old == new:
+        return edited
+    section = next((name for name in _TEXT_SECTIONS if isinstance(config.get(name), dict)), None)
+    return {**config, section: {**config[section], "vocab_size": new}} if section else {**config, "vocab_size": new}
+
+
+def untied(config: Config) -> Config:
+    edited = _edit(config, lambda key, _: key == "tie_word_embeddings", False, _TEXT_SECTIONS)
+    return {**edited, "tie_word_embeddings": False}
+
+
+def with_dtype(config: Config, dtype: str, key: str) -> Config:
+    """`key` is used where the config has no dtype yet."""
+    edited = _edit(config, lambda name, value: name in ("dtype", "torch_dtype") and value, dtype, tuple(config))
+    return edited if edited.get("dtype") or edited.get("torch_dtype") else {**edited, key: dtype}
+
+
+def unquantized(config: Config) -> Config:
+    """Without its `quantization_config`, and with any number of quantisation bits set to none."""
+    kept = {
+        key: value for key, value in config.items() if key not in ("quantization_config", "_pre_quantization_dtype")
+    }
+    return _edit(kept, lambda key, value: key.startswith("quantization") and isinstance(value, int), 0, ())
+
+
+def _edit(config: Config, chosen: Callable[[str, Any], object], new: object, sections: tuple[str, ...]) -> Config:
+    def edited(key: str, value: Any) -> Any:
+        if key in sections and isinstance(value, dict):
+            return _edit(value, chosen, new, sections)
+        return new if chosen(key, value) else value
+
+    return {key: edited(key, value) for key, value in config.items()}

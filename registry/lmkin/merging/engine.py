@@ -1,0 +1,124 @@
+"""Streaming a plan to disk."""
+
+import logging
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from lmkin.checkpoints.reader import row_chunks
+from lmkin.checkpoints.tensor_info import byte_count
+from lmkin.checkpoints.writer import CheckpointWriter
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.merging.recipe import Merger, Plan, Recipe
+from lmkin.merging.sources import Source
+
+MAX_WORKERS = 8
+ROUNDING_SAMPLE = 8
+"""Rounding is measured on one chunk in this many, since measuring costs as much as merging."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Rounding:
+    """Sums of squares."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    @property
+    def share(self) -> float:
+        return math.sqrt(self.error / self.update) if self.update else 0.0
+
+
+def check_finite(sources: Iterable[Source]) -> None:
+    for source in sources:
+        read = source.open(torch.device("cpu"))
+        if source.is_float and not all(math.isfinite(_peak(read(rows))) for rows in row_chunks(source.shape)):
+            raise CheckpointError(f"{source.label} holds NaN or infinite values: training diverged, or it is damaged")
+
+
+def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Rounding:
+    """Write every tensor. Workers take a tensor each, so that one's reads and writes overlap another's arithmetic."""
+    total = sum(byte_count(recipe.source.shape, recipe.dtype) for recipe in plan.recipes.values())
+    stop = threading.Event()
+    with tqdm(
+        total=total, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr
+    ) as bar:
+
+        def run(name: str) -> Rounding:
+            recipe, rounding = plan.recipes[name], Rounding()
+            merger = Merger(recipe, device)
+            chunks = list(recipe.chunks())
+            # Replaced rows may lie anywhere, so a sample could miss the whole update.
+            step = 1 if recipe.token_rows or recipe.replaces else ROUNDING_SAMPLE
+            weight = len(chunks) / len(chunks[::step])
+            warned = False
+            for number, rows in enumerate(chunks):
+                if stop.is_set():
+                    break
+                exact = merger.merged(rows)
+                rounded = exact.to(getattr(torch, recipe.dtype))
+                if recipe.source.is_float and not math.isfinite(_peak(rounded)):
+                    _refuse_non_finite(name, recipe, exact, rounded, merger.unmerged(rows))
+                    if not warned and exact.isnan().any():
+                        logger.warning("%s holds NaN values, which were copied", recipe.source.label)
+                        warned = True
+                if recipe.adapted and recipe.source.is_float and rows and number % step == 0:
+                    before = merger.unmerged(rows)[: len(exact)]
+                    rounding.update += weight * _squares(exact[: len(before)], before)
+                    rounding.error += weight * _squares(exact[: len(before)], rounded[: len(before)])
+                writer.write(name, rounded)
+                bar.update(rounded.nbytes)
+            return rounding
+
+        # These go one at a time, with all cores on each, which keeps the peak to one tensor's worth.
+        large = [name for name, recipe in plan.recipes.items() if recipe.needs_whole_tensors]
+        results = [run(name) for name in large]
+
+        threads = torch.get_num_threads()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        pool = ThreadPoolExecutor(min(cores + 1, MAX_WORKERS), initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            jobs = [pool.submit(run, name) for name, recipe in plan.recipes.items() if not recipe.needs_whole_tensors]
+            finished, _ = wait(jobs, return_when=FIRST_EXCEPTION)
+            results += [job.result() for job in jobs if job in finished]
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+    return Rounding(sum(result.update for result in results), sum(result.error for result in results))
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    """The largest magnitude; NaN if there is one."""
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return max(-low.item(), high.item())
+
+
+def _squares(first: torch.Tensor, second: torch.Tensor) -> float:
+    return torch.linalg.vector_norm(first.float() - second.float()).item() ** 2
+
+
+def _refuse_non_finite(
+    name: str, recipe: Recipe, exact: torch.Tensor, rounded: torch.Tensor, base: torch.Tensor
+) -> None:
+    overflowed = exact.isfinite() & ~rounded.isfinite()
+    if overflowed.any():
+        raise UsageError(
+            f"{name} overflows {recipe.dtype}: it reaches {exact[overflowed].abs().max().item():.4g}, and the limit "
+            f"is {torch.finfo(rounded.dtype).max:.5g}. Pass --dtype bfloat16 or --dtype float32"
+        )
+    if recipe.changed and not base.isfinite().all():
+        raise CheckpointError(f"{recipe.source.label} holds NaN or infinite values")
+    if recipe.changed:
+        raise CheckpointError(f"merging makes NaN or infinite values in {name}: the adapter's values are too extreme")

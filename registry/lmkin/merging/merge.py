@@ -1,0 +1,188 @@
+"""One merge from start to finish."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from lmkin import hubs
+from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, check_base, read_record
+from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target
+from lmkin.checkpoints.reader import Checkpoint
+from lmkin.checkpoints.tensor_info import byte_count
+from lmkin.checkpoints.writer import CheckpointWriter, parse_size
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.merging import options, paddle_adapter, peft_config
+from lmkin.merging.base import Base, open_base
+from lmkin.merging.companions import choose_companions
+from lmkin.merging.config_edits import with_dtype
+from lmkin.merging.engine import check_finite, write_plan
+from lmkin.merging.paddle_adapter import PaddleAdapter
+from lmkin.merging.paddle_plan import plan_paddle
+from lmkin.merging.peft_adapter import PeftAdapter
+from lmkin.merging.peft_model import plan_peft
+from lmkin.merging.recipe import Plan
+from lmkin.merging.report import MergeReport
+from lmkin.resolve import ResolvedModel, resolve
+
+LARGE_ROUNDING_LOSS = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+def merge_adapter(
+    base: str | os.PathLike[str],
+    adapter: str | os.PathLike[str],
+    save_dir: str | os.PathLike[str],
+    *,
+    max_shard_size: int | str = "2GB",
+    safe_serialization: bool = True,
+    device: torch.device | str = "auto",
+    dtype: torch.dtype | str | None = None,
+    base_quant: str = "auto",
+    overwrite: bool = False,
+    verify: bool = False,
+    hub: str | None = None,
+    revision: str | None = None,
+) -> MergeReport:
+    """Write `base` with a peft or PaddleNLP LoRA `adapter` merged in to `save_dir`, or raise and write nothing.
+
+    Args:
+        base: A registered name, a hub id or a folder. The output has its format.
+        adapter: A folder or a hub id.
+        save_dir: Must be absent or empty, unless `overwrite` is set.
+        max_shard_size: Bytes, or text such as "500MB". A larger tensor gets a shard of its own.
+        safe_serialization: Write safetensors; otherwise .bin, or .pdparams for a Paddle base.
+        device: Where to compute. "auto" takes a GPU only for quantising and decomposing, since the rest waits on disk.
+        dtype: Of the output. `None` keeps each tensor's own.
+        base_quant: How the base was quantised in training: "none", "nf4", "fp4" or "int8". "auto" reads it from the
+            adapter's folder.
+        verify: Load both models and compare their outputs before the folder appears. Needs memory for one in float32.
+        hub: "huggingface" or "modelscope". By default, the one that the adapter was trained from.
+        revision: Of the base. By default, the one that the adapter was trained from.
+    """
+    shard_size, output_dtype = parse_size(max_shard_size), options.parse_dtype(dtype)
+    chosen_device, base_quant = options.parse_device(device), options.parse_base_quant(base_quant)
+    target = os.fspath(save_dir)
+    local = [path for path in (Path(base).expanduser(), Path(adapter).expanduser()) if os.path.isdir(path)]  # noqa: PTH112
+    replacing = check_target(target, overwrite=overwrite, inputs=local).exists() and overwrite
+
+    folder = hubs.fetch_adapter(adapter, hub=hub)
+    loaded, record = _open_adapter(folder), read_record(folder)
+    if verify and isinstance(loaded, PaddleAdapter):
+        raise UsageError("--verify needs the live adapter, and a PaddleNLP one cannot run without Paddle")
+    resolved = _resolve_base(base, record, hub, revision)
+    inputs = (resolved.folder, folder)
+    check_target(target, overwrite=overwrite, inputs=inputs)
+    checkpoint = Checkpoint(resolved.folder)
+    opened = open_base(resolved, checkpoint)
+
+    quantization = BaseQuantization()
+    if record:
+        check_base(record, checkpoint)
+    if isinstance(loaded, PaddleAdapter):
+        plan = plan_paddle(opened, loaded, base_quant)
+    else:
+        quantization = _training_quantization(opened, loaded, record, base_quant)
+        plan = plan_peft(opened, loaded, quantization)
+    _set_dtype(plan, output_dtype, opened)
+    plan.config = plan.config | resolved.config_updates
+    same_framework = opened.is_paddle == isinstance(loaded, PaddleAdapter)
+    companions = choose_companions(resolved.folder, folder, plan, same_framework)
+    specs = {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()}
+    check_room(target, sum(byte_count(*spec) for spec in specs.values()) + companions.size)
+    check_finite(loaded.tensors.values())
+
+    if chosen_device is None:
+        is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
+        chosen_device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
+    unsafe_name = "model_state.pdparams" if opened.is_paddle else "pytorch_model.bin"
+    # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
+    with atomic_folder(target, overwrite=overwrite, inputs=inputs, sync=replacing) as staging:
+        with CheckpointWriter(
+            staging,
+            specs,
+            max_shard_size=shard_size,
+            name="model.safetensors" if safe_serialization else unsafe_name,
+            metadata={"format": "np" if opened.is_paddle else "pt"},
+        ) as writer:
+            rounding = write_plan(plan, writer, chosen_device)
+        companions.write(staging)
+        report = MergeReport(
+            folder=Path(target).expanduser(),
+            tensors=len(specs),
+            changed=sum(recipe.changed for recipe in plan.recipes.values()),
+            dtype=plan.main_dtype(changed_only=True),
+            rounded_away=rounding.share,
+            base_quant=plan.base_quant,
+        )
+        if verify and isinstance(loaded, PeftAdapter):
+            from lmkin.merging.verify import verify_merge
+
+            error, effect = verify_merge(resolved, loaded, plan, quantization, staging)
+            report = dataclasses.replace(report, output_error=error, adapter_effect=effect)
+
+    if not rounding.update and not any(recipe.is_new for recipe in plan.recipes.values()):
+        logger.warning("The adapter changes nothing: its update is zero, as it is before training")
+    if report.rounded_away > LARGE_ROUNDING_LOSS:
+        wider = "--dtype float16 or --dtype float32" if report.dtype == "bfloat16" else "--dtype float32"
+        logger.warning(
+            "The update is small for %s: %.0f%% of it was rounded away. Pass %s to keep it, and load the model so",
+            report.dtype,
+            100 * report.rounded_away,
+            wider,
+        )
+    return report
+
+
+def _open_adapter(folder: Path) -> PeftAdapter | PaddleAdapter:
+    if (folder / peft_config.CONFIG_FILE).exists():
+        return PeftAdapter(folder)
+    if (folder / paddle_adapter.CONFIG_FILE).exists():
+        return PaddleAdapter(folder)
+    hint = " It holds a model: the order is BASE ADAPTER OUT." if (folder / "config.json").exists() else ""
+    raise CheckpointError(
+        f"{folder} is not an adapter: it has neither {peft_config.CONFIG_FILE} nor {paddle_adapter.CONFIG_FILE}.{hint}"
+    )
+
+
+def _resolve_base(
+    base: str | os.PathLike[str], record: AdapterRecord | None, hub: str | None, revision: str | None
+) -> ResolvedModel:
+    """One name can mean other weights on another hub or at another time, so the adapter's own source comes first."""
+    if record and record.hub and isinstance(base, str) and hub in (None, record.hub):
+        names = {str(name).lower().replace("_", "-") for name in (record.model_type, record.model_id)}
+        if base.lower().replace("_", "-") in names:
+            hub, revision = record.hub, revision or record.revision
+    return resolve(base, hub=hub, revision=revision)
+
+
+def _training_quantization(
+    base: Base, adapter: PeftAdapter, record: AdapterRecord | None, asked: str
+) -> BaseQuantization:
+    recorded = record.quantization if record else BaseQuantization()
+    method = recorded.method if asked == "auto" else asked
+    if base.stored_quant and method not in ("none", base.stored_quant):
+        raise UsageError(
+            f"{base.name} is stored as {base.stored_quant}, but base_quant is {method}; use the float base"
+        )
+    if record and method != recorded.method:
+        logger.warning("The adapter's record says base_quant %s; merging with %s as asked", recorded.method, method)
+    if not record and asked == "auto" and not base.stored_quant and "bnb-" in adapter.config.base_name.lower():
+        logger.warning(
+            "The adapter was trained on %s. If that is quantised, pass --base-quant", adapter.config.base_name
+        )
+    if recorded.method == "none":
+        recorded = BaseQuantization(dtype=recorded.dtype)
+    return dataclasses.replace(recorded, method=method)
+
+
+def _set_dtype(plan: Plan, dtype: str | None, base: Base) -> None:
+    if dtype is None:
+        return
+    for name, recipe in plan.recipes.items():
+        if recipe.source.is_float and name not in plan.fixed_dtype:
+            recipe.dtype = dtype
+    plan.config = with_dtype(plan.config, dtype, "dtype" if base.is_paddle else "torch_dtype")

@@ -1,0 +1,156 @@
+"""How one tensor of the output is made, and the plan that holds all of them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lmkin.checkpoints.reader import row_chunks
+from lmkin.merging.sources import Rows, Source, bounds
+
+CHUNK_ELEMENTS = 2**19
+"""Few enough to stay in the processor's cache between the steps of a merge."""
+
+
+class Delta(NamedTuple):
+    """The update `left @ right`, in float32, with a batch dimension for stacked experts; or `left` itself."""
+
+    left: torch.Tensor
+    right: torch.Tensor | None = None
+
+    def add_to(self, block: torch.Tensor, rows: Rows) -> None:
+        left = self.left if rows is None else self.left[rows]
+        if self.right is None:
+            block.add_(left)
+        elif left.ndim == 3:
+            block.baddbmm_(left, self.right if rows is None else self.right[rows])
+        else:
+            block.view(len(block), -1).addmm_(left, self.right)
+
+    def transposed(self) -> "Delta":
+        return Delta(self.left.mT) if self.right is None else Delta(self.right.mT, self.left.mT)
+
+    def select(self, rows: slice | torch.Tensor) -> "Delta":
+        return Delta(self.left[rows], self.right)
+
+
+Update = Callable[[torch.device], Delta]
+
+
+@dataclass
+class Recipe:
+    """`source` plus `updates`, then rescaled to `magnitude`, then with some rows replaced."""
+
+    source: Source
+    dtype: str
+    replaces: Source | None = None
+    """The base's tensor, where the adapter brings `source` in its place."""
+    is_new: bool = False
+    updates: list[Update] = field(default_factory=list)
+    magnitude: Source | None = None
+    """DoRA: the norm that each output's weights get."""
+    outputs_are_columns: bool = False
+    token_rows: tuple[list[int], Source] | None = None
+    whole: bool = False
+    """An update needs memory in proportion to the whole tensor."""
+
+    @classmethod
+    def of(cls, source: Source) -> "Recipe":
+        return cls(source, source.dtype)
+
+    @property
+    def adapted(self) -> bool:
+        return bool(self.updates or self.token_rows or self.replaces or self.is_new)
+
+    @property
+    def changed(self) -> bool:
+        return self.adapted or self.source.computed
+
+    @property
+    def needs_whole_tensors(self) -> bool:
+        return self.whole or self.source.whole or bool(self.replaces and self.replaces.whole)
+
+    def chunks(self) -> Iterator[Rows]:
+        return row_chunks(self.source.shape, CHUNK_ELEMENTS)
+
+
+class Merger:
+    """A recipe with its small parts loaded, ready to make any run of rows."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe = recipe
+        self._read = recipe.source.open(device)
+        self._read_base = self._read
+        if recipe.replaces and recipe.replaces.shape[1:] == recipe.source.shape[1:]:
+            self._read_base = recipe.replaces.open(device)
+        deltas = (update(device) for update in recipe.updates)
+        self._deltas = [Delta(left.contiguous(), r if r is None else r.contiguous()) for left, r in deltas]
+        self._magnitude = recipe.magnitude.floats(device).flatten() if recipe.magnitude else None
+        self._column_scale = None
+        if self._magnitude is not None and recipe.outputs_are_columns:
+            squares = torch.zeros_like(self._magnitude)
+            for rows in recipe.chunks():
+                squares += self._updated(rows).square_().sum(0)
+            self._column_scale = self._magnitude / squares.sqrt()
+        self._tokens = None
+        if recipe.token_rows:
+            self._tokens = torch.tensor(recipe.token_rows[0], device=device), recipe.token_rows[1].floats(device)
+
+    def merged(self, rows: Rows) -> torch.Tensor:
+        """The rows before they are rounded."""
+        block = self._updated(rows)
+        if self._column_scale is not None:
+            block.mul_(self._column_scale)
+        elif self._magnitude is not None:
+            flat = block.view(len(block), -1)
+            flat.mul_((self._magnitude[rows] / torch.linalg.vector_norm(flat, dim=1))[:, None])
+        if self._tokens is not None:
+            start, stop = bounds(rows, self.recipe.source.shape[0])
+            indices, values = self._tokens
+            inside = (indices >= start) & (indices < stop)
+            block[indices[inside] - start] = values[inside]
+        return block
+
+    def unmerged(self, rows: Rows) -> torch.Tensor:
+        """What the base has in those rows, or in as many of them as it has."""
+        return self._read_base(rows)
+
+    def _updated(self, rows: Rows) -> torch.Tensor:
+        block = self._read(rows)
+        if self._deltas or self.recipe.token_rows:
+            block = block.float()
+        for delta in self._deltas:
+            delta.add_to(block, rows)
+        return block
+
+
+def same_values(first: Recipe, second: Recipe) -> bool:
+    """Whether two recipes make the same tensor. Stops at the first difference."""
+    if first.source.shape != second.source.shape:
+        return False
+    if first.source is second.source and not any(r.updates or r.token_rows for r in (first, second)):
+        return True
+    one, other = (Merger(recipe, torch.device("cpu")) for recipe in (first, second))
+    return all(torch.equal(one.merged(rows).float(), other.merged(rows).float()) for rows in first.chunks())
+
+
+@dataclass
+class Plan:
+    recipes: dict[str, Recipe]
+    config: dict[str, Any]
+    base_quant: str = "none"
+    fixed_dtype: set[str] = field(default_factory=set)
+    """Tensors that the `dtype` option leaves alone."""
+    vocabulary: int | None = None
+    """How many rows the embedding has."""
+    model_class: str | None = None
+    """The transformers class that the adapter was trained on, where it had to be worked out."""
+
+    def main_dtype(self, changed_only: bool = False) -> str:
+        sizes: dict[str, int] = {}
+        for recipe in self.recipes.values():
+            if recipe.source.is_float and (recipe.changed or not changed_only):
+                sizes[recipe.dtype] = sizes.get(recipe.dtype, 0) + math.prod(recipe.source.shape)
+        return max(sizes, key=sizes.__getitem__, default="float32")

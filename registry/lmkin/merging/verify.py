@@ -1,0 +1,155 @@
+"""Running the merged folder beside the adapter as peft itself applies it."""
+
+import gc
+import inspect
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+from lmkin.checkpoints.adapter_record import BaseQuantization
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.loading import load_model
+from lmkin.merging.peft_adapter import PeftAdapter, bare_key
+from lmkin.merging.recipe import Plan
+from lmkin.merging.transformers_skeleton import candidate_classes, config_for, is_known, parse_config
+from lmkin.modeling.bnb_repair import repair_4bit_layers
+from lmkin.resolve import ResolvedModel, resolve
+from lmkin.safe_imports import import_bitsandbytes
+from lmkin.tuning.bnb import bnb_config
+
+TOLERANCES = {"float64": 2e-4, "float32": 2e-4, "float16": 5e-3, "bfloat16": 4e-2}
+"""Of the outputs' norm, when weights rounded to that dtype are run in float32."""
+INT8_TOLERANCE = 6e-2
+"""A live int8 layer also rounds its inputs."""
+SEQUENCE_LENGTH = 24
+_OUTPUTS = ("logits", "start_logits", "text_embeds", "image_embeds", "last_hidden_state", "pooler_output")
+
+
+def verify_merge(
+    base: ResolvedModel, adapter: PeftAdapter, plan: Plan, quantization: BaseQuantization, merged: Path
+) -> tuple[float, float]:
+    """How far the merged model, and the base alone, are from the live adapter. Raises if the first is too far."""
+    import_bitsandbytes()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("ignore", module="peft|bitsandbytes")
+        model = _load(resolve(merged), plan, BaseQuantization())
+        inputs = _inputs(model, adapter, plan)
+        found = _run(model, inputs)
+        del model
+        gc.collect()
+
+        model = _load(base, plan, quantization)
+        if plan.vocabulary and model.get_input_embeddings().num_embeddings != plan.vocabulary:
+            model.resize_token_embeddings(plan.vocabulary, mean_resizing=False)
+        without = _run(model, inputs)
+        is_int8 = getattr(model, "is_loaded_in_8bit", False)
+        wanted = _run(_attach(model, adapter).get_base_model(), inputs)
+
+    error, effect = (((outputs - wanted).norm() / wanted.norm()).item() for outputs in (found, without))
+    tolerance = INT8_TOLERANCE if is_int8 else TOLERANCES[plan.main_dtype(changed_only=True)]
+    if not error <= tolerance:
+        raise CheckpointError(
+            f"verification failed, so nothing was kept: the merged model's outputs differ from the live adapter's by "
+            f"{error:.1e} of their norm, and {tolerance:.0e} is allowed (the base alone differs by {effect:.1e}). If "
+            "--dtype float32 fails too, this is a fault in lmkin: please report it"
+        )
+    return error, effect
+
+
+def _load(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantization) -> Any:
+    """The model on the CPU, computing in float32."""
+    options: dict[str, Any] = {"device_map": {"": "cpu"}}
+    dtype = torch.float32
+    if quantization.method != "none" and plan.base_quant != "none":
+        options["quantization_config"] = bnb_config(quantization)
+        dtype = getattr(torch, quantization.dtype or resolved.dtype or plan.main_dtype())
+    if is_known(resolved.config):
+        task = "CAUSAL_LM" if plan.model_class is None else None
+        model_class: Any = next(candidate_classes(resolved.config, task, plan.model_class))
+        labels = {key: plan.config[key] for key in ("id2label", "label2id") if key in plan.config}
+        config = config_for(model_class, parse_config(resolved.config | labels))
+        model = model_class.from_pretrained(
+            resolved.folder, config=config, dtype=dtype, ignore_mismatched_sizes=True, **options
+        )
+    else:
+        model = load_model(resolved, dtype, **options)
+    repair_4bit_layers(model)
+    for module in model.modules():
+        if isinstance(module, import_bitsandbytes().nn.Linear4bit):
+            # Its fast kernel rounds to bfloat16.
+            module.support_avx512bf16_for_cpu, module.compute_dtype, module.compute_type_is_set = (
+                False,
+                torch.float32,
+                True,
+            )
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and not hasattr(tensor, "quant_state"):
+            tensor.data = tensor.data.float()
+    return model.eval()
+
+
+def _attach(model: Any, adapter: PeftAdapter) -> Any:
+    fields = {**adapter.config.settings.fields, "base_model_name_or_path": None, "inference_mode": True}
+    # Only these starts outlast the loading of the adapter's tensors, and the others may ask for data.
+    fields["init_lora_weights"] = adapter.config.start if adapter.config.start in ("pissa", "olora") else True
+    fields["task_type"] = None
+    try:
+        live = get_peft_model(model, PeftConfig.from_peft_type(**fields))
+        known = {
+            bare_key(key): key
+            for key in (*live.state_dict(), *get_peft_model_state_dict(live, save_embedding_layers=False))
+        }
+        tensors = {_live_key(key, known): source.load(torch.device("cpu")) for key, source in adapter.tensors.items()}
+        missing = [key for key in set_peft_model_state_dict(live, tensors).missing_keys if ".lora_" in key]
+    except (ValueError, KeyError, RuntimeError, TypeError) as error:
+        raise UsageError(f"--verify needs the live adapter, and peft cannot load this one: {error}") from error
+    if missing:
+        raise UsageError(f"--verify needs the live adapter, and peft finds no tensor for {missing[0]}")
+    return live.eval()
+
+
+def _live_key(key: str, known: dict[str, str]) -> str:
+    """The spelling that today's peft loads, where it differs only in its prefix or the adapter's name."""
+    bare = re.sub(r"\.(modules_to_save|default)(?=\.|$)", "", bare_key(key))
+    spellings = (bare, bare.partition(".")[2], f"model.{bare}", re.sub(r"\.(weight|bias)$", r".base_layer.\1", bare))
+    return next((known[found] for found in spellings if found in known), f"base_model.model.{bare}")
+
+
+def _inputs(model: Any, adapter: PeftAdapter, plan: Plan) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    inputs = {}
+    if model.main_input_name == "input_features":
+        frames = 2 * getattr(config, "max_source_positions", SEQUENCE_LENGTH)
+        inputs["input_features"] = torch.randn(1, getattr(config, "num_mel_bins", 80), frames, generator=generator)
+    elif model.main_input_name == "input_values":
+        inputs["input_values"] = torch.randn(1, 16000, generator=generator)
+    elif model.main_input_name == "pixel_values" or "return_loss" in accepted:
+        vision = getattr(config, "vision_config", config)
+        side = getattr(vision, "image_size", 224)
+        size = (side, side) if isinstance(side, int) else side
+        inputs["pixel_values"] = torch.randn(1, getattr(vision, "num_channels", 3), *size, generator=generator)
+
+    text = config.get_text_config()
+    if vocabulary := plan.vocabulary or getattr(text, "vocab_size", None):
+        tokens = adapter.config.tokens or []
+        trained = [token for ids in (tokens.values() if isinstance(tokens, dict) else [tokens]) for token in ids]
+        random = torch.randint(vocabulary, (SEQUENCE_LENGTH,), generator=generator).tolist()
+        length = min(SEQUENCE_LENGTH, getattr(text, "max_position_embeddings", None) or SEQUENCE_LENGTH)
+        ids = torch.tensor([[*trained[: SEQUENCE_LENGTH // 2], vocabulary - 1, *random][:length]])
+        inputs |= {"input_ids": ids} if "input_ids" in accepted else {}
+        inputs |= {"decoder_input_ids": ids} if "decoder_input_ids" in accepted else {}
+    return inputs
+
+
+def _run(model: transformers.PreTrainedModel, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    try:
+        outputs = model(**inputs)
+        return torch.cat([outputs[name].flatten().float() for name in _OUTPUTS if name in outputs])
+    except Exception as error:
+        raise UsageError(f"--verify cannot run a {type(model).__name__} on made-up inputs: {error}") from error
