@@ -245,9 +245,9 @@ class PeftPlanner:
                 raise Misfit(f"{self.config.path} has no trainable_token_indices for {source.label}")
             rows |= {} if ids is None else {name: (ids, source)}
         listed = len(self.config.tokens) if isinstance(self.config.tokens, dict) else 1
-        embedding = self.skeleton.embedding
-        group = next((group for group in self.skeleton.ties if embedding in group and embedding in rows), [])
-        if embedding and all(rows[name][0] == rows[embedding][0] for name in group if name in rows):
+        embedding = self.skeleton.embedding or ""
+        group = next((group for group in self.skeleton.ties if embedding in group), [])
+        if embedding in rows and all(rows[name][0] == rows[embedding][0] for name in group if name in rows):
             rows = {**dict.fromkeys(group, rows[embedding]), **rows}
         if self.config.tokens and len(rows) < listed:
             raise CheckpointError(f"the adapter lacks rows for the trainable_token_indices in {self.config.path}")
