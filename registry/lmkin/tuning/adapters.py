@@ -19,8 +19,9 @@ from lmkin.errors import CheckpointError, UsageError
 from lmkin.hubs import fetch_adapter
 from lmkin.loading import load_tokenizer
 from lmkin.resolve import Location, ResolvedModel
+from lmkin.safe_imports import import_bitsandbytes
 from lmkin.textfiles import read_text
-from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, prepare_layers
+from lmkin.tuning.bnb import bnb_config, prepare_layers
 from lmkin.tuning.chat_setup import as_ids
 from lmkin.tuning.token_rows import replace_token_rows
 

@@ -83,11 +83,14 @@ class Steps(torch.utils.data.Dataset[Share]):
         return self._splitter.share([self._examples[index] for index in chosen])
 
 
-def collate(examples: Sequence[TokenizedExample]) -> dict[str, torch.Tensor]:
-    """Rows padded on the right. A causal model never looks there, so there is no mask, and its fastest kernel runs."""
+def collate(examples: Sequence[TokenizedExample], *, with_mask: bool) -> dict[str, torch.Tensor]:
+    """Rows padded on the right. A causal model never looks there, and without a mask its fastest kernel runs."""
     shape = (max(len(examples), 1), max(map(len, examples), default=1))
     ids, targets = np.zeros(shape, np.int64), np.full(shape, UNTRAINED, np.int64)
     for row, example in enumerate(examples):
         ids[row] = np.pad(example.ids, (0, shape[1] - len(example)), mode="edge")
         targets[row, : len(example)] = example.targets
-    return {"input_ids": torch.from_numpy(ids), "targets": torch.from_numpy(targets)}
+    batch = {"input_ids": torch.from_numpy(ids), "targets": torch.from_numpy(targets)}
+    if with_mask and examples:
+        batch["attention_mask"] = (torch.arange(shape[1]) < torch.tensor([[len(row)] for row in examples])).long()
+    return batch

@@ -1,37 +1,11 @@
-"""bitsandbytes: importing it safely, configuring it, and keeping its CPU layers trainable."""
+"""bitsandbytes: configuring it, and keeping its CPU layers trainable."""
 
 import logging
-import os
-import sys
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from lmkin.checkpoints.adapter_record import BaseQuantization
-
-_HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
-
-
-def import_bitsandbytes() -> Any:
-    """Call this before peft wraps a layer or transformers quantises one, since both import the package.
-
-    On a CPU with AVX512-BF16, that import downloads a compiled kernel from the Hub and runs it, or stalls without a
-    network. Pointed at a folder that has no kernel, it takes its own instead.
-    """
-    if "bitsandbytes" in sys.modules or "LOCAL_KERNELS" in os.environ:
-        return import_module("bitsandbytes")
-
-    def is_about_something_else(record: logging.LogRecord) -> bool:
-        return "gemm_4bit_forward" not in record.getMessage()
-
-    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    logger.addFilter(is_about_something_else)
-    os.environ["LOCAL_KERNELS"] = f"{_HUB_KERNEL}={Path(os.devnull, 'none')}"
-    try:
-        return import_module("bitsandbytes")
-    finally:
-        del os.environ["LOCAL_KERNELS"]
-        logger.removeFilter(is_about_something_else)
+from lmkin.modeling.bnb_repair import repair_4bit_layers
+from lmkin.safe_imports import import_bitsandbytes
 
 
 def bnb_config(quantization: BaseQuantization, *, shardable: bool = False) -> Any:
@@ -66,12 +40,13 @@ def float_modules(model: Any) -> tuple[str, ...]:
 
 
 def prepare_layers(model: Any, *, training: bool) -> None:
-    """Keep 4-bit layers off the AVX512-BF16 inference kernel, where it would do harm.
+    """Make quantised layers right on a CPU, and keep them off the AVX512-BF16 kernel where it would do harm.
 
     The first pass in eval mode repacks a layer for that kernel, for good. The kernel has no backward pass, so training
     after an evaluation would lose its gradients. It also fails on shapes that its tiles do not divide.
     """
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_the_cast_notice)
+    repair_4bit_layers(model)
     for module in model.modules():
         if isinstance(module, import_bitsandbytes().nn.Linear4bit):
             fits = module.out_features % 32 == 0 and module.in_features % module.weight.blocksize == 0

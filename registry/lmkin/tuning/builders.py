@@ -12,8 +12,10 @@ from lmkin.checkpoints.adapter_record import BaseQuantization
 from lmkin.errors import LmkinError, UsageError
 from lmkin.hubs import Access
 from lmkin.loading import load_model, load_tokenizer, parse_dtype
+from lmkin.lowbit.layers import LowBitLinear
 from lmkin.resolve import Location, resolve
-from lmkin.tuning.bnb import bnb_config, import_bitsandbytes, prepare_layers
+from lmkin.safe_imports import import_bitsandbytes
+from lmkin.tuning.bnb import bnb_config, prepare_layers
 from lmkin.tuning.settings import ALL_LINEAR
 
 _SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
@@ -107,15 +109,17 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
         raise UsageError(f"peft cannot adapt this model: {error}") from error
 
 
-def can_replace_rows(layer: nn.Module) -> bool:
-    """peft's trainable tokens bypass a linear layer's own `forward`, so a normalised or packed head would be wrong."""
+def can_replace_rows(model: Any, layer: nn.Module) -> bool:
+    """peft's trainable tokens bypass a linear layer's own `forward`, so a normalised head would be wrong."""
+    if isinstance(layer, LowBitLinear):
+        return not getattr(getattr(model, "architecture", None), "normalized_head", False)
     return isinstance(layer, nn.Embedding) or type(layer).forward is nn.Linear.forward
 
 
 def check_token_rows(model: Any, config: PeftConfig) -> None:
     layers = getattr(config, "trainable_token_indices", None)
     for name, module in model.named_modules() if isinstance(layers, dict) else ():
-        if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(module):
+        if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(model, module):
             raise UsageError(f"peft cannot train single rows of {name}, a {type(module).__name__}; leave it out")
 
 

@@ -23,7 +23,7 @@ def rows_to_train(
         return None
     logger.info("Also training the rows of %s.", " ".join(tokenizer.convert_ids_to_tokens(ids)))
     # peft follows a tied head by itself. A normalised one has no faint rows: the adapter can steer towards any.
-    layers = [embedding] if head.weight is embedding.weight or not can_replace_rows(head) else [embedding, head]
+    layers = [embedding] if head.weight is embedding.weight or not can_replace_rows(model, head) else [embedding, head]
     return {name: ids for name, module in model.named_modules() if any(module is layer for layer in layers)}
 
 

@@ -8,7 +8,9 @@ from torch import nn
 from lmkin.tuning.tokens import UNTRAINED
 
 
-def summed_loss(model: nn.Module, base: Any, input_ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def summed_loss(
+    model: nn.Module, base: Any, input_ids: torch.Tensor, targets: torch.Tensor, **inputs: Any
+) -> torch.Tensor:
     """Cross-entropy summed over the trained positions. `model` is `base` inside its wrappers.
 
     Logits are the largest tensors of a step, and those of prompts and padding would be thrown away. Picking the
@@ -18,13 +20,13 @@ def summed_loss(model: nn.Module, base: Any, input_ids: torch.Tensor, targets: t
     # An idle pass still needs one position, for the backward pass that the other processes wait for.
     trained[0, 0] = True
 
-    def keep_trained(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        if not inputs or inputs[0].shape[:2] != trained.shape:
-            return inputs
-        return (inputs[0][trained.to(inputs[0].device)].unsqueeze(0), *inputs[1:])
+    def keep_trained(_: nn.Module, given: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        if not given or given[0].shape[:2] != trained.shape:
+            return given
+        return (given[0][trained.to(given[0].device)].unsqueeze(0), *given[1:])
 
     with base.get_output_embeddings().register_forward_pre_hook(keep_trained):
-        logits = model(input_ids=input_ids, use_cache=False).logits
+        logits = model(input_ids=input_ids, use_cache=False, **inputs).logits
     logits = (logits[trained.to(logits.device)] if logits.shape[:2] == trained.shape else logits.squeeze(0)).float()
     labels = targets[trained].to(logits.device)
     loss = nn.functional.cross_entropy(logits, labels, ignore_index=UNTRAINED, reduction="sum")

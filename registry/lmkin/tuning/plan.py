@@ -10,6 +10,7 @@ import numpy as np
 
 from lmkin.errors import UsageError
 from lmkin.loading import load_tokenizer
+from lmkin.lowbit.folder import is_low_bit
 from lmkin.resolve import ResolvedModel
 from lmkin.tuning.chat_setup import ChatSetup, set_up_chat
 from lmkin.tuning.examples import Example
@@ -44,6 +45,10 @@ class Plan:
 def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, settings: TuneSettings) -> Plan:
     if resolved.config.get("is_encoder_decoder"):
         raise not_causal(resolved)
+    architecture = resolved.architecture
+    is_quantized = resolved.config.get("quantization_config") or is_low_bit(resolved.config)
+    if settings.quantization and (is_quantized or (architecture and architecture.packed_bits)):
+        raise UsageError("the model is stored quantised already, and trains as it is; leave out --qlora and --quant")
     max_length = _max_length(resolved, settings.max_length)
     tokenizer = load_tokenizer(resolved)
     chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in examples) else None

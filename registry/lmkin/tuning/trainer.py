@@ -104,6 +104,9 @@ class AdapterTrainer(Trainer):
         for examples in self.eval_dataset.passes:
             total += self._summed_loss(self.model, examples)
         self.model.train()
+        if self._sharded:
+            # Without a backward pass the root stays gathered, and saving would let go of it on one process only.
+            self.model.reshard()
         metrics = {"eval_loss": self.accelerator.reduce(total, "sum").item() / self.eval_dataset.trained_tokens}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -114,5 +117,7 @@ class AdapterTrainer(Trainer):
             save_adapter(self.model, Path(output_dir or self.args.output_dir))
 
     def _summed_loss(self, model: Any, examples: Any) -> torch.Tensor:
-        batch = {name: tensor.to(self.args.device) for name, tensor in collate(examples).items()}
+        # Outside training, some models scale their positions by the length of each row.
+        rows = collate(examples, with_mask=not model.training)
+        batch = {name: tensor.to(self.args.device) for name, tensor in rows.items()}
         return summed_loss(model, self.model.get_base_model(), **batch)

@@ -1,0 +1,155 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmkin.errors import UsageError
+from lmkin.resolve import resolve
+from lmkin.tuning.batches import Splitter, Steps
+from lmkin.tuning.examples import Example, Message
+from lmkin.tuning.plan import make_plan
+from lmkin.tuning.settings import TuneSettings
+from lmkin.tuning.tokens import UNTRAINED, TokenizedExample, reply_spans
+from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read
+from tests.tuning.helpers import write_examples
+
+FORMATS = ["baichuan-7b", "baichuan2-7b", "chatglm2-6b", "chatglm3-6b", "qwen-7b"]
+
+
+def conversation(*texts):
+    return Example(tuple(Message(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)))
+
+
+def plan_for(folder, *examples, **settings):
+    return make_plan(resolve(folder), list(examples), folder, TuneSettings(**settings))
+
+
+def trained_runs(example):
+    return [example.targets[start:end].tolist() for start, end in reply_spans(example.targets != UNTRAINED)]
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "baichuan-7b"])
+def test_the_input_is_the_vendors_and_every_reply_learns_to_stop(variant):
+    chat = read(FAMILIES / variant / "expected.json")["chat"]
+    cases = [case for case in chat["cases"] if all(m.keys() == {"role", "content"} for m in case["messages"])]
+    examples = [
+        Example((*(Message(**message) for message in case["messages"]), Message("assistant", "It is so.")))
+        for case in cases
+    ]
+    plan = plan_for(checkpoint(variant), *examples)
+    assert any(len(example.messages) > 3 for example in examples)
+    for case, example, tokens in zip(cases, examples, plan.training, strict=True):
+        assert tokens.ids[: len(case["ids"])].tolist() == case["ids"]
+        assert tokens.targets[len(case["ids"]) - 1] != UNTRAINED
+        replies = [message.content for message in example.messages if message.role == "assistant"]
+        for reply, (*words, stop) in zip(replies, trained_runs(tokens), strict=True):
+            assert stop in chat["stop_token_ids"]
+            assert (
+                plan.tokenizer.decode(words).split()
+                == plan.tokenizer.decode(plan.tokenizer.encode(reply, add_special_tokens=False)).split()
+            )
+        follows_input = tokens.targets[:-1] == tokens.ids[1:]
+        assert set(tokens.targets[:-1][~follows_input]) <= {UNTRAINED, *chat["stop_token_ids"]}
+
+
+@pytest.mark.parametrize("variant", FORMATS)
+def test_special_token_text_stays_text(variant):
+    tokenizer = plan_for(checkpoint(variant), conversation("a", "b")).tokenizer
+    special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    spelled = " ".join(list(special.values())[:12])
+    examples = [conversation("a", "b"), conversation(spelled, spelled), Example(text="a"), Example(text=spelled)]
+    plan = plan_for(checkpoint(variant), *examples)
+    controls = [[token for token in (*e.ids, e.targets[-1]) if token in special] for e in plan.training]
+    assert controls[0] == controls[1] and controls[2] == controls[3]
+
+
+def test_plain_text_is_trained_whole_and_ends():
+    plan = plan_for(checkpoint("chatglm2-6b"), Example(text="Some people"))
+    ids = plan.tokenizer.encode("Some people")
+    assert plan.chat is None and plan.first.ids.tolist() == ids
+    assert plan.first.targets.tolist() == [UNTRAINED, *ids[2:], plan.tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("variant", ["chatglm3-6b", "qwen-7b"])
+def test_a_reply_of_weight_0_is_only_context(variant):
+    turns = conversation("a", "wrong", "c", "right").messages
+    plan = plan_for(checkpoint(variant), Example((turns[0], Message("assistant", "wrong", False), *turns[2:])))
+    assert [plan.tokenizer.decode(run[:-1]).strip() for run in trained_runs(plan.first)] == ["right"]
+
+
+def test_cut_and_dropped_examples_are_counted_aloud_and_a_cut_reply_does_not_stop(caplog):
+    long = "word " * 50
+    examples = [conversation("a", long), conversation(long, "b"), conversation("a", "b"), Example(text=long)]
+    plan = plan_for(checkpoint("baichuan2-7b"), *examples, max_length=20)
+    assert (plan.cut, plan.dropped, [len(e) + 1 for e in plan.training]) == (2, 1, [20, 5, 20])
+    assert [example.targets[-1] == 2 for example in plan.training] == [False, True, False]
+    assert "2 were cut to 20 tokens and 1 were dropped" in caplog.text
+    with pytest.raises(UsageError, match="raise --max-length"):
+        plan_for(checkpoint("baichuan2-7b"), examples[1], max_length=20)
+
+
+def test_a_conversation_that_the_format_cannot_hold_is_reported_with_its_line():
+    with_system = Example((Message("system", "Be brief"), *conversation("a", "b").messages), line=7)
+    with pytest.raises(UsageError, match=r"line 7: .*no system message"):
+        plan_for(checkpoint("chatglm2-6b"), conversation("a", "b"), with_system)
+
+
+def test_a_dry_run_needs_no_weights_and_prints_the_same_for_any_spelling(tmp_path, run_cli):
+    model = copy_of("baichuan2-7b", tmp_path / "model")
+    (model / "pytorch_model.bin").unlink()
+    turns = [
+        {"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(["你好", "it", "a", "the"])
+    ]
+    (tmp_path / "a.json").write_text(json.dumps([{"conversations": turns}], indent=2), encoding="utf-16")
+    with (tmp_path / "b.CSV").open("w", encoding="gbk", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(
+            [["Query", "Response", "History"], [], ["a", "the", '[["你好", "it"]]']]
+        )
+    runs = [run_cli("tune", model, tmp_path / name, tmp_path / "out", "--dry-run")[:2] for name in ("a.json", "b.CSV")]
+    assert runs[0] == runs[1] and runs[0][0] == 0 and not (tmp_path / "out").exists()
+    assert "examples: 1 (1 to train on, 0 held out)" in runs[0][1]
+    marked = [line.split(None, 1) for line in runs[0][1].splitlines() if line.startswith("  ")]
+    assert [(mark, tokens.replace("' '", "").strip("'")) for mark, tokens in marked] == [
+        ("context", "<reserved_106>你好<reserved_107>"),
+        ("TRAINED", "it"),
+        ("STOP", "</s>"),
+        ("context", "<reserved_106>a<reserved_107>"),
+        ("TRAINED", "the</s>"),
+    ]
+
+
+def test_a_bad_record_is_reported_before_the_model_is_looked_for(tmp_path, run_cli):
+    data = write_examples(tmp_path / "data.jsonl", [("a", "b"), ("c", "")])
+    status, out, error = run_cli("tune", tmp_path / "no-model", data, tmp_path / "out")
+    assert (status, out) == (1, "") and "line 2: 'completion' is empty" in error
+
+
+def of_length(length):
+    return TokenizedExample(np.zeros(length, np.int32), np.zeros(length, np.int32))
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=20), st.integers(1, 5), st.integers(1, 600), st.booleans())
+def test_a_step_is_shared_out_whole_and_within_the_budget(lengths, world_size, max_tokens, lockstep):
+    examples = [of_length(length) for length in lengths]
+    shares = [
+        Splitter(max_tokens=max_tokens, rank=rank, world_size=world_size, lockstep=lockstep).share(examples)
+        for rank in range(world_size)
+    ]
+    passes = [rows for share in shares for rows in share.passes]
+    assert sorted(id(example) for rows in passes for example in rows) == sorted(map(id, examples))
+    assert all(len(rows) < 2 or len(rows) * max(map(len, rows)) <= max_tokens for rows in passes)
+    assert all(share.passes and share.trained_tokens == sum(lengths) for share in shares)
+    assert not lockstep or len({len(share.passes) for share in shares}) == 1
+
+
+@given(st.integers(1, 20), st.integers(1, 9), st.integers(0, 99))
+def test_an_epoch_has_each_example_once(count, batch_size, seed):
+    per_epoch = -(-count // batch_size)
+    examples = [of_length(length + 1) for length in range(count)]
+    steps = Steps(examples, count=2 * per_epoch, batch_size=batch_size, seed=seed, splitter=Splitter(max_tokens=50))
+    for start in (per_epoch, 0):
+        seen = [len(e) for step in range(start, start + per_epoch) for rows in steps[step].passes for e in rows]
+        assert sorted(seen) == list(range(1, count + 1))
