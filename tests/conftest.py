@@ -3,12 +3,16 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lmkin.safe_imports import import_bitsandbytes
+
 # Only Hugging Face is ever reached, and only by tests marked real_model. Hub tests set their own loopback servers.
 os.environ["LMKIN_HUB"] = "huggingface"
 os.environ["MODELSCOPE_ENDPOINT"] = "http://127.0.0.1:9"
 os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import_bitsandbytes()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

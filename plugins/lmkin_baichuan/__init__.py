@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Alibi, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import CheckpointError
 from lmkin_baichuan import recognition
@@ -122,3 +122,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
         eos_token="</s>",
         unk_token="<unk>",
     )
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(stock_type="llama")

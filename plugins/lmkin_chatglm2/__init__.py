@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
 from lmkin_chatglm2 import recognition
 
@@ -126,3 +126,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
     template = None if model_type.endswith("-base") else chat_format(model_type).template
     return chatglm_tokenizer(model_dir, template, with_roles=_is_third(model_type))
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(stock_type="glm", gguf_spellings={"sop": "<sop>", "eop": "<eop>"})

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 
@@ -118,3 +118,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
     chats = model_type.endswith("-chat") or _stated_format(model_dir) == "chatml"
     return qwen_tokenizer(model_dir, chat_format().template if chats else None)
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(stock_type="qwen2", template_edits={"'\\ufdd0' if would_merge": "'' if would_merge"})

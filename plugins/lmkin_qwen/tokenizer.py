@@ -13,7 +13,7 @@ _PATTERN = (
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
 # The vendor encodes a role's line break apart from the content. Where the two would merge, the template puts this
 # noncharacter between them.
-_AFTER_ROLE = r"(?<=\Asystem\n|\Auser\n|\Aassistant\n)\x{fdd0}"
+_AFTER_ROLE = r"(?<=\Asystem\n|\Auser\n|\Aassistant\n)\x{fdd0}(?=\s*[\r\n])"
 
 
 def qwen_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedTokenizerBase:

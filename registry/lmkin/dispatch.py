@@ -43,6 +43,9 @@ class Entry:
                 f"The plugin {self.plugin.name!r} failed in {hook}() for {self.spec.name}: {error!r}"
             ) from error
 
+    def implements(self, hook: str) -> bool:
+        return hasattr(self.plugin.implementation, hook)
+
     def sources(self) -> dict[str, ModelSource]:
         answers = {hub: self.ask("resolve_model_id", hub=hub) for hub in HUBS}
         for answer in answers.values():

@@ -61,6 +61,18 @@ class ChatFormat:
     """`generate` options for `lmkin chat`, where the checkpoint has no generation_config.json."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportMapping:
+    """What a family becomes outside lmkin. The tensors' places follow from its `Architecture`."""
+
+    stock_type: str | None = None
+    """`"llama"`, `"qwen2"` or `"glm"`. The default is the first that can compute the same."""
+    template_edits: Mapping[str, str] = field(default_factory=dict)
+    """Replacements in the chat template's source, for parts that only the family's own tokenizer understands."""
+    gguf_spellings: Mapping[str, str] = field(default_factory=dict)
+    """New names for control tokens that llama.cpp would otherwise find inside words."""
+
+
 @hookspec
 def model_specs() -> Iterable[ModelSpec] | None:
     """The models that this plugin owns."""
@@ -119,3 +131,8 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
 @hookspec(firstresult=True)
 def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
     """The family's chat template and stop tokens, also when the model is a base model."""
+
+
+@hookspec(firstresult=True)
+def export_mapping(model_type: str) -> ExportMapping | None:
+    """How `lmkin export` writes the model for stock transformers and for llama.cpp."""

@@ -7,6 +7,7 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -200,8 +201,11 @@ def finish_model(
     generation = getattr(model, "generation_config", None)
     if tokenizer is None and resolved.chat_format is not None and has_tokenizer_files(resolved.folder):
         tokenizer = load_tokenizer(resolved)
-    if generation is None or tokenizer is None:
-        return
+    if generation is not None and tokenizer is not None:
+        add_stop_tokens(generation, resolved, tokenizer)
+
+
+def add_stop_tokens(generation: GenerationConfig, resolved: ResolvedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     own = generation.eos_token_id
     stops = [own] if isinstance(own, int) else list(own or ())
     if tokenizer.chat_template or not stops:

@@ -32,7 +32,7 @@ def test_replies_on_a_kept_cache_are_those_from_scratch(variant):
         ids = encode_conversation(tokenizer, conversation.messages[:-1], add_generation_prompt=True).ids
         reused |= lengths[0] < len(ids)
         fresh = model.generate(torch.tensor([ids]), max_new_tokens=4, **GREEDY)[0, len(ids) :]
-        assert "".join(pieces) == reply.text == tokenizer.decode(fresh, skip_special_tokens=True).lstrip("\n ")
+        assert reply.token_ids == fresh.tolist() and "".join(pieces) == reply.text
     assert reused
 
 

@@ -56,7 +56,7 @@ def test_chatglm_saved_under_transformers_4(tmp_path):
 
 
 def test_a_name_wins_and_is_remembered(tmp_path, caplog):
-    model, tokenizer, _ = lmkin.get_model_tokenizer("chatglm3-6b-32k", model_dir=checkpoint("chatglm2-6b-32k"))
+    model = lmkin.get_model_tokenizer("chatglm3-6b-32k", model_dir=checkpoint("chatglm2-6b-32k"))[0]
     assert model.architecture.positions.position_divisor == 1 and "looks like chatglm2-6b-32k" in caplog.text
     model.save_pretrained(tmp_path)
     assert resolve(tmp_path).model_type == "chatglm3-6b-32k"
@@ -120,15 +120,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeli
 
 lmkin.register_auto_classes()
 for variant in Path(sys.argv[1]).iterdir():
-    tensors, expected = load_file(variant / "expected.safetensors"), json.loads((variant / "expected.json").read_bytes())
+    tensors, vendors = load_file(variant / "expected.safetensors"), variant / "checkpoint"
+    expected = json.loads((variant / "expected.json").read_bytes())
     saved, case = Path(sys.argv[2], variant.name), expected["tokenizer"]["cases"][4]
-    for folder, options in ((variant / "checkpoint", {"trust_remote_code": True}), (variant / "checkpoint", {}), (saved, {})):
+    for folder, options in ((vendors, {"trust_remote_code": True}), (vendors, {}), (saved, {})):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
         tokenizer = AutoTokenizer.from_pretrained(str(folder), padding_side="left", **options)
         torch.testing.assert_close(model(tensors["input_ids"]).logits, tensors["logits"], atol=1e-4, rtol=0)
         assert tokenizer.encode(case["text"]) == case["ids_with_special"] and tokenizer.padding_side == "left"
-        assert AutoConfig.from_pretrained(folder, **options).num_hidden_layers == 2
-        assert set(expected["chat"]["stop_token_ids"]) <= set(torch.tensor(model.generation_config.eos_token_id).view(-1).tolist())
+        assert AutoConfig.from_pretrained(folder, **options).num_hidden_layers == model.architecture.num_layers
+        stops = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
+        assert set(expected["chat"]["stop_token_ids"]) <= set(stops)
         if folder != saved:
             model.save_pretrained(saved)
             tokenizer.save_pretrained(saved)

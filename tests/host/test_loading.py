@@ -185,11 +185,13 @@ def test_a_tokenizer_without_a_vocabulary_or_an_end_token(tmp_path):
 
 @pytest.mark.real_model
 def test_a_llama_shaped_model_keeps_what_is_its_own():
+    from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
-    model, tokenizer, _ = lmkin.get_model_tokenizer(SMOLLM)
-    own = AutoTokenizer.from_pretrained(SMOLLM)
-    assert (tokenizer.chat_template, tokenizer.encode(" a 123")) == (own.chat_template, own.encode(" a 123"))
+    model, tokenizer, folder = lmkin.get_model_tokenizer(SMOLLM)
+    assert tokenizer.chat_template == AutoTokenizer.from_pretrained(folder).chat_template
+    text = " a 123\n\n1.  2"
+    assert tokenizer.encode(text) == Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
     assert model.dtype == torch.bfloat16 and lmkin.lora_targets(SMOLLM) == ["q_proj", "k_proj", "v_proj"]
 
 

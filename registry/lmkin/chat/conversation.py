@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Reply:
     text: str
-    token_count: int
+    token_ids: list[int]
     seconds_to_first_token: float
     tokens_per_second: float | None
     """After the first token."""
@@ -80,7 +80,7 @@ class Conversation:
             self._cache, self._cached_ids = output.cache, (prompt + stream.ids)[:-1]
         count, times = len(stream.ids), stream.times
         speed = (count - 1) / (times[-1] - times[1]) if count > 1 else None
-        return Reply(stream.text, count, times[1] - times[0], speed, cut_short=stream.ids[-1] not in stops)
+        return Reply(stream.text, stream.ids, times[1] - times[0], speed, cut_short=stream.ids[-1] not in stops)
 
     def clear(self) -> None:
         """Forget everything but the system message."""

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lmkin import __version__
-from lmkin.cli import chat, merge, models, quantize, tune
+from lmkin.cli import chat, export, kit, merge, models, quantize, tune
 from lmkin.cli.console import stderr
 from lmkin.errors import LmkinError
 
@@ -18,9 +18,12 @@ app.command()(models.plugins)
 app.command()(models.info)
 app.command()(models.download)
 app.command()(chat.chat)
-app.command()(quantize.quantize)
 app.command()(tune.tune)
 app.command()(merge.merge)
+app.command()(quantize.quantize)
+app.command()(export.export)
+app.command()(kit.new_plugin)
+app.command()(kit.check)
 
 
 def _print_version(asked: bool) -> None:

@@ -78,7 +78,7 @@ def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> N
         reply = conversation.reply(text, lambda piece: print(piece, end="", flush=True), **options)
     finally:
         print()
-    notes = [f"{reply.token_count} tokens", f"first after {reply.seconds_to_first_token:.2f} s"]
+    notes = [f"{len(reply.token_ids)} tokens", f"first after {reply.seconds_to_first_token:.2f} s"]
     notes += [f"{reply.tokens_per_second:.1f} tokens/s"] if reply.tokens_per_second else []
     notes += filter(None, [runtime_note(conversation.model), "cut at the token limit" if reply.cut_short else ""])
     stderr.print(f"[{', '.join(notes)}]", style="dim")

@@ -28,7 +28,7 @@ class DecoderConfig(PreTrainedConfig):
     """The names that the vendor's tokenizer_config.json may give, for `AutoTokenizer` to find."""
 
     use_cache: bool = True
-    tie_word_embeddings: bool = False
+    tie_word_embeddings: bool | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -41,6 +41,9 @@ class DecoderConfig(PreTrainedConfig):
             if key in kwargs:
                 kwargs.pop(alias, None)
         super().__post_init__(**kwargs)
+        if self.tie_word_embeddings is None:
+            del self.tie_word_embeddings  # So that the plugin's default applies.
+        self.tie_word_embeddings = self.architecture.tied_head if NAME_KEY in kwargs else bool(self.tie_word_embeddings)
 
     @property
     def architecture(self) -> Architecture:

@@ -8,18 +8,22 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
+from lmkin.checkpoints.side_files import TOKENIZER_FILES
 from lmkin.errors import CheckpointError, LmkinError, UsageError
+from lmkin.modeling.bnb_repair import repair_4bit_layers
 from lmkin.modeling.clean_folder import clean_folder
-
-_VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "*.spm", "vocab*", "tekken.json")
+from lmkin.safe_imports import import_bitsandbytes
+from lmkin.textfiles import read_text
 
 
 def has_tokenizer_files(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("tokenizer_config.json", *_VOCABULARY_FILES))
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
 
 
 def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -34,8 +38,18 @@ def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Pre
     # Without its vocabulary file, a tokenizer class quietly starts from its special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise CheckpointError(f"{folder} lacks its tokenizer's vocabulary, such as tokenizer.json or tokenizer.model.")
+    _restore_pre_tokenizer(tokenizer, folder / "tokenizer.json")
     tokenizer.name_or_path = str(folder)
     return tokenizer
+
+
+def _restore_pre_tokenizer(tokenizer: PreTrainedTokenizerBase, saved: Path) -> None:
+    """`GPT2Tokenizer` replaces the saved splitting rules by GPT-2's, so SmolLM2, for one, gets other ids."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and saved.is_file():
+        own = Tokenizer.from_str(read_text(saved)).pre_tokenizer
+        if isinstance(own, pre_tokenizers.Sequence):
+            backend.pre_tokenizer = own
 
 
 def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
@@ -64,6 +78,10 @@ def load_pretrained(
     with Checkpoint(model_dir) as checkpoint:
         stored = checkpoint.tensors
     readable = clean_folder(model_dir)
+    if model_kwargs.get("quantization_config") is not None:
+        model_kwargs["quantization_config"] = copy.deepcopy(model_kwargs["quantization_config"])
+    if "quantization_config" in model_kwargs or "quantization_config" in read_optional_json(model_dir / "config.json"):
+        import_bitsandbytes()
     options = {"trust_remote_code": False, **model_kwargs, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if options["trust_remote_code"]:
         model_class = transformers.AutoModelForCausalLM
@@ -73,14 +91,13 @@ def load_pretrained(
         if type(config) is getattr(model_class, "config_class", None):
             options["config"] = config = _with_overrides(config, options)
             _check_headers(model_dir, model_class, config, stored)
-    if options.get("quantization_config") is not None:
-        options["quantization_config"] = copy.deepcopy(options["quantization_config"])
     try:
         model, report = model_class.from_pretrained(readable, dtype=torch_dtype or "auto", **options)
     except ImportError as error:
         raise UsageError(f"Loading {model_dir} this way needs another package: {error}") from error
     misshapen = [_misshapen(name, found, wanted) for name, found, wanted in report["mismatched_keys"]]
-    _refuse_if_any(model_dir, model_class, report["missing_keys"], report["unexpected_keys"], misshapen)
+    refuse_if_any(model_dir, model_class, report["missing_keys"], report["unexpected_keys"], misshapen)
+    repair_4bit_layers(model)
     model.name_or_path = model.config.name_or_path = str(model_dir)
     return model
 
@@ -115,7 +132,7 @@ def _check_headers(
                 misshapen.append(f"{name} is {found.dtype}, which config.json does not account for")
         if not fits:
             misshapen.append(_misshapen(name, found.shape, shape))
-    _refuse_if_any(folder, model_class, _unfilled(model, stored), (), misshapen)
+    refuse_if_any(folder, model_class, _unfilled(model, stored), (), misshapen)
 
 
 def _unfilled(model: torch.nn.Module, stored: Mapping[str, Any]) -> set[str]:
@@ -133,14 +150,14 @@ def refuse_unfilled(model: torch.nn.Module, folder: Path) -> None:
     """The check that is still possible on a model that a plugin loaded in its own way."""
     if isinstance(model, torch.nn.Module) and entry_file(folder) is not None:
         with Checkpoint(folder) as checkpoint:
-            _refuse_if_any(folder, type(model), _unfilled(model, checkpoint.tensors), (), ())
+            refuse_if_any(folder, type(model), _unfilled(model, checkpoint.tensors), (), ())
 
 
 def _misshapen(name: str, found: Iterable[int], wanted: Iterable[int]) -> str:
     return f"{name} is {list(found)}, not {list(wanted)}"
 
 
-def _refuse_if_any(
+def refuse_if_any(
     folder: Path, model_class: type, missing: Iterable[str], extra: Iterable[str], misshapen: Iterable[str]
 ) -> None:
     faults = []

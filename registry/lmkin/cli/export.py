@@ -1,0 +1,31 @@
+"""The export command."""
+
+from typing import Annotated
+
+import typer
+
+from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption
+from lmkin.lowbit.block_format import FORMATS
+
+
+def export(
+    model: ModelArgument,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder, or for GGUF the file, to write.")],
+    to: Annotated[str, typer.Option(metavar="transformers|gguf", help="The format.")],
+    low_bit: Annotated[
+        str | None, typer.Option(metavar="TYPE", help=f"For GGUF: {', '.join(FORMATS)}.", show_default="16 bits")
+    ] = None,
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest safetensors file.")] = "2GB",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is there.")] = False,
+    hub: HubOption = None,
+    revision: RevisionOption = None,
+    model_dir: ModelDirOption = None,
+) -> None:
+    """Write a model for stock transformers and vLLM, or for llama.cpp and Ollama."""
+    from lmkin.export import export_model
+
+    where = {"model_dir": model_dir, "hub": hub, "revision": revision}
+    for path in export_model(
+        model, out, to, low_bit=low_bit, max_shard_size=max_shard_size, overwrite=overwrite, **where
+    ):
+        print(f"Wrote {path}")

@@ -1,0 +1,53 @@
+"""Commands for plugin authors: new-plugin and check."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
+from lmkin.errors import LmkinError, PluginError
+
+
+def new_plugin(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The family, and the folder to write.")],
+) -> None:
+    """Write an installable plugin package, with tests, to start a new family from."""
+    from lmkin.kit.scaffold import write_plugin
+
+    folder = write_plugin(Path(name))
+    print(f'Wrote {folder}. Next:\n  pip install -e "./{folder}[test]"\n  pytest {folder}'.replace(".//", "/"))
+
+
+def check(
+    model: ModelArgument,
+    hub: HubOption = None,
+    revision: RevisionOption = None,
+    model_dir: ModelDirOption = None,
+    trust_remote_code: TrustOption = False,
+) -> None:
+    """Check that a model and its plugin agree with themselves. Needs memory and disk for the model in float32."""
+    from lmkin.resolve import resolve
+
+    resolved = resolve(
+        model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code, ownerless_ids=False
+    )
+
+    from transformers.utils.logging import disable_progress_bar
+
+    from lmkin.kit.checks import CHECKS, NotApplicable, Subject
+
+    disable_progress_bar()
+    subject, failed = Subject(resolved), []
+    for name, run in CHECKS.items():
+        try:
+            run(subject)
+            print(f"ok       {name}", flush=True)
+        except NotApplicable as reason:
+            print(f"skipped  {name}: {reason}", flush=True)
+        except Exception as error:  # Whatever a plugin raises is a finding.
+            failed.append(name)
+            kind = "" if isinstance(error, AssertionError | LmkinError) else f"{type(error).__name__}: "
+            print(f"FAILED   {name}: {kind}{error}", flush=True)
+    if failed:
+        raise PluginError(f"{model} failed {len(failed)} of {len(CHECKS)} checks: {', '.join(failed)}.")

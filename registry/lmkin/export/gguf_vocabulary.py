@@ -1,0 +1,141 @@
+"""A fast tokenizer as one of llama.cpp's two BPE vocabularies: sentencepiece's kind, or the byte-level kind."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import gguf
+from gguf import TokenType
+
+from lmkin.errors import UsageError
+from lmkin.export.source import Source
+
+logger = logging.getLogger(__name__)
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp has its splitting rules built in, under these names.
+_SPLITTERS = {
+    (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
+    ("Digits", "ByteLevel"): "smollm",
+    ("ByteLevel",): "gpt-2",
+}
+
+
+def respelled(text: str, source: Source) -> str:
+    """`text` with the control tokens under the names that they have in the GGUF file."""
+    for old, new in source.mapping.gguf_spellings.items():
+        text = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", new.replace("\\", r"\\"), text)
+    return text
+
+
+def added_start_token(source: Source) -> int | None:
+    """The token that llama.cpp should put before every text. It can put one, not several."""
+    ids = source.tokenizer.encode("a")
+    before = ids[: ids.index(source.tokenizer.encode("a", add_special_tokens=False)[0])]
+    return before[0] if len(before) == 1 else None
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
+    tokenizer, spellings = source.tokenizer, source.mapping.gguf_spellings
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    saved = json.loads(backend.to_str()) if backend else {"model": {}}
+    if saved["model"].get("type") != "BPE":
+        raise UsageError(f"The tokenizer of {source.name} is not BPE, the only kind that lmkin writes to GGUF.")
+    by_id = {index: text for text, index in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(source.architecture.vocab_size)]
+    types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(len(tokens))]
+    if saved["model"].get("byte_fallback"):
+        _add_sentencepiece(writer, backend, saved, tokens, types)
+    else:
+        _add_byte_level(writer, saved, source)
+    for index, added in tokenizer.added_tokens_decoder.items():
+        types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    types = [TokenType.CONTROL if text in spellings else kind for text, kind in zip(tokens, types, strict=True)]
+    writer.add_token_list([spellings.get(text, text) for text in tokens])
+    writer.add_token_types(types)
+
+    start = added_start_token(source)
+    named_start = tokenizer.bos_token_id if start is None else start
+    writer.add_add_bos_token(start is not None)
+    writer.add_add_eos_token(False)
+    if named_start is not None:
+        writer.add_bos_token_id(named_start)
+    if tokenizer.unk_token_id is not None:
+        writer.add_unk_token_id(tokenizer.unk_token_id)
+    writer.add_pad_token_id(tokenizer.pad_token_id)
+    # llama.cpp stops at any of these three.
+    for add, index in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), source.stop_ids, strict=False
+    ):
+        add(index)
+    if tokenizer.chat_template:
+        # Not every Jinja engine knows transformers' tag for marking replies.
+        template = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", tokenizer.chat_template)
+        writer.add_chat_template(respelled(template.replace("endgeneration", "endif"), source))
+
+
+def _steps(node: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if node is not None and node["type"] == "Sequence":
+        for child in node.get("normalizers") or node.get("pretokenizers") or ():
+            yield from _steps(child)
+    elif node is not None:
+        yield node
+
+
+def _add_sentencepiece(
+    writer: gguf.GGUFWriter, backend: Any, saved: dict[str, Any], tokens: list[str], types: list[TokenType]
+) -> None:
+    """llama.cpp joins the neighbours that make the best-scoring token, so a token scores by its first merge."""
+    ranks: dict[str, int] = {}
+    for left, right in saved["model"]["merges"]:
+        ranks.setdefault(left + right, len(ranks) + 1)
+    steps = [*_steps(saved["normalizer"]), *_steps(saved["pre_tokenizer"])]
+    adds_space = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    whole = _user_defined(backend, saved, tokens)
+    for index, text in enumerate(tokens):
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
+            types[index] = TokenType.BYTE
+        elif text in whole and not adds_space:  # Otherwise llama.cpp would put a space after each of them.
+            types[index] = TokenType.USER_DEFINED
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_scores([0.0 if text in whole else -float(ranks.get(text, len(ranks) + 1)) for text in tokens])
+    writer.add_add_space_prefix(adds_space)
+    if any(step["type"] in ("Precompiled", "NFKC") for step in steps):
+        logger.warning(
+            "llama.cpp does not apply this vocabulary's NFKC normalisation, and does not keep its markup pieces whole. "
+            "Text with full-width letters or brackets, carriage returns or HTML tags gets other ids there."
+        )
+
+
+def _user_defined(backend: Any, saved: dict[str, Any], tokens: list[str]) -> set[str]:
+    """The pieces that the pre-tokenizer cuts out whole, as `convert_sentencepiece` has it do."""
+    if not saved["model"].get("ignore_merges") or backend.pre_tokenizer is None:
+        return set()
+    return {
+        text
+        for text in tokens
+        if [part for part, _ in backend.pre_tokenizer.pre_tokenize_str(f"a{text}a")] == ["a", text, "a"]
+    }
+
+
+def _add_byte_level(writer: gguf.GGUFWriter, saved: dict[str, Any], source: Source) -> None:
+    rules = []
+    for step in _steps(saved["pre_tokenizer"]):
+        if step["type"] == "Split" and step["behavior"] != "Removed":
+            rules.append(step["pattern"].get("Regex"))
+        elif step["type"] != "Split" and (step.get("use_regex", True) or step.get("add_prefix_space")):
+            rules.append(step["type"] + (" with a prefix space" if step.get("add_prefix_space") else ""))
+    if tuple(rules) not in _SPLITTERS:
+        raise UsageError(
+            f"llama.cpp would give other ids: it has no rule that splits text as {source.name} does ({rules})."
+        )
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_SPLITTERS[tuple(rules)])
+    # The loader wants at least one merge. Two bytes that never occur in UTF-8 make one that never applies.
+    writer.add_token_merges([" ".join(pair) for pair in saved["model"]["merges"]] or ["ÿ ÿ"])

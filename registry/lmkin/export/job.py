@@ -1,0 +1,53 @@
+"""`export_model`: check what can be checked cheaply, then hand over to the format's writer."""
+
+from pathlib import Path
+
+from lmkin.checkpoints.atomic import check_target
+from lmkin.checkpoints.writer import parse_size
+from lmkin.errors import UsageError
+from lmkin.lowbit.block_format import block_format
+from lmkin.resolve import Location, resolve
+
+
+def export_model(
+    model: Location,
+    out: Location,
+    to: str,
+    *,
+    low_bit: str | None = None,
+    max_shard_size: int | str = "2GB",
+    overwrite: bool = False,
+    model_dir: Location | None = None,
+    hub: str | None = None,
+    revision: str | None = None,
+) -> list[Path]:
+    """Write `model` for other tools, or raise and write nothing. Returns what was written.
+
+    Args:
+        model: A registered name, a hub id or a folder, which may be a low-bit one.
+        out: A folder for `"transformers"`, a file for `"gguf"`.
+        to: `"transformers"` for a stock Llama, Qwen2 or GLM, or `"gguf"`, which puts an Ollama Modelfile beside `out`.
+        low_bit: For GGUF, one of the five low-bit types instead of 16 bits.
+        max_shard_size: For transformers, the largest weight file.
+        overwrite: Replace `out` if it is there.
+    """
+    to = to.strip().lower()
+    if to not in ("transformers", "gguf"):
+        raise UsageError(f"Cannot export to {to!r}. Choose transformers or gguf.")
+    if low_bit is not None and to != "gguf":
+        raise UsageError("--low-bit goes with --to gguf. For a low-bit folder, use `lmkin quantize`.")
+    form, shard_size = block_format(low_bit) if low_bit else None, parse_size(max_shard_size)
+    check_target(Path(out), overwrite=overwrite, folder=to != "gguf")
+    resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, ownerless_ids=False)
+    target = check_target(Path(out), overwrite=overwrite, inputs=[resolved.folder], folder=to != "gguf")
+
+    from lmkin.export.source import open_source
+
+    source = open_source(resolved)
+    if to == "gguf":
+        from lmkin.export.gguf_file import write_gguf
+
+        return write_gguf(source, target, form, overwrite=overwrite)
+    from lmkin.export.stock import write_stock
+
+    return write_stock(source, target, shard_size, overwrite=overwrite)
