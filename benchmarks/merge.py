@@ -16,8 +16,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import SHAPES, describe_machine, measure, tensor_shapes, write_random_checkpoint
+from lmkin.checkpoints.reader import Checkpoint
 
 RANK = 64
 FILES = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
@@ -73,13 +75,11 @@ def run(side: str, base: Path, adapter: Path, out: Path) -> tuple[float, float, 
     return measured.seconds, measured.seconds + time.perf_counter() - start, measured.peak_gib
 
 
-def share_of_equal_values(one: Path, other: Path) -> float:
-    """In the middle rows of every tensor: a merge that is fast because it is wrong would show here."""
-    from lmkin.checkpoints.reader import Checkpoint
-
-    first, second = Checkpoint(one), Checkpoint(other)
-    rows = {name: slice(info.shape[0] // 2, info.shape[0] // 2 + 8) for name, info in second.tensors.items()}
-    return statistics.mean((first.read(n, r) == second.read(n, r)).float().mean().item() for n, r in rows.items())
+def sample(folder: Path) -> dict[str, Any]:
+    """The middle rows of every tensor: a merge that is fast because it is wrong would show here."""
+    checkpoint = Checkpoint(folder)
+    middles = {name: info.shape[0] // 2 for name, info in checkpoint.tensors.items()}
+    return {name: checkpoint.read(name, slice(middle, middle + 4)) for name, middle in middles.items()}
 
 
 def main() -> None:
@@ -97,9 +97,15 @@ def main() -> None:
             work / f"{options.shape}-{options.format}", options.shape, name=FILES[options.format]
         )
         adapter = write_adapter(work / f"{options.shape}-adapter", options.shape)
-        outs = {side: work / f"out-{side}" for side in options.sides.split(",") if side}
-        runs = [{side: run(side, base, adapter, out) for side, out in outs.items()} for _ in range(options.repeats)]
-        medians = {side: [statistics.median(found[side][i] for found in runs) for i in range(3)] for side in outs}
+        sides, out = [side for side in options.sides.split(",") if side], work / "out"
+        runs: list[dict[str, tuple[float, float, float]]] = [{} for _ in range(options.repeats)]
+        samples = {}
+        for found in runs:
+            for side in sides:
+                found[side] = run(side, base, adapter, out)
+                samples[side] = sample(out)
+        shutil.rmtree(out, ignore_errors=True)
+        medians = {side: [statistics.median(found[side][i] for found in runs) for i in range(3)] for side in sides}
 
         print(describe_machine("transformers", "peft"))
         print(f"{options.shape}, {options.format}, median of {options.repeats}\n")
@@ -107,14 +113,13 @@ def main() -> None:
         for side, (seconds, synced, peak) in medians.items():
             times = [found[side][0] for found in runs]
             print(f"| {side} | {seconds:.1f} | {min(times):.1f}-{max(times):.1f} | {synced:.1f} | {peak:.2f} |")
-        if {"lmkin", "peft"} <= outs.keys():
+        if {"lmkin", "peft"} <= {*sides}:
             ratios = [medians["peft"][i] / medians["lmkin"][i] for i in range(2)]
             print(f"\nlmkin is {ratios[0]:.1f} times as fast as peft ({ratios[1]:.1f} with sync).")
-            print(f"{share_of_equal_values(outs['lmkin'], outs['peft']):.2%} of sampled values equal peft's.")
-        if {"lmkin", "copy"} <= outs.keys():
+            equal = [(rows == samples["lmkin"][name]).float().mean().item() for name, rows in samples["peft"].items()]
+            print(f"{statistics.mean(equal):.2%} of sampled values equal peft's.")
+        if {"lmkin", "copy"} <= {*sides}:
             print(f"With sync, lmkin takes {medians['lmkin'][1] / medians['copy'][1]:.2f} times as long as the copy.")
-        for out in outs.values():
-            shutil.rmtree(out, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lmkin
+from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, write_record
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
 from tests.merging.models import assert_same, outputs, train
@@ -90,6 +91,21 @@ def test_normalised_head_cannot_take_what_peft_adds_beside_it(settings, tmp_path
     train(load_family(checkpoint("baichuan2-7b")), tmp_path / "adapter", **settings)
     with pytest.raises(UsageError, match=r"normalises the rows of lm_head\.weight"):
         lmkin.merge_adapter(checkpoint("baichuan2-7b"), tmp_path / "adapter", tmp_path / "out")
+
+
+@pytest.mark.parametrize("variant", ["baichuan2-13b", "chatglm3-6b"])
+def test_adapter_of_the_qlora_builder(variant, tmp_path):
+    live = lmkin.build_qlora_model(checkpoint(variant), return_tokenizer=False, torch_dtype="float32").eval()
+    torch.manual_seed(0)
+    for parameter in live.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) if parameter.requires_grad else 0
+    for module in live.modules():
+        module.compute_dtype = torch.float32
+    live.save_pretrained(tmp_path / "adapter")
+    quantization = BaseQuantization(method="nf4", dtype="float32")
+    write_record(tmp_path / "adapter", AdapterRecord(quantization=quantization))
+    lmkin.merge_adapter(checkpoint(variant), tmp_path / "adapter", tmp_path / "out", dtype="float32", verify=True)
+    assert_same(outputs(load_family(tmp_path / "out")), outputs(live))
 
 
 def test_lora_bias_needs_a_bias(tmp_path):

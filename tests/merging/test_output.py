@@ -127,6 +127,23 @@ def test_model_with_its_own_code_is_merged_without_running_it(own_base, adapter,
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == wanted.read_bytes()
 
 
+def test_only_plain_layers_of_an_unknown_network_are_merged(base, tmp_path):
+    live = train(load(base("gpt2")), tmp_path / "adapter", target_modules=["c_proj"])
+    folder = shutil.copytree(base("gpt2"), tmp_path / "base")
+    edit_json(folder / "config.json", model_type="stranger")
+    merge_adapter(folder, tmp_path / "adapter", tmp_path / "out")
+    edit_json(tmp_path / "out" / "config.json", model_type="gpt2")
+    assert_same(outputs(load_merged(tmp_path / "out")), outputs(live))
+    train(load(base("gpt2")), tmp_path / "adapter", {"save_embedding_layers": False}, target_modules=["wte"])
+    with pytest.raises(lmkin.LmkinError, match=r"wte.* may do more than apply its weight"):
+        merge_adapter(folder, tmp_path / "adapter", tmp_path / "other")
+
+
+def test_saved_but_untrained_embeddings_do_not_count_as_changed(base, tmp_path):
+    train(load(base("llama")), tmp_path / "adapter", {"save_embedding_layers": True}, target_modules=["q_proj"])
+    assert merge_adapter(base("llama"), tmp_path / "adapter", tmp_path / "out").changed == 2
+
+
 def test_command(base, adapter, tmp_path, run_cli):
     status, out, err = run_cli("merge", base("llama"), adapter, tmp_path / "out", "--verify", "--dtype", "FP16")
     assert (status, "error" in err) == (0, False)

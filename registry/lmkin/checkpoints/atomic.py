@@ -36,7 +36,7 @@ def check_target(
         raise UsageError(f"the output {target} exists and is {'not ' if folder else ''}a folder")
     if not folder and not real.is_file():
         raise UsageError(f"the output {target} exists and is not a regular file")
-    if folder and not any(real.iterdir()):
+    if folder and all(path.name.startswith(f".{real.name[:40]}.partial-") for path in real.iterdir()):
         return real
     if not overwrite:
         state = "is not empty" if folder else "exists"

@@ -29,11 +29,11 @@ def side_files(folder: str | Path) -> dict[str, Path]:
     """Every side file, config.json included, by its path within `folder`."""
     folder = Path(folder)
     found = [*folder.iterdir(), *(file for name in _SIDE_FOLDERS for file in (folder / name).glob("*"))]
-    return {
-        file.relative_to(folder).as_posix(): file
-        for file in sorted(found)
-        if file.is_file() and not matches(file.name, _NOT_SIDE_FILES)
-    }
+    found = [file for file in found if not matches(file.name, _NOT_SIDE_FILES)]
+    if (folder / "modules.json").is_file():
+        # sentence-transformers keeps the layers that follow the model, weights and all, in folders such as 1_Pooling.
+        found += folder.glob("[0-9]_*/*")
+    return {file.relative_to(folder).as_posix(): file for file in sorted(found) if file.is_file()}
 
 
 def copy_side_files(source: str | Path, target: str | Path, *, skip: Collection[str] = ()) -> list[str]:

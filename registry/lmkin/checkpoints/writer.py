@@ -30,6 +30,7 @@ class CheckpointWriter:
 
     The suffix of `name` picks the format: .safetensors, .bin or .pdparams. Tensors may arrive in any order, and
     from several threads. Leaving the `with` block checks that all of them are complete, and writes the index.
+    `write_through` sends data towards the disk at once, which pays when the folder will be synced.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class CheckpointWriter:
         max_shard_size: int | str = "2GB",
         name: str = "model.safetensors",
         metadata: Mapping[str, str] | None = None,
+        write_through: bool = True,
     ) -> None:
+        self._write_through = write_through and hasattr(os, "posix_fadvise")
         self._specs: Specs = {key: (tuple(shape), dtype_name(dtype)) for key, (shape, dtype) in tensors.items()}
         self._index = Path(folder, name + INDEX_SUFFIX)
         self._written: dict[str, list[tuple[int, int]]] = {key: [] for key in self._specs}
@@ -82,7 +85,7 @@ class CheckpointWriter:
             file.seek(shard.offsets[name] + start)
             file.write(data.numpy().data)
             file.flush()
-            if hasattr(os, "posix_fadvise"):
+            if self._write_through:
                 # On Linux this starts the write to disk now, so that the final sync finds little left to do.
                 os.posix_fadvise(file.fileno(), shard.offsets[name] + start, tensor.nbytes, os.POSIX_FADV_DONTNEED)
         spans.append((start, start + tensor.nbytes))

@@ -1,11 +1,13 @@
 """`lmkin merge`."""
 
+import atexit
+import gc
 import logging
 from typing import Annotated
 
 import typer
 
-from lmkin.cli.console import HubOption, RevisionOption
+from lmkin.cli.console import HubOption, ModelDirOption, RevisionOption
 from lmkin.errors import UsageError
 
 _SCRIPTS = "Flags of PaddleNLP's merge script"
@@ -33,6 +35,7 @@ def merge(
     is_clip: Annotated[bool, typer.Option("--is-clip", help="Not needed: CLIP is recognised from its files.")] = False,
     hub: HubOption = None,
     revision: RevisionOption = None,
+    model_dir: ModelDirOption = None,
     base_flag: Annotated[
         str | None, typer.Option("--model_name_or_path", metavar="BASE", rich_help_panel=_SCRIPTS)
     ] = None,
@@ -64,6 +67,8 @@ def merge(
             raise UsageError("--safe_serialization True contradicts --no-safe-serialization")
         safe_serialization = _TRUTH[safe_flag.lower()]
 
+    # Python's last collection walks all of torch, which takes a tenth as long as merging a small model.
+    atexit.register(gc.freeze)
     from lmkin.merging import merge_adapter
 
     report = merge_adapter(
@@ -79,6 +84,7 @@ def merge(
         verify=verify,
         hub=hub,
         revision=revision,
+        model_dir=model_dir,
     )
     if is_clip and not any(report.folder.glob("*processor_config.json")):
         logger.warning("--is-clip was given, but neither the base nor the adapter has an image processor to copy")

@@ -51,7 +51,8 @@ def open_base(resolved: ResolvedModel, checkpoint: Checkpoint) -> Base:
     if not is_paddle and quantization and not stored_quant:
         raise CheckpointError(f"{name} has a quantization_config, but no tensors in bitsandbytes' form")
     config = unquantized(config) if stored_quant else config
-    return Base(name, unpacked, config, architecture, resolved.dtype, is_paddle, stored_quant)
+    load_dtype = resolved.dtype if resolved.dtype in ("float32", "float16", "bfloat16") else None
+    return Base(name, unpacked, config, architecture, load_dtype, is_paddle, stored_quant)
 
 
 def _unpack(tensors: dict[str, Source], bits: int) -> dict[str, Source]:

@@ -16,7 +16,7 @@ from lmkin.checkpoints.reader import row_chunks
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.merging.recipe import Merger, Plan, Recipe
+from lmkin.merging.recipe import Merger, Plan, Recipe, Workspace
 from lmkin.merging.sources import Source
 
 MAX_WORKERS = 8
@@ -27,14 +27,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Rounding:
-    """Sums of squares."""
+class Tally:
+    """Tensors changed, and the sums of squares of the update and of the rounding error."""
 
+    changed: int = 0
     update: float = 0.0
     error: float = 0.0
 
     @property
-    def share(self) -> float:
+    def rounded_away(self) -> float:
         return math.sqrt(self.error / self.update) if self.update else 0.0
 
 
@@ -45,17 +46,17 @@ def check_finite(sources: Iterable[Source]) -> None:
             raise CheckpointError(f"{source.label} holds NaN or infinite values: training diverged, or it is damaged")
 
 
-def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Rounding:
+def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Tally:
     """Write every tensor. Workers take a tensor each, so that one's reads and writes overlap another's arithmetic."""
     total = sum(byte_count(recipe.source.shape, recipe.dtype) for recipe in plan.recipes.values())
-    stop = threading.Event()
+    stop, workspace = threading.Event(), Workspace()
     with tqdm(
         total=total, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr
     ) as bar:
 
-        def run(name: str) -> Rounding:
-            recipe, rounding = plan.recipes[name], Rounding()
-            merger = Merger(recipe, device)
+        def run(name: str) -> Tally:
+            recipe, tally = plan.recipes[name], Tally()
+            merger = Merger(recipe, device, workspace)
             chunks = list(recipe.chunks())
             # Replaced rows may lie anywhere, so a sample could miss the whole update.
             step = 1 if recipe.token_rows or recipe.replaces else ROUNDING_SAMPLE
@@ -65,7 +66,7 @@ def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Ro
                 if stop.is_set():
                     break
                 exact = merger.merged(rows)
-                rounded = exact.to(getattr(torch, recipe.dtype))
+                rounded = workspace.cast(exact, getattr(torch, recipe.dtype))
                 if recipe.source.is_float and not math.isfinite(_peak(rounded)):
                     _refuse_non_finite(name, recipe, exact, rounded, merger.unmerged(rows))
                     if not warned and exact.isnan().any():
@@ -73,11 +74,14 @@ def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Ro
                         warned = True
                 if recipe.adapted and recipe.source.is_float and rows and number % step == 0:
                     before = merger.unmerged(rows)[: len(exact)]
-                    rounding.update += weight * _squares(exact[: len(before)], before)
-                    rounding.error += weight * _squares(exact[: len(before)], rounded[: len(before)])
+                    tally.update += weight * _squares(exact[: len(before)], before)
+                    tally.error += weight * _squares(exact[: len(before)], rounded[: len(before)])
                 writer.write(name, rounded)
                 bar.update(rounded.nbytes)
-            return rounding
+            # peft saves embeddings whole even where training left them alone.
+            is_copy = recipe.replaces and recipe.replaces.shape == recipe.source.shape and not recipe.replaces.computed
+            tally.changed = int(recipe.changed and not (is_copy and not recipe.updates and not tally.update))
+            return tally
 
         # These go one at a time, with all cores on each, which keeps the peak to one tensor's worth.
         large = [name for name, recipe in plan.recipes.items() if recipe.needs_whole_tensors]
@@ -94,7 +98,7 @@ def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Ro
             stop.set()
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
-    return Rounding(sum(result.update for result in results), sum(result.error for result in results))
+    return Tally(sum(r.changed for r in results), sum(r.update for r in results), sum(r.error for r in results))
 
 
 def _peak(tensor: torch.Tensor) -> float:
@@ -106,7 +110,7 @@ def _peak(tensor: torch.Tensor) -> float:
 
 
 def _squares(first: torch.Tensor, second: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(first.float() - second.float()).item() ** 2
+    return torch.linalg.vector_norm(second.to(torch.float32, copy=True).sub_(first)).item() ** 2
 
 
 def _refuse_non_finite(

@@ -46,6 +46,7 @@ def merge_adapter(
     verify: bool = False,
     hub: str | None = None,
     revision: str | None = None,
+    model_dir: str | os.PathLike[str] | None = None,
 ) -> MergeReport:
     """Write `base` with a peft or PaddleNLP LoRA `adapter` merged in to `save_dir`, or raise and write nothing.
 
@@ -62,6 +63,7 @@ def merge_adapter(
         verify: Load both models and compare their outputs before the folder appears. Needs memory for one in float32.
         hub: "huggingface" or "modelscope". By default, the one that the adapter was trained from.
         revision: Of the base. By default, the one that the adapter was trained from.
+        model_dir: A folder to take the files of the named `base` from.
     """
     shard_size, output_dtype = parse_size(max_shard_size), options.parse_dtype(dtype)
     chosen_device, base_quant = options.parse_device(device), options.parse_base_quant(base_quant)
@@ -73,7 +75,7 @@ def merge_adapter(
     loaded, record = _open_adapter(folder), read_record(folder)
     if verify and isinstance(loaded, PaddleAdapter):
         raise UsageError("--verify needs the live adapter, and a PaddleNLP one cannot run without Paddle")
-    resolved = _resolve_base(base, record, hub, revision)
+    resolved = resolve(base, model_dir=model_dir) if model_dir else _resolve_base(base, record, hub, revision)
     inputs = (resolved.folder, folder)
     check_target(target, overwrite=overwrite, inputs=inputs)
     checkpoint = Checkpoint(resolved.folder)
@@ -107,15 +109,16 @@ def merge_adapter(
             max_shard_size=shard_size,
             name="model.safetensors" if safe_serialization else unsafe_name,
             metadata={"format": "np" if opened.is_paddle else "pt"},
+            write_through=replacing,
         ) as writer:
-            rounding = write_plan(plan, writer, chosen_device)
+            tally = write_plan(plan, writer, chosen_device)
         companions.write(staging)
         report = MergeReport(
             folder=Path(target).expanduser(),
             tensors=len(specs),
-            changed=sum(recipe.changed for recipe in plan.recipes.values()),
+            changed=tally.changed,
             dtype=plan.main_dtype(changed_only=True),
-            rounded_away=rounding.share,
+            rounded_away=tally.rounded_away,
             base_quant=plan.base_quant,
         )
         if verify and isinstance(loaded, PeftAdapter):
@@ -124,7 +127,7 @@ def merge_adapter(
             error, effect = verify_merge(resolved, loaded, plan, quantization, staging)
             report = dataclasses.replace(report, output_error=error, adapter_effect=effect)
 
-    if not rounding.update and not any(recipe.is_new for recipe in plan.recipes.values()):
+    if not tally.update and not any(recipe.is_new for recipe in plan.recipes.values()):
         logger.warning("The adapter changes nothing: its update is zero, as it is before training")
     if report.rounded_away > LARGE_ROUNDING_LOSS:
         wider = "--dtype float16 or --dtype float32" if report.dtype == "bfloat16" else "--dtype float32"

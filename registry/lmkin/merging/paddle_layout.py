@@ -69,8 +69,9 @@ class PaddleLayout:
         stored = name if self.base.is_paddle or name.startswith("lm_head.") else "model." + name.partition(".")[2]
         path, _, leaf = stored.rpartition(".")
         parent, _, layer = path.rpartition(".")
-        linear = layer.endswith("_proj") or (layer == "lm_head" and not self.tied)
-        flipped = not self.base.is_paddle and linear and leaf == "weight"
+        is_embedding = "embed" in layer or (layer == "lm_head" and self.tied)
+        is_vector = stored in tensors and len(tensors[stored].shape) < 2
+        flipped = not self.base.is_paddle and leaf == "weight" and not is_embedding and not is_vector
 
         def shape_of(key: str) -> tuple[int, ...]:
             return tensors[key].shape[::-1] if flipped else tensors[key].shape

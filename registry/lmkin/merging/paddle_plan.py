@@ -2,6 +2,7 @@
 
 import logging
 import re
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ def plan_paddle(base: Base, adapter: PaddleAdapter, base_quant: str) -> Plan:
 
     linears = _trained_linears(base, adapter, trained_config)
     for name in linears if quantization.method != "none" and not base.stored_quant else ():
-        if not any(re.fullmatch(pattern, name.removesuffix(".weight")) for pattern in quantization.ignored):
+        if not any(pattern.fullmatch(name.removesuffix(".weight")) for pattern in quantization.ignored):
             view = locate(name, name)
             put(view, _round_trip(base, view, quantization), trained=False)
 
@@ -99,17 +100,21 @@ def _quantization(base: Base, trained_config: Settings | None, asked: str) -> Pa
         return PaddleQuantization(method)
 
     def size(key: str, default: int) -> int:
-        value = section.get(f"qlora_{key}", section.get(key, default))
+        value: Any = section.get(f"qlora_{key}", section.get(key, default))
         if not is_count(value) or value > 2**20:
             raise UsageError(f"{key} in quantization_config must be a positive integer, not {value!r}")
         return int(value)
 
+    try:
+        ignored = tuple(re.compile(pattern) for pattern in section.get("ignore_modules") or ())
+    except (re.error, TypeError) as error:
+        raise UsageError(f"ignore_modules in quantization_config must list regular expressions: {error}") from None
     return PaddleQuantization(
         method,
         size("weight_blocksize", 64),
         bool(section.get("qlora_weight_double_quant", section.get("weight_double_quant"))),
         size("weight_double_quant_block_size", 256),
-        tuple(section.get("ignore_modules") or ()),
+        ignored,
     )
 
 

@@ -1,5 +1,6 @@
 """Weights as Paddle's quantisers leave them. All matrices here are `[in, out]`."""
 
+import re
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,7 +24,7 @@ class PaddleQuantization:
     block: int = 64
     double_quant: bool = True
     scale_block: int = 256
-    ignored: tuple[str, ...] = ()
+    ignored: tuple[re.Pattern[str], ...] = ()
 
 
 def round_trip(weight: torch.Tensor, quantization: PaddleQuantization) -> torch.Tensor:

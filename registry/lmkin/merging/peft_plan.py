@@ -4,6 +4,7 @@ The planner retraces what happens to the live model: the base is loaded, perhaps
 whole tensors are loaded; LoRA layers and trainable tokens go on top. It then gives each tensor its stored name.
 """
 
+import functools
 import logging
 import re
 from dataclasses import replace
@@ -36,6 +37,8 @@ class PeftPlanner:
         self.shared: dict[str, list[str]] = {}
         """The names that really are one tensor in the live model."""
         self.adapted: set[str] = set()
+        # Each expert of a stack asks for the same factors, and the experts of a layer are written one after another.
+        self._recent = functools.lru_cache(maxsize=4)(lambda update, device: update(device))
 
     def plan(self) -> Plan:
         places = [(module, self._place(module)) for module in self.adapter.modules.values()]
@@ -155,7 +158,7 @@ class PeftPlanner:
             )
         rank, scale = self.config.rank_and_scale(*_paths(module, name))
         weight = self._recipe(name, module.label).source
-        source = residual(weight, self.config.start, rank, scale, kind == "transposed", self.quantization.dtype)
+        source = residual(weight, str(self.config.start), rank, scale, kind == "transposed", self.quantization.dtype)
         for member in self.shared.get(name, [name]):
             self.recipes[member].source, self.recipes[member].replaces = source, weight
 
@@ -197,7 +200,7 @@ class PeftPlanner:
             scale *= 2 if self.config.doubles_attention_output else 1
         update = lora_update(module, slot, rank, scale, self.config)
         for part in slot.parts:
-            self.recipes[part.stored].updates.append(_update_of(update, part))
+            self.recipes[part.stored].updates.append(_update_of(functools.partial(self._recent, update), part))
         if slot.parts:
             return
         recipe = self._recipe(name, module.label)
@@ -235,7 +238,7 @@ class PeftPlanner:
             raise UsageError(f"{label} cannot be merged: the layer of {name} may do more than apply its weight")
 
     def _token_rows(self) -> dict[str, tuple[list[int], Source]]:
-        rows = {}
+        rows: dict[str, tuple[list[int], Source]] = {}
         for module, source in self.adapter.tokens.items():
             if (name := self._find(f"{module}.weight")) is None:
                 raise self._no_place(source.label)

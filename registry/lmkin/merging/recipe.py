@@ -1,6 +1,7 @@
 """How one tensor of the output is made, and the plan that holds all of them."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,11 +77,26 @@ class Recipe:
         return row_chunks(self.source.shape, CHUNK_ELEMENTS)
 
 
+class Workspace(threading.local):
+    """Memory that each thread uses again for every chunk. Fresh pages would cost as much as the arithmetic."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[torch.dtype, torch.Tensor] = {}
+
+    def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Valid until this thread next casts to that dtype."""
+        if tensor.dtype == dtype or tensor.numel() > CHUNK_ELEMENTS:
+            return tensor.to(dtype)
+        if dtype not in self._buffers:
+            self._buffers[dtype] = tensor.new_empty(CHUNK_ELEMENTS, dtype=dtype)
+        return self._buffers[dtype][: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
 class Merger:
     """A recipe with its small parts loaded, ready to make any run of rows."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, device: torch.device, workspace: Workspace) -> None:
+        self.recipe, self._workspace = recipe, workspace
         self._read = recipe.source.open(device)
         self._read_base = self._read
         if recipe.replaces and recipe.replaces.shape[1:] == recipe.source.shape[1:]:
@@ -120,7 +136,7 @@ class Merger:
     def _updated(self, rows: Rows) -> torch.Tensor:
         block = self._read(rows)
         if self._deltas or self.recipe.token_rows:
-            block = block.float()
+            block = self._workspace.cast(block, torch.float32)
         for delta in self._deltas:
             delta.add_to(block, rows)
         return block
@@ -132,7 +148,7 @@ def same_values(first: Recipe, second: Recipe) -> bool:
         return False
     if first.source is second.source and not any(r.updates or r.token_rows for r in (first, second)):
         return True
-    one, other = (Merger(recipe, torch.device("cpu")) for recipe in (first, second))
+    one, other = (Merger(recipe, torch.device("cpu"), Workspace()) for recipe in (first, second))
     return all(torch.equal(one.merged(rows).float(), other.merged(rows).float()) for rows in first.chunks())
 
 

@@ -1,6 +1,5 @@
 """Running the merged folder beside the adapter as peft itself applies it."""
 
-import gc
 import inspect
 import re
 import warnings
@@ -40,8 +39,8 @@ def verify_merge(
         model = _load(resolve(merged), plan, BaseQuantization())
         inputs = _inputs(model, adapter, plan)
         found = _run(model, inputs)
-        del model
-        gc.collect()
+        # Frees the weights now, whatever cycles hold on to the model.
+        model.to_empty(device="meta")
 
         model = _load(base, plan, quantization)
         if plan.vocabulary and model.get_input_embeddings().num_embeddings != plan.vocabulary:
