@@ -25,7 +25,7 @@ import torch
 import transformers
 
 from benchmarks.common import SHAPES, describe_machine, measure, write_random_checkpoint
-from benchmarks.lowbit_peer import LlamaCpp, memory_bandwidth, write_gguf
+from benchmarks.lowbit_peer import BandwidthProbe, LlamaCpp, write_gguf
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.lowbit.block_format import FORMATS
@@ -57,9 +57,14 @@ def generate(model: Any, prompts: torch.Tensor, steps: int) -> tuple[float, floa
     return clock.times[1] - clock.start, clock.times[-1] - clock.times[1], out[0, prompts.shape[1] :].tolist()
 
 
-def race(runs: dict[str, Run], options: argparse.Namespace) -> dict[str, tuple[float, float]]:
+def race(
+    runs: dict[str, Run], options: argparse.Namespace, before_round: Callable[[], None] = lambda: None
+) -> dict[str, tuple[float, float]]:
     """Median prefill and decode tokens a second. The runners take turns, so that a busy spell hits them all."""
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(options.warm_up + options.rounds)]
+    rounds = []
+    for _ in range(options.warm_up + options.rounds):
+        before_round()
+        rounds.append({name: run() for name, run in runs.items()})
     counts = options.batch * options.prompt, options.batch * options.new_tokens
     return {
         name: tuple(
@@ -104,24 +109,25 @@ def speed(options: argparse.Namespace) -> None:
         folder, gguf_file = saved(options, low_bit)
         model = AutoModelForCausalLM.load_low_bit(folder, torch_dtype=options.dtype)
         peer = LlamaCpp(gguf_file, options.threads)
+        size = bytes_per_step(model, options)
+        probe = BandwidthProbe(size, options.threads)
         # llama.cpp gets the better of its two attention kernels, for prefill and for decode separately.
         runs = {
             f"flash {flash}": partial(peer.generate, prompts.tolist(), steps, flash_attention=flash)
             for flash in (True, False)
         }
-        rates = race({"lmkin": partial(generate, model, prompts, steps), **runs}, options)
+        rates = race({"lmkin": partial(generate, model, prompts, steps), **runs}, options, before_round=probe.sample)
         peer.close()
         prefill, decode = rates.pop("lmkin")
         peer_prefill, peer_decode = map(max, zip(*rates.values(), strict=True))
-        size = bytes_per_step(model, options)
-        read, limit = size * decode / options.batch, memory_bandwidth(size, options.threads)
+        read, limit = size * decode / options.batch, probe.limit()
         print(
             f"| {low_bit} | {prefill:.0f} | {peer_prefill:.0f} | {prefill / peer_prefill:.2f} | {decode:.1f} | "
             f"{peer_decode:.1f} | {decode / peer_decode:.2f} | {read / 1e9:.1f} | {read / limit:.0%} |",
             flush=True,
         )
         print(runtime_info(model), file=sys.stderr)
-        del model
+        del model, probe
 
 
 def modules(options: argparse.Namespace) -> None:

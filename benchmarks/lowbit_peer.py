@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import statistics
 import subprocess
 import tempfile
 import time
@@ -10,42 +11,27 @@ from typing import Any
 
 import numpy
 
-# Reads a buffer on huge pages as 1 to 8 streams for each thread, with and without prefetching, and keeps the best.
-_BANDWIDTH_PROBE = r"""
+_READ_LOOP = r"""
 #include <omp.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
+#include <stddef.h>
 typedef long Line __attribute__((vector_size(64)));
 volatile long sink;
-int main(int argc, char **argv) {
-    size_t size = atol(argv[1]) >> 21 << 21, threads = atol(argv[2]);
-    Line *lines = aligned_alloc(1 << 21, size + (1 << 21));
-#ifdef MADV_HUGEPAGE
-    madvise(lines, size, MADV_HUGEPAGE);
-#endif
-    memset(lines, 1, size);
-    double best = 0;
-    for (size_t streams = 1; streams <= 8; streams *= 2)
-        for (size_t ahead = 0; ahead <= 64; ahead += 32) {
-            size_t count = size / 64 / threads / streams - 37, passes = 5;
-            double start = omp_get_wtime();
+double bytes_per_second(Line *lines, size_t size, size_t threads, size_t streams, size_t ahead) {
+    size_t count = size / 64 / threads / streams / 4 * 4 - 36, passes = 1 + 3e9 / size;
+    double start = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
-            for (size_t pass = 0; pass < passes; pass++) {
-                Line sum = {0}, *own = lines + omp_get_thread_num() * streams * count;
-                for (size_t index = 0; index + 4 <= count; index += 4)
-                    for (size_t stream = 0; stream < streams; stream++)
-                        for (Line *line = own + stream * count + index, *end = line + 4; line < end; line++) {
-                            if (ahead) __builtin_prefetch(line + ahead);
-                            sum ^= *line;
-                        }
-                for (int lane = 0; lane < 8; lane++) sink += sum[lane];
-            }
-            double speed = 64.0 * count * streams * threads * passes / (omp_get_wtime() - start);
-            if (speed > best) best = speed;
-        }
-    printf("%f", best);
+    for (size_t pass = 0; pass < passes; pass++) {
+        Line sum = {0}, *own = lines + omp_get_thread_num() * streams * count;
+        for (size_t index = 0; index < count; index += 4)
+            for (size_t stream = 0; stream < streams; stream++)
+                for (Line *line = own + stream * count + index, *end = line + 4; line < end; line++) {
+                    if (ahead) __builtin_prefetch(line + ahead);
+                    sum ^= *line;
+                }
+        for (int lane = 0; lane < 8; lane++) sink += sum[lane];
+#pragma omp barrier
+    }
+    return 64.0 * count * streams * threads * passes / (omp_get_wtime() - start);
 }
 """
 _GGUF_NAMES = {
@@ -61,13 +47,29 @@ _GGUF_NAMES = {
 }
 
 
-def memory_bandwidth(size: int, threads: int) -> float:
-    """Bytes a second at which `threads` threads can read `size` bytes over and over."""
-    with tempfile.TemporaryDirectory() as scratch:
-        program = Path(scratch, "probe")
-        build = [os.environ.get("CC", "cc"), "-O3", "-march=native", "-fopenmp", "-x", "c", "-", "-o", program]
-        subprocess.run(build, input=_BANDWIDTH_PROBE, text=True, check=True)
-        return float(subprocess.check_output([program, str(max(size, 2**24)), str(threads)]))
+class BandwidthProbe:
+    """Reads `size` bytes on huge pages and computes nothing, in several ways. The limit is the best way's median."""
+
+    def __init__(self, size: int, threads: int) -> None:
+        from lmkin.lowbit.matrix import Arena
+
+        with tempfile.TemporaryDirectory() as scratch:
+            library = Path(scratch, "probe.so")
+            flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+            subprocess.run([os.environ.get("CC", "cc"), *flags], input=_READ_LOOP, text=True, check=True)
+            self._read = ctypes.CDLL(str(library)).bytes_per_second
+        self._read.argtypes, self._read.restype = [ctypes.c_size_t] * 5, ctypes.c_double
+        self._memory, self._threads = Arena(size).take(size).fill_(1), threads
+        self._speeds: dict[tuple[int, int], list[float]] = {
+            (streams, lines_ahead): [] for streams in (1, 2, 4) for lines_ahead in (0, 64)
+        }
+
+    def sample(self) -> None:
+        for way, speeds in self._speeds.items():
+            speeds.append(self._read(self._memory.data_ptr(), len(self._memory), self._threads, *way))
+
+    def limit(self) -> float:
+        return max(map(statistics.median, self._speeds.values()))
 
 
 def write_gguf(folder: Path, target: Path) -> Path:

@@ -14,6 +14,7 @@ from lmkin.resolve import Location, ResolvedModel, resolve
 
 # BigDL's switches for things that are always on here, or that concern its GPU back end.
 _WITHOUT_EFFECT = ("optimize_model", "cpu_embedding", "disk_embedding", "lightweight_bmm", "low_cpu_mem_usage")
+_NOT_OFFERED = ("embedding_qtype", "enable_xetla", "imatrix", "mixed_precision", "speculative")
 
 
 class _LowBitAuto:
@@ -70,6 +71,9 @@ def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
     """Takes out of `options` those that say where the model comes from."""
     for name in _WITHOUT_EFFECT:
         options.pop(name, None)
+    for name in _NOT_OFFERED:
+        if options.pop(name, None):
+            raise UsageError(f"lmkin does not have BigDL's option {name}. Leave it out.")
     if "dtype" in options:
         options["torch_dtype"] = options.pop("dtype")
     access = {key: options.pop(key) for key in ("token", "cache_dir", "local_files_only") if key in options}

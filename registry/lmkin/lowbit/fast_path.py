@@ -133,7 +133,7 @@ class FastDecoder:
             raise NotCovered("use_cache is off")
         if (input_ids is None) == (inputs_embeds is None) or type(logits_to_keep) is not int or logits_to_keep < 0:
             raise NotCovered("the call's inputs are unusual")
-        hidden = look_up(self._embedding, input_ids).to(self._dtype) if input_ids is not None else inputs_embeds
+        hidden = _cast(look_up(self._embedding, input_ids), self._dtype) if input_ids is not None else inputs_embeds
         if hidden is None or hidden.ndim != 3 or not hidden.numel() or hidden.shape[2] != architecture.hidden_size:
             raise NotCovered("the call's inputs are unusual")
         batch, length, _ = hidden.shape
@@ -160,7 +160,10 @@ class FastDecoder:
 
         first_kept = length - min(logits_to_keep or length, length)
         logits = self._run(layers, hidden, first_kept, angles, query_scales, ranks)
-        return CausalLMOutputWithPast(logits=logits, cache=cache)
+        # Its constructor inspects every field, which costs 0.2 ms once the weights have flushed the CPU's caches.
+        output = CausalLMOutputWithPast.__new__(CausalLMOutputWithPast)
+        output["logits"], output["cache"] = logits, cache
+        return output
 
     def _run(
         self,
@@ -196,7 +199,7 @@ class FastDecoder:
             if kept and self._float_head is not None:
                 logits = self._float_head(torch.from_numpy(hidden[:, -kept:]).to(self._dtype))
             if kept:
-                pieces.append(logits.to(self._dtype))
+                pieces.append(_cast(logits, self._dtype))
         for layer in layers:
             layer.length = past + length
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
@@ -220,6 +223,10 @@ class FastDecoder:
         return angles, ((places + 1).log() / math.log(rotary.logn_length)).clamp_min(1.0)
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def _columns(tensor: Tensor | None, start: int, stop: int) -> Any:
     if tensor is not None and stop - start < tensor.shape[1]:
         tensor = tensor[:, start:stop]
@@ -230,8 +237,6 @@ def _check_untouched(modules: dict[str, nn.Module], expected: dict[str, type]) -
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise NotCovered("a global forward hook is registered")
     for path, module in modules.items():
-        if module.training:
-            raise NotCovered("the model is in training mode")
         if not path:
             continue  # Hooks on the model itself run either way.
         if type(module) is not expected.get(path) or "forward" in vars(module):
@@ -240,6 +245,8 @@ def _check_untouched(modules: dict[str, nn.Module], expected: dict[str, type]) -
             module._forward_hooks and not all(map(_is_idle, module._forward_hooks.values()))
         ):
             raise NotCovered(f"{path} has a forward hook")
+    if any(module.training for module in modules.values()):
+        raise NotCovered("the model is in training mode")
     if len(modules) != len(expected) + 1:
         raise NotCovered("a module has been removed")
 

@@ -29,7 +29,7 @@ from lmkin.lowbit.weight import CompactWeight
 from lmkin.modeling import DecoderConfig
 from lmkin.modeling.clean_folder import clean_folder
 from lmkin.modeling.layers import PackedLinear
-from lmkin.modeling.pretrained import _refuse_if_any, stock_class
+from lmkin.modeling.pretrained import refuse_if_any, stock_class
 from lmkin.resolve import ResolvedModel
 
 logger = logging.getLogger(__name__)
@@ -209,7 +209,7 @@ class _Build:
         misshapen = [
             f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in report["mismatched_keys"]
         ]
-        _refuse_if_any(folder, model_class, report["missing_keys"], extra, misshapen)
+        refuse_if_any(folder, model_class, report["missing_keys"], extra, misshapen)
         model.name_or_path = model.config.name_or_path = str(folder)
         settings = folder / "generation_config.json"
         if model.can_generate() and settings.is_file() and "generation_config" not in options:

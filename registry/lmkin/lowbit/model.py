@@ -33,6 +33,9 @@ class LowBitModel:
     use_fast_path = True
     """Set it to False to run the modules one by one."""
 
+    # transformers asks for this at every step, and would walk the parameters to find it.
+    device = torch.device("cpu")
+
     _low_bit: _State
 
     def save_low_bit(

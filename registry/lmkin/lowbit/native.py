@@ -14,11 +14,12 @@ from lmkin.errors import UsageError
 logger = logging.getLogger(__name__)
 
 REFERENCE = "reference"
-kernels: Any
+kernels: Any = None
+_why_absent = ""
 try:
     kernels = import_module("lmkin.lowbit._kernels")
 except ImportError as error:
-    kernels, _why_absent = None, str(error)
+    _why_absent = str(error)
 
 
 @functools.cache
@@ -47,4 +48,7 @@ def instruction_set() -> str:
 
 def floats(tensor: torch.Tensor | None) -> Any:
     """A tensor as the kernels read it: a buffer of contiguous float32."""
-    return None if tensor is None else tensor.detach().to(torch.float32).contiguous().numpy()
+    if tensor is None:
+        return None
+    tensor = tensor if tensor.dtype is torch.float32 else tensor.float()
+    return tensor.contiguous().numpy(force=True)

@@ -53,14 +53,13 @@ INLINE void multiply_panel_as(CacheType type, int rows, PanelProduct job) {
 }
 
 static void multiply_panel(CacheType type, size_t rows, PanelProduct job) {
-    UNROLL for (int size = QUERIES_AT_ONCE; size > 0; size--)
-        for (; rows >= (size_t)size; rows -= size) {
-            if (type == FLOAT32) multiply_panel_as(FLOAT32, size, job);
-            else if (type == FLOAT16) multiply_panel_as(FLOAT16, size, job);
-            else multiply_panel_as(BFLOAT16, size, job);
-            job.factors += size * job.factor_stride;
-            job.out += size * job.out_stride;
-        }
+    UNROLL for (int size = QUERIES_AT_ONCE; size > 0; size--) for (; rows >= (size_t)size; rows -= size) {
+        if (type == FLOAT32) multiply_panel_as(FLOAT32, size, job);
+        else if (type == FLOAT16) multiply_panel_as(FLOAT16, size, job);
+        else multiply_panel_as(BFLOAT16, size, job);
+        job.factors += size * job.factor_stride;
+        job.out += size * job.out_stride;
+    }
 }
 
 /* Turns the scores of the query at index `last` into weights, zero up to `end`, and returns 1 / their sum. */
@@ -100,7 +99,8 @@ INLINE void rotate(const Decoder *decoder, const float *restrict turns, float *r
     size_t pairs = decoder->rotary_dims / 2;
     const float *cosines = turns, *sines = turns + pairs;
     for (size_t pair = 0; pair < pairs; pair++) {
-        size_t first = decoder->interleaved ? 2 * pair : pair, second = decoder->interleaved ? first + 1 : first + pairs;
+        size_t first = decoder->interleaved ? 2 * pair : pair,
+               second = decoder->interleaved ? first + 1 : first + pairs;
         float a = head[first], b = head[second];
         head[first] = a * cosines[pair] - b * sines[pair];
         head[second] = b * cosines[pair] + a * sines[pair];
@@ -108,7 +108,8 @@ INLINE void rotate(const Decoder *decoder, const float *restrict turns, float *r
 }
 
 /* Appends one head's new keys, rotated, and values. */
-static void append(const Decoder *decoder, const Step *step, size_t layer, size_t head, float *qkv, const float *turns) {
+static void append(const Decoder *decoder, const Step *step, size_t layer, size_t head, float *qkv,
+                   const float *turns) {
     LayerCache cache = head_cache(decoder, step, layer, head);
     size_t size = decoder->head_dim;
     for (size_t offset = 0; offset < step->length; offset++) {
@@ -117,7 +118,8 @@ static void append(const Decoder *decoder, const Step *step, size_t layer, size_
         const float *value = key + decoder->kv_heads * size;
         rotate(decoder, turns + token * decoder->rotary_dims, key);
         for (size_t dim = 0; dim < size; dim++)
-            store_cached(step->cache_type, cache.keys, (position / BLOCK * size + dim) * BLOCK + position % BLOCK, key[dim]);
+            store_cached(step->cache_type, cache.keys, (position / BLOCK * size + dim) * BLOCK + position % BLOCK,
+                         key[dim]);
         for (size_t panel = 0; panel < blocks_in(size); panel++)
             for (size_t lane = 0, dim = panel * BLOCK; lane < BLOCK; lane++, dim++)
                 store_cached(step->cache_type, cache.values, (panel * step->capacity + position) * BLOCK + lane,
@@ -149,15 +151,17 @@ static void attend(const Decoder *decoder, const Step *step, size_t layer, size_
         rotate(decoder, turns + tokens[row] * decoder->rotary_dims, vectors + row * stride);
     }
     for (size_t page = 0; page < blocks_in(seen); page++)
-        multiply_panel(step->cache_type, count, (PanelProduct){vectors, (uint8_t *)cache.keys + page * size * line,
-                                                               scores + page * BLOCK, size, stride, score_stride});
+        multiply_panel(step->cache_type, count,
+                       (PanelProduct){vectors, (uint8_t *)cache.keys + page * size * line, scores + page * BLOCK, size,
+                                      stride, score_stride});
     const float *key_ranks = step->key_ranks ? step->key_ranks + sequence * (step->past + step->length) : NULL;
     for (size_t row = 0; row < count; row++)
         normalisers[row] = softmax(scores + row * score_stride, step->past + (first + row) / group, end, key_ranks,
                                    decoder->slopes ? decoder->slopes[heads[row]] : 0);
     for (size_t panel = 0; panel < blocks_in(size); panel++)
-        multiply_panel(step->cache_type, count, (PanelProduct){scores, (uint8_t *)cache.values + panel * step->capacity * line,
-                                                               vectors + panel * BLOCK, seen, score_stride, stride});
+        multiply_panel(step->cache_type, count,
+                       (PanelProduct){scores, (uint8_t *)cache.values + panel * step->capacity * line,
+                                      vectors + panel * BLOCK, seen, score_stride, stride});
     for (size_t row = 0; row < count; row++) {
         float *result = out + (tokens[row] * decoder->heads + heads[row]) * size;
         for (size_t dim = 0; dim < size; dim++) result[dim] = vectors[row * stride + dim] * normalisers[row];

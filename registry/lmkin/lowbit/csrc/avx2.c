@@ -41,8 +41,9 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
         __m256i pairs = _mm256_setzero_si256();
         UNROLL for (int group = first; group < first + run; group++) {
             __m256i weights = (__m256i)groups[group], four = _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group));
-            pairs = _mm256_add_epi16(pairs, bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
-                                                      : _mm256_maddubs_epi16(weights, four));
+            pairs = _mm256_add_epi16(
+                pairs, bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
+                                 : _mm256_maddubs_epi16(weights, four));
         }
         start += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     }

@@ -32,8 +32,9 @@ INLINE Floats minimum_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
     __m512i sum = (__m512i)start;
-    UNROLL for (int group = 0; group < 8; group++)
+    UNROLL for (int group = 0; group < 8; group++) {
         sum = _mm512_dpbusd_epi32(sum, (__m512i)groups[group], _mm512_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
+    }
     return (Ints)sum;
 }
 

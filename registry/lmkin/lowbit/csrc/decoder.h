@@ -61,7 +61,7 @@ static void gate_block(const Decoder *decoder, const Layer *layer, Inputs inputs
         float *gates = gate.sums[token], *ups = up.sums[token];
         for (size_t row = 0; shift && row < rows; row++)
             ups[row] = row + shift < BLOCK ? ups[row + shift] : next_up.sums[token][row + shift - BLOCK];
-    UNROLL for (int row = 0; row < BLOCK; row += LANES)
+        UNROLL for (int row = 0; row < BLOCK; row += LANES)
             store(gates + row, load(gates + row) / (1 + exponential(-load(gates + row))) * load(ups + row));
         for (size_t row = rows; row < BLOCK; row++) gates[row] = 0;
         round_block(layer->down.format, gates, input_block(out, chunk * TOKEN_CHUNK + token, block));
@@ -73,16 +73,17 @@ static void run_mlp(Worker *worker, const Decoder *decoder, const Step *step, si
     float *scratch = space->scratch + worker->index * space->scratch_size;
     size_t tokens = step->batch * step->length, blocks = blocks_in(decoder->mlp);
     Inputs inputs = {space->inputs, tokens, decoder->hidden}, gated = {space->mlp_inputs, tokens, decoder->mlp};
-    PARALLEL_FOR(worker, token, tokens)
-        norm_and_round(decoder, step->hidden + token * decoder->hidden, layer->mlp_norm, layer->gate.format, inputs, token,
-                       scratch);
-    PARALLEL_FOR(worker, item, chunks_in(tokens) * blocks) gate_block(decoder, layer, inputs, item / blocks, item % blocks, gated);
+    PARALLEL_FOR (worker, token, tokens)
+        norm_and_round(decoder, step->hidden + token * decoder->hidden, layer->mlp_norm, layer->gate.format, inputs,
+                       token, scratch);
+    PARALLEL_FOR (worker, item, chunks_in(tokens) * blocks)
+        gate_block(decoder, layer, inputs, item / blocks, item % blocks, gated);
     multiply(worker, &layer->down, 1, gated, step->hidden, true);
 }
 
 static void run_step(Worker *worker, const Decoder *decoder, const Step *step, const Workspace *space) {
     size_t pairs = decoder->rotary_dims / 2;
-    PARALLEL_FOR(worker, token, step->batch * step->length)
+    PARALLEL_FOR (worker, token, step->batch * step->length)
         for (size_t pair = 0; pair < pairs; pair++) {
             space->turns[2 * token * pairs + pair] = cosf(step->angles[token * pairs + pair]);
             space->turns[(2 * token + 1) * pairs + pair] = sinf(step->angles[token * pairs + pair]);
@@ -92,10 +93,10 @@ static void run_step(Worker *worker, const Decoder *decoder, const Step *step, c
         run_mlp(worker, decoder, step, index, space);
     }
     Inputs inputs = {space->inputs, step->batch * step->kept, decoder->hidden};
-    PARALLEL_FOR(worker, row, inputs.tokens) {
+    PARALLEL_FOR (worker, row, inputs.tokens) {
         size_t token = (row / step->kept + 1) * step->length - step->kept + row % step->kept;
-        norm_and_round(decoder, step->hidden + token * decoder->hidden, decoder->final_norm, decoder->head.format, inputs,
-                       row, space->scratch + worker->index * space->scratch_size);
+        norm_and_round(decoder, step->hidden + token * decoder->hidden, decoder->final_norm, decoder->head.format,
+                       inputs, row, space->scratch + worker->index * space->scratch_size);
     }
     multiply(worker, &decoder->head, 1, inputs, step->logits, false);
 }
@@ -105,7 +106,8 @@ static bool decode(const Decoder *decoder, const Step *step, int threads) {
     size_t scratch_size = attention_scratch(decoder, step) + blocks_in(decoder->hidden) * BLOCK;
     Workspace space = {
         .team = new_team(threads),
-        .inputs = allocate(tokens, blocks_in(attended > decoder->hidden ? attended : decoder->hidden) * sizeof(InputBlock)),
+        .inputs =
+            allocate(tokens, blocks_in(attended > decoder->hidden ? attended : decoder->hidden) * sizeof(InputBlock)),
         .mlp_inputs = allocate(tokens, blocks_in(decoder->mlp) * sizeof(InputBlock)),
         .qkv = allocate(tokens, qkv_width(decoder) * sizeof(float)),
         .attended = allocate(tokens, attended * sizeof(float)),

@@ -24,8 +24,9 @@ INLINE Floats larger_magnitude(Floats a, Floats b) { return choose((Ints)a > (In
 /* Rounds 32 values to 8 bits, in steps of the largest magnitude / 127. */
 INLINE void round_block(Format format, const float *values, InputBlock *out) {
     Floats peaks = {0}, sums = {0};
-    UNROLL for (int part = 0; part < PER_BLOCK; part++)
+    UNROLL for (int part = 0; part < PER_BLOCK; part++) {
         peaks = larger_magnitude(peaks, (Floats)((Words)load(values + part * LANES) & 0x7FFFFFFF));
+    }
     float peak = REDUCE(Floats, peaks, larger_magnitude), inverse = peak > 1e-30f ? 127 / peak : 0;
     UNROLL for (int part = 0; part < PER_BLOCK; part++) {
         Ints rounded = round_to_ints(load(values + part * LANES) * inverse);
@@ -88,10 +89,11 @@ INLINE void multiply_as(Format format, const uint8_t *block, size_t blocks, cons
     for (; blocks > 0; blocks--, block += size, inputs += tokens) {
         UNROLL for (size_t line = 0; line < size; line += 64)
             __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + line));
-        for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
+        UNROLL for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
             Unpacked weights[VECTORS_AT_ONCE];
-            UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++)
+            UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
                 weights[part] = unpack(format, block, row + part * LANES);
+            }
             for (size_t token = 0; token < tokens; token++)
                 UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++)
                     add_product(format, &weights[part], &inputs[token], sums + token * BLOCK + row + part * LANES);
@@ -108,9 +110,12 @@ static void multiply_tile(const Matrix *matrix, size_t tile, Inputs inputs, size
     const InputBlock *start = input_block(inputs, chunk * TOKEN_CHUNK, 0);
     size_t blocks = blocks_in(matrix->columns), tokens = chunk_tokens(inputs, chunk);
     memset(product->sums, 0, tokens * sizeof product->sums[0]);
-#define SPECIALISE(BITS, HAS_MINIMUM)                                               \
-    if (matrix->format.bits == BITS && matrix->format.has_minimum == HAS_MINIMUM) \
-    multiply_as((Format){BITS, HAS_MINIMUM}, first, blocks, start, tokens, (float *)product->sums)
+    float *sums = (float *)product->sums;
+#define SPECIALISE(BITS, HAS_MINIMUM)                                                                                  \
+    if (matrix->format.bits == BITS && matrix->format.has_minimum == HAS_MINIMUM) {                                    \
+        if (tokens == 1) multiply_as((Format){BITS, HAS_MINIMUM}, first, blocks, start, 1, sums);                      \
+        else multiply_as((Format){BITS, HAS_MINIMUM}, first, blocks, start, tokens, sums);                             \
+    }
     SPECIALISE(4, false);
     SPECIALISE(4, true);
     SPECIALISE(5, false);
@@ -125,7 +130,7 @@ static void multiply(Worker *worker, const Matrix *matrices, size_t count, Input
         tiles += blocks_in(matrices[index].rows);
         width += matrices[index].rows;
     }
-    PARALLEL_FOR(worker, item, chunks_in(inputs.tokens) * tiles) {
+    PARALLEL_FOR (worker, item, chunks_in(inputs.tokens) * tiles) {
         size_t chunk = item / tiles, tile = item % tiles;
         const Matrix *matrix = matrices;
         float *target = out + chunk * TOKEN_CHUNK * width;
@@ -153,7 +158,8 @@ static bool linear(const Matrix *matrix, const float *input, size_t tokens, floa
 #pragma omp parallel num_threads(threads)
         {
             Worker worker = join(team);
-            PARALLEL_FOR(&worker, token, tokens) round_row(matrix->format, input + token * matrix->columns, inputs, token);
+            PARALLEL_FOR (&worker, token, tokens)
+                round_row(matrix->format, input + token * matrix->columns, inputs, token);
             multiply(&worker, matrix, 1, inputs, out, false);
         }
     }

@@ -8,7 +8,7 @@
 #define omp_get_num_threads() 1
 #endif
 
-#define SPINS_BEFORE_YIELD 2000
+#define SPINS_BEFORE_YIELD 10000
 
 typedef struct {
     _Alignas(64) atomic_size_t value;

@@ -1,0 +1,72 @@
+"""The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, and lmkin without them."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from lmkin.lowbit import AutoModelForCausalLM, native, runtime_info
+from tests.lowbit.support import assert_same_logits, random_ids
+from tests.support import ROOT, write_llama
+
+_RUN_WITH_THESE_KERNELS = """
+import importlib.util, sys, pytest, torch
+name = "lmkin.lowbit._kernels"
+sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, sys.argv[1]))
+from lmkin.lowbit import native
+assert native.kernels.__file__ == sys.argv[1]
+sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/lowbit/test_kernels.py"]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan")
+def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
+    library, sources = tmp_path / "_kernels.so", sorted((ROOT / "registry/lmkin/lowbit/csrc").glob("*.c"))
+    flags = ["-std=gnu11", "-Og", "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    headers = "-I" + sysconfig.get_paths()["include"]
+    subprocess.run(["gcc", *flags, "-shared", "-fPIC", headers, *sources, "-lm", "-o", library], check=True)
+    assert b"__asan_report_load" in library.read_bytes()
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so.6")
+    ]
+    environment = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+        "OMP_WAIT_POLICY": "passive",
+    }
+    command = [sys.executable, "-c", _RUN_WITH_THESE_KERNELS, str(library)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:4000]
+
+
+def test_the_package_builds_without_a_compiler(tmp_path):
+    command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"CC": "no-such-compiler"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "no-such-compiler" in result.stderr
+    assert not list(tmp_path.rglob("*.so"))
+
+
+def test_without_the_kernels_the_results_are_the_same_and_first_use_warns(tmp_path, monkeypatch, caplog, request):
+    source, ids = write_llama(tmp_path / "float", tie_word_embeddings=True), random_ids(2, 9)
+    model = AutoModelForCausalLM.from_pretrained(source, load_in_low_bit="asym_int5")
+    model.save_low_bit(tmp_path / "native")
+    expected = model(ids).logits
+
+    monkeypatch.setattr(native, "kernels", None)
+    native.instruction_sets.cache_clear()
+    request.addfinalizer(native.instruction_sets.cache_clear)
+    slow = AutoModelForCausalLM.from_pretrained(source, load_in_low_bit="asym_int5")
+    slow.save_low_bit(tmp_path / "torch")
+    with torch.no_grad():
+        assert_same_logits(slow(ids).logits, expected)
+    assert caplog.text.count("will be slow") == 1
+    assert (runtime_info(slow).instruction_set, runtime_info(slow).path) == ("reference", "ordinary")
+    assert len({Path(tmp_path, name, "model.safetensors").read_bytes() for name in ("native", "torch")}) == 1
