@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _GENERIC, _OPENBUDDY = "llama", "openbuddy-llama2-13b"
 _PARAMETERS = {"7b": 6.7e9, "13b": 13.0e9, "70b": 69.0e9}
-_SHAPES = {(4096, 32, 11008): "7b", (5120, 40, 13824): "13b", (8192, 80, 28672): "70b"}
+_SHAPES: dict[tuple[Any, ...], str] = {(4096, 32, 11008): "7b", (5120, 40, 13824): "13b", (8192, 80, 28672): "70b"}
 _MODELSCOPE_REVISIONS = {"llama2-7b": "v1.0.2", "llama2-13b": "v1.0.2", _OPENBUDDY: "v1.0.0"}
 
 
@@ -89,8 +89,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase |
 
     if not is_sentencepiece_llama(model_dir, named=model_type != _GENERIC):
         return None
-    chats = model_type.endswith("-chat") or model_type == _OPENBUDDY
-    return llama_tokenizer(model_dir, chat_format(model_type).template if chats else None)
+    own_format = chat_format(model_type) if model_type.endswith("-chat") or model_type == _OPENBUDDY else None
+    return llama_tokenizer(model_dir, own_format.template if own_format else None)
 
 
 @hookimpl

@@ -34,7 +34,7 @@ def register_auto_classes() -> None:
 
 def _stand_in(base: type, name: str, **class_methods: Any) -> type:
     """A subclass for the Auto classes to call, whose class methods return instances of the real class."""
-    methods = {key: classmethod(function) for key, function in class_methods.items()}
+    methods: dict[str, Any] = {key: classmethod(function) for key, function in class_methods.items()}
     return type(name, (base,), {**methods, "__module__": __name__})
 
 

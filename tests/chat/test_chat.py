@@ -96,3 +96,14 @@ def test_in_a_terminal_it_streams_remembers_and_survives_ctrl_c():
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
     finally:
         os.close(terminal)
+
+
+def test_the_mask_starts_where_the_generation_prompt_ends():
+    tokenizer = lmkin.get_model_tokenizer(checkpoint("qwen-7b"), load_model=False)[1]
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}1\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ 'assistant1' if add_generation_prompt else '' }}"
+    )
+    encoded = encode_conversation(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+    marked = [index for index, mark in zip(encoded.ids, encoded.assistant_mask, strict=True) if mark]
+    assert tokenizer.decode(marked) == "\nb<|im_end|>"

@@ -101,6 +101,10 @@ def _find_replies(
         ]
         start = shared_length(*others)
         end = max(start, len(rendered) - shared_length(*(other[::-1] for other in others)))
+        # The model also writes whatever stands between the generation prompt and the content.
+        prompt = _render(tokenizer, messages[:place], True)[0] if place else ""
+        if prompt and rendered.startswith(prompt):
+            start = min(start, len(prompt))
         following = [closer for closer in closers if closer[1] > end][:1]
         if following and not rendered[end : following[0][0]].strip():
             end = following[0][1]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import gguf
 import numpy as np
@@ -17,7 +17,7 @@ from lmkin.checkpoints.atomic import atomic_file, check_room
 from lmkin.errors import UsageError
 from lmkin.export import gguf_vocabulary, modelfile
 from lmkin.export.source import Source
-from lmkin.export.weights import Part, joined_shape
+from lmkin.export.weights import Part, Read, joined_shape
 from lmkin.lowbit.block_format import BLOCK, BlockFormat, block_format
 from lmkin.lowbit.formats import quantize, quantize_scaled_integers
 
@@ -101,8 +101,8 @@ def _architecture_name(source: Source) -> str:
         name = _FOR_STOCK_TYPE[source.stock_type()]
     elif architecture.num_layers != _ALIBI_LAYERS or architecture.qkv_bias:
         raise UsageError(
-            f"llama.cpp applies ALiBi to this kind of network only if it has {_ALIBI_LAYERS} layers and no biases. This "
-            f"{source.name} has {architecture.num_layers} layers, so llama.cpp would compute another model."
+            f"llama.cpp applies ALiBi to this kind of network only if it has {_ALIBI_LAYERS} layers and no biases. "
+            f"This {source.name} has {architecture.num_layers} layers, so llama.cpp would compute another model."
         )
     else:
         name = _ALIBI_ARCHITECTURE
@@ -161,7 +161,7 @@ def _tensor(parts: list[Part], form: BlockFormat | None, source: Source) -> _Ten
 
     if source.weights.low_bit:  # Nothing is rounded again.
         if stored and fits_blocks and all(part.form == stored for part in parts):
-            return tensor(GgmlType[stored.ggml_name], lambda part: part.chunks(part.blocks))
+            return tensor(GgmlType[stored.ggml_name], lambda part: part.chunks(cast(Read, part.blocks)))
         is_plain = len(shape) == 2 and len(parts) == 1 and not stored
         dtype = parts[0].dtype if is_plain and parts[0].dtype in _FLOAT_TYPES else "float32"
     elif form and fits_blocks:
@@ -172,7 +172,7 @@ def _tensor(parts: list[Part], form: BlockFormat | None, source: Source) -> _Ten
     return tensor(_FLOAT_TYPES[dtype], lambda part: part.floats(getattr(torch, dtype)))
 
 
-def _quantizing(part: Part, form: BlockFormat, packed_bits: int | None) -> Callable[[slice], torch.Tensor]:
+def _quantizing(part: Part, form: BlockFormat, packed_bits: int | None) -> Read:
     read = part.open()
 
     def read_blocks(rows: slice) -> torch.Tensor:

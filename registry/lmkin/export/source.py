@@ -41,8 +41,8 @@ class Source:
         architecture, rotary = self.architecture, self.architecture.positions
         if isinstance(rotary, Alibi):
             raise UsageError(
-                f"{self.name} uses ALiBi, which no stock transformers architecture of this kind has, so an export would "
-                "be another model. Load it with lmkin, or export it with --to gguf."
+                f"{self.name} uses ALiBi, which no stock transformers architecture of this kind has, so an export "
+                "would be another model. Load it with lmkin, or export it with --to gguf."
             )
         whole_head = rotary.dims == architecture.head_dim
         fits = {"llama": whole_head and not architecture.qkv_bias, "qwen2": whole_head and architecture.qkv_bias}

@@ -142,7 +142,8 @@ def _answers(copies: list[_Copy], patience: float) -> Iterator[tuple[_Copy, List
         except HubError as error:
             arrivals.put((copy, error))
 
-    unasked, silent, deadline = list(copies), [], 0.0
+    unasked, deadline = list(copies), 0.0
+    silent: list[_Copy] = []
     while unasked or silent:
         if unasked:
             silent.append(unasked.pop(0))

@@ -86,7 +86,7 @@ def merges_in_order(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
 
 def _normalizer(spec: Any, whole: Sequence[str]) -> normalizers.Normalizer:
     """The dummy prefix is added here, and not by `Metaspace`, which leaves it out before a space."""
-    steps = [normalizers.Prepend(SPACE)] if spec.add_dummy_prefix else []
+    steps: list[normalizers.Normalizer] = [normalizers.Prepend(SPACE)] if spec.add_dummy_prefix else []
     if spec.precompiled_charsmap:
         steps += nmt_nfkc(spec.precompiled_charsmap, whole)
     steps.append(normalizers.Replace(" ", SPACE))

@@ -78,7 +78,7 @@ def _add_tokens(backend: Tokenizer, model_dir: Path, settings: Mapping[str, Any]
     """Tokens beyond the vocabulary file, from each of the three places where transformers has kept them."""
     named = {_content(settings.get(key)) for key in _NAMED_TOKENS}
     special = named | {_content(token) for token in settings.get("additional_special_tokens") or ()}
-    added = {
+    added: dict[int, Any] = {
         index: {"content": text, "special": text in special}
         for text, index in read_optional_json(model_dir / "added_tokens.json").items()
     }
