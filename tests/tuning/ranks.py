@@ -12,6 +12,7 @@ from lmkin.errors import UsageError
 
 dist.init_process_group("gloo")
 for run in json.loads(sys.argv[1]):
+    run["seed"] = int(os.environ["RANK"]) if run.get("seed") == "rank" else 0
     try:
         result = lmkin.tune(**run)
         outcome = {"losses": result.losses, "held_out_loss": result.held_out_loss}

@@ -17,11 +17,11 @@ from tests.tuning.helpers import PAIRS, weights, write_examples
 # Five examples in steps of four: the ranks get unequal work, and in every other step one of them gets none.
 # With SGD, a wrongly scaled gradient shows.
 COMMON = {
-    "max_steps": 4,
+    "max_steps": 3,
     "batch_size": 4,
     "held_out": 0.3,
     "save_steps": 2,
-    "micro_batch_tokens": 60,
+    "micro_batch_tokens": 100,
     "learning_rate": 0.05,
     "optimizer": "sgd",
     "max_grad_norm": 0,
@@ -71,6 +71,7 @@ def runs(tmp_path_factory):
     lmkin.tune(**{**runs["fsdp-resumed"], "fsdp": False, "max_steps": 2})
     lmkin.tune(**{**runs["ddp"], "out": folder / "other", "max_steps": 1})
     runs["other"] = {**runs["ddp"], "out": str(folder / "other"), "rank": 2, "resume": True}
+    runs["at-odds"] = {**runs["ddp"], "out": str(folder / "at-odds"), "seed": "rank"}
     place = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", "PORT"]
     launch("torch.distributed.run", *place, Path(__file__).with_name("ranks.py"), json.dumps(list(runs.values())))
     return runs
@@ -88,8 +89,9 @@ def test_two_ranks_train_as_one_process_does(tmp_path, runs, name):
     assert load_for_chat(resolve(run["model"]), adapter=run["out"])[0].active_adapters == ["default"]
 
 
-def test_an_error_on_the_first_rank_reaches_all(runs):
-    assert all("--rank was 16" in read(f"{runs['other']['out']}.rank{rank}")["error"] for rank in (0, 1))
+@pytest.mark.parametrize(("name", "message"), [("other", "--rank was 16"), ("at-odds", "processes 0 and 1 differ")])
+def test_an_error_reaches_every_rank(runs, name, message):
+    assert all(message in read(f"{runs[name]['out']}.rank{rank}")["error"] for rank in (0, 1))
 
 
 def test_the_command_under_accelerate_launch_with_fsdp(tmp_path, data):

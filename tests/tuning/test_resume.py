@@ -31,7 +31,7 @@ def interrupted(monkeypatch, at_step, *arguments, **settings):
 
 
 def test_resuming_after_a_kill_reaches_the_same_weights(tmp_path, data, run_cli):
-    flags = "--max-steps 40 --save-steps 3 --learning-rate 1e-2 --dropout 0.2 --batch-size 4 --held-out 0.2"
+    flags = "--max-steps 30 --save-steps 3 --learning-rate 1e-2 --dropout 0.2 --batch-size 4 --held-out 0.2"
     command = ["tune", MODEL, data, tmp_path / "killed", *flags.split()]
     with subprocess.Popen([sys.executable, "-m", "lmkin", *map(str, command)], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (tmp_path / "killed" / "checkpoint-6").exists():

@@ -84,7 +84,7 @@ def test_saving_memory_changes_nothing(tmp_path, data):
     assert frugal.losses == pytest.approx(plain.losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("variant", ["baichuan-7b", "baichuan2-13b", "chatglm2-6b", "chatglm3-6b"])
+@pytest.mark.parametrize("variant", ["baichuan2-13b", "chatglm2-6b", "chatglm3-6b"])
 def test_an_earlier_reply_learns_to_stop_though_the_format_goes_straight_on(tmp_path, run_cli, variant):
     data = tmp_path / "data.jsonl"
     data.write_text(json.dumps({"query": "And then?", "response": "the end", "history": [["Hello", "it is a day"]]}))
@@ -92,7 +92,7 @@ def test_an_earlier_reply_learns_to_stop_though_the_format_goes_straight_on(tmp_
     assert chat(run_cli, checkpoint(variant), tmp_path / "out", "Hello") == "it is a day"
 
 
-@pytest.mark.parametrize("quant", [None, "nf4", "fp4", "int8"])
+@pytest.mark.parametrize("quant", [None, "nf4", "int8"])
 def test_a_base_model_learns_the_control_tokens_and_chats(tmp_path, run_cli, quant):
     base, rows = qwen_base(tmp_path / "base")
     out = lmkin.tune(

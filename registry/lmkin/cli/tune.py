@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -89,4 +90,6 @@ def tune(
         held_out_loss = "" if result.held_out_loss is None else f", held-out loss {result.held_out_loss:.4f}"
         report = f"Saved {result.folder}: {len(result.losses)} steps, last loss {result.losses[-1]:.4f}{held_out_loss}"
     if speaks:
-        print(report)
+        # Tokens may be in a script that the terminal's encoding lacks.
+        output_encoding = sys.stdout.encoding or "utf-8"
+        print(report.encode(output_encoding, "backslashreplace").decode(output_encoding))

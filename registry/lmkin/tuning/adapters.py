@@ -22,6 +22,7 @@ from lmkin.resolve import Location, ResolvedModel
 from lmkin.safe_imports import import_bitsandbytes
 from lmkin.textfiles import read_text
 from lmkin.tuning.bnb import bnb_config, prepare_layers
+from lmkin.tuning.builders import check_token_rows
 from lmkin.tuning.chat_setup import as_ids
 from lmkin.tuning.token_rows import replace_token_rows
 
@@ -108,6 +109,7 @@ def _grow_vocabulary(base: Any, tensors: dict[str, torch.Tensor]) -> None:
 
 def _attach(base: Any, config: Any, tensors: dict[str, torch.Tensor], folder: Path) -> Any:
     if getattr(config, "trainable_token_indices", None) is not None:
+        check_token_rows(base, config)
         replace_token_rows(base, config.trainable_token_indices, tensors)
         config.trainable_token_indices = None
     config.base_model_name_or_path = None

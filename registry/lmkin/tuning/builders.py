@@ -120,7 +120,7 @@ def check_token_rows(model: Any, config: PeftConfig) -> None:
     layers = getattr(config, "trainable_token_indices", None)
     for name, module in model.named_modules() if isinstance(layers, dict) else ():
         if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(model, module):
-            raise UsageError(f"peft cannot train single rows of {name}, a {type(module).__name__}; leave it out")
+            raise UsageError(f"peft's trainable_token_indices bypass what {name}, a {type(module).__name__}, computes")
 
 
 def _check_targets(model: Any, targets: Any) -> None:

@@ -43,6 +43,17 @@ def held_by_first_process(resource: AbstractContextManager[None]) -> Iterator[No
         yield
 
 
+def require_agreement(facts: dict[str, Any]) -> None:
+    """Machines fetch their own copies, and averaging gradients over different ones would go unnoticed."""
+    if not dist.is_initialized():
+        return
+    everyones: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, facts)
+    for rank, theirs in enumerate(everyones):
+        if different := [name for name, value in everyones[0].items() if theirs[name] != value]:
+            raise UsageError(f"processes 0 and {rank} differ in {', '.join(different)}; all must have the same")
+
+
 def wait_for_everyone() -> None:
     if dist.is_initialized():
         dist.barrier()

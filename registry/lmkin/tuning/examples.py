@@ -228,7 +228,7 @@ def _text(value: Any, name: str) -> str:
     if value is None:
         raise BadRecord(f"{name!r} is missing")
     if not isinstance(value, str):
-        kind = {list: "a list", dict: "an object"}.get(type(value), str(value).lower())
+        kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else str(value).lower()
         raise BadRecord(f"{name!r} must be text, not {kind}")
     if value.isascii():
         return value

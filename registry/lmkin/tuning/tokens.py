@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tqdm import tqdm
 
 from lmkin.chat.encoding import encode_conversation, encode_text
 from lmkin.errors import UsageError
@@ -54,7 +55,7 @@ def tokenize(
 ) -> Tokenized:
     """Cut each example to `max_length` tokens, and drop those that are left with nothing to train."""
     kept, problems, cut, dropped = [], [], 0, 0
-    for example in examples:
+    for example in tqdm(examples, "Tokenising", delay=3, leave=False, disable=None):
         try:
             ids, targets = (
                 _conversation(example, tokenizer, chat) if chat and example.messages else _text(example, tokenizer)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from lmkin.tuning.batches import Share, Steps, collate
@@ -47,7 +48,6 @@ def training_arguments(settings: TuneSettings, folder: Path, steps: int, dtype: 
         bf16=dtype == "bfloat16",
         fp16=dtype == "float16" and not on_cpu,
         activation_checkpointing=settings.gradient_checkpointing,
-        ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -59,12 +59,18 @@ def training_arguments(settings: TuneSettings, folder: Path, steps: int, dtype: 
 class AdapterTrainer(Trainer):
     """A step is a `Share`: any number of forward passes, whose loss is the mean over the whole step's tokens."""
 
+    control: Any
+
     def __init__(
         self, model: Any, args: TrainingArguments, steps: Steps, held_out: Share | None, *, sharded: bool = False
     ) -> None:
         super().__init__(model=model, args=args, train_dataset=steps, eval_dataset=held_out)
         self.remove_callback(PrinterCallback)
         self._sharded = sharded
+        for module in model.modules():
+            if isinstance(module, LoraLayer) and self.accelerator.native_amp:
+                # peft would widen each layer's input to float32, only for autocast to narrow it and keep the copy.
+                module.cast_input_dtype_enabled = False
         if sharded:
             # Prepared this way, it gets mixed precision and is not wrapped in DDP later.
             self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback, set_seed
 
 from lmkin.checkpoints import side_files
 from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization
+from lmkin.checkpoints.atomic import check_room
 from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.devices import fast_dtype
 from lmkin.errors import UsageError
@@ -50,6 +51,7 @@ def train(
         sharded = _is_sharded(settings, launcher_shards, args.world_size)
         base = fingerprint(resolved.folder)
         identity = _identity(settings, dtype, base, plan)
+        distributed.require_agreement({**identity, "the number of steps": plan.steps})
         with distributed.held_by_first_process(folder.lock()):
             checkpoint = None
             if resume:
@@ -58,6 +60,7 @@ def train(
             model = _load_base(resolved, plan, quantization, args, sharded=sharded)
             description = _describe(resolved, plan, model, base, quantization)
             model = _adapt(model, resolved, plan, settings)
+            distributed.on_first_process(lambda: _check_room(model, folder, is_resumed=checkpoint is not None))
             if sharded:
                 distributed.shard_base(model, args.device)
                 logger.info("The base is sharded over %d processes.", args.world_size)
@@ -123,6 +126,8 @@ def _load_base(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantizati
         and not sharded
     ):
         raise UsageError("the model does not fit the devices' memory; use --qlora, or more devices with --fsdp")
+    if args.activation_checkpointing and not model.supports_gradient_checkpointing:
+        raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
     rows = model.get_input_embeddings().weight.shape[0]
     largest = max(int(max(example.ids.max(), example.targets.max())) for example in (*plan.training, *plan.held_out))
     if largest >= rows:
@@ -172,6 +177,11 @@ def _adapt(model: Any, resolved: ResolvedModel, plan: Plan, settings: TuneSettin
     return model
 
 
+def _check_room(model: Any, folder: RunFolder, *, is_resumed: bool) -> None:
+    """Two checkpoints stay while a third is written. Each has the adapter in float32, and two moments of it."""
+    check_room(folder.path, (1 if is_resumed else 3) * 3 * 4 * model.get_nb_trainable_parameters()[0])
+
+
 def _trainer(model: Any, args: Any, plan: Plan, settings: TuneSettings, *, sharded: bool) -> AdapterTrainer:
     splitter = Splitter(
         max_tokens=settings.micro_batch_tokens,
@@ -183,6 +193,8 @@ def _trainer(model: Any, args: Any, plan: Plan, settings: TuneSettings, *, shard
     steps = Steps(
         plan.training, count=plan.steps, batch_size=settings.batch_size, seed=settings.seed, splitter=splitter
     )
+    # A vision tower's adapters, or a resting expert's, get no gradient, and DDP would wait for one.
+    args.ddp_find_unused_parameters = bool(model.config.sub_configs) or "expert" in " ".join(model.config.to_dict())
     return AdapterTrainer(model, args, steps, splitter.share(plan.held_out) if plan.held_out else None, sharded=sharded)
 
 
@@ -194,6 +206,9 @@ def _run(trainer: AdapterTrainer, checkpoint: Path | None) -> None:
     trainer.args.eval_on_start = checkpoint is None
     try:
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    except KeyboardInterrupt:
+        logger.info("Stopped. The same command with --resume goes on from the last checkpoint.")
+        raise
     except torch.OutOfMemoryError as error:
         raise UsageError(
             "the device ran out of memory. Try --gradient-checkpointing, --qlora, or a lower --micro-batch-tokens or "
