@@ -52,3 +52,8 @@ def run_cli(monkeypatch, capsys):
         return (leaving.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that the other workers finish the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_journey.py")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkin.architecture import size
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.errors import UsageError
 
@@ -13,7 +14,7 @@ _GLM4_VOCABULARY_SIZE = 150_000
 
 def identify(config: Mapping[str, Any], model_dir: Path) -> str | None:
     # The first ChatGLM-6B and GLM-4 share the model type, and are other models.
-    if "position_encoding_2d" in config or config.get("padded_vocab_size", 0) >= _GLM4_VOCABULARY_SIZE:
+    if "position_encoding_2d" in config or size(config, "padded_vocab_size", "vocab_size") >= _GLM4_VOCABULARY_SIZE:
         return None
     tokenizer = read_optional_json(model_dir / "tokenizer_config.json")
     origins = [str(config.get("_name_or_path", "")).lower(), str(tokenizer.get("name_or_path", "")).lower()]

@@ -97,6 +97,12 @@ class Architecture:
     """The loss gains this times the mean squared largest logit."""
 
     def __post_init__(self) -> None:
+        numbers = {name: getattr(self, name) for name in ("norm_eps", "attention_dropout", "z_loss_weight")}
+        if isinstance(self.positions, Rotary):
+            numbers |= {"rotary base": self.positions.base, "rotary scaling": self.positions.position_divisor}
+        for name, value in numbers.items():
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise CheckpointError(f"config.json gives {value!r} for the {name}, which must be a number from 0 up.")
         if self.num_heads % self.num_kv_heads:
             raise CheckpointError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly.")
         if self.packed_bits not in (None, 4, 8):

@@ -9,7 +9,8 @@ from typing import Any
 
 from lmkin import dispatch, hubs
 from lmkin.architecture import NAME_KEY, Architecture
-from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.adapter_record import AdapterRecord
+from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.dispatch import Entry
 from lmkin.errors import CheckpointError, HubError, LmkinError, StorageError, UsageError
 from lmkin.hookspecs import ChatFormat, ModelSource
@@ -102,7 +103,8 @@ def resolve(
         target = Path(model_dir).expanduser()
     if isinstance(target, Path):
         folder = target.absolute()
-        config = read_config(folder)
+        has_own_format = entry and entry.implements("load_weights") and folder.is_dir() and not entry.spec.config_type
+        config = read_optional_json(folder / "config.json") if has_own_format else read_config(folder)
         entry = _owner(entry, config, folder, warn=True)
         return ResolvedModel(folder=folder, config=config, entry=entry, trust_remote_code=trust_remote_code)
 
@@ -133,6 +135,28 @@ def resolve(
             raise dispatch.unknown_name(str(model), f"As a hub id: {error}") from error
         raise
     return examine(snapshot)
+
+
+def resolve_base(model: Location, record: AdapterRecord | None, **options: Any) -> ResolvedModel:
+    """`resolve` for an adapter's base, where what the user leaves open is as the adapter's record has it.
+
+    One name can mean other weights on another hub or at another time, and a folder may not tell its own name.
+    """
+    if record is None or options.get("model_dir") is not None:
+        return resolve(model, **options)
+    entry, target = locate(model, ownerless_ids=options.get("ownerless_ids", True))
+    if isinstance(target, Path):
+        recorded = dispatch.find_name(record.model_type) if entry is None and record.model_type else None
+        if (
+            recorded
+            and not recorded.spec.generic
+            and recorded.spec.config_type == read_config(target).get("model_type")
+        ):
+            return resolve(recorded.name, **{**options, "model_dir": target})
+    elif record.hub in target and options.get("hub") in (None, record.hub):
+        if canonical(target[record.hub].model_id) == canonical(record.model_id or ""):
+            options |= {"hub": record.hub, "revision": options.get("revision") or record.revision}
+    return resolve(model, **options)
 
 
 def locate(

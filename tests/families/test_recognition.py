@@ -70,6 +70,7 @@ def test_a_name_wins_and_is_remembered(tmp_path, caplog):
         ("chatglm2-6b", "chatglm2-6b", {"position_encoding_2d": True}, "position_encoding_2d"),
         ("chatglm2-6b", "chatglm2-6b", {"rmsnorm": False}, "rmsnorm"),
         ("chatglm2-6b", "chatglm2-6b-int4", {"quantization_bit": 0}, "int8"),
+        ("qwen-7b", "qwen-7b", {"layer_norm_epsilon": float("nan")}, "norm_eps"),
         ("qwen-7b", "qwen-7b", {"no_bias": False}, "no_bias"),
         ("qwen-7b", "qwen-7b", {"kv_channels": "16"}, "kv_channels"),
     ],

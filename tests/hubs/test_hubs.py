@@ -248,3 +248,15 @@ def test_info_says_whether_it_is_cached(server, hub, run_cli):
     assert run_cli("info", "qwen-7b")[1].split()[-2:] == ["cached", "no"] and not server.requests
     run_cli("download", "qwen-7b", "--hub", hub)
     assert f"yes, from {hub}" in run_cli("info", "qwen-7b")[1]
+
+
+def test_an_adapters_base_comes_from_where_it_was_trained(servers, tmp_path, run_cli):
+    (tmp_path / "data.jsonl").write_text('{"prompt": "Hi", "completion": "Yes"}')
+    servers["modelscope"].publish(QWEN["modelscope"][0], checkpoint("qwen-7b-aug2023"), "august")
+    source = ("--hub", "modelscope", "--revision", "august")
+    assert run_cli("tune", "qwen-7b", tmp_path / "data.jsonl", tmp_path / "adapter", "--max-steps", 1, *source)[0] == 0
+    chat = ("chat", "qwen-7b", "--adapter", tmp_path / "adapter", "--prompt", "Hi", "--max-new-tokens", 1)
+    for command in (chat, ("merge", "qwen-7b", tmp_path / "adapter", tmp_path / "merged")):
+        status, _, messages = run_cli(*command)
+        assert status == 0 and "from ModelScope, revision august" in messages
+    assert run_cli(*chat, "--hub", "huggingface")[0] == 1

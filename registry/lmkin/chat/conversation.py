@@ -170,6 +170,6 @@ class _Stream:
             text = text.lstrip("\n ")  # Some formats open a reply with white space of their own.
         if not final:
             text = text.rstrip("\ufffd")
-        if len(text) > len(self.text):
-            piece, self.text = text[len(self.text) :], text
+        if piece := text[len(self.text) :]:
+            self.text += piece
             self._on_text(piece)

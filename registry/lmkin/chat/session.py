@@ -1,5 +1,6 @@
 """Loading a model the way `lmkin chat` runs it."""
 
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -12,7 +13,7 @@ from lmkin.resolve import ResolvedModel
 
 
 def load_for_chat(
-    resolved: ResolvedModel, *, adapter: str | None = None, low_bit: str | None = None, dtype: str | None = None
+    resolved: ResolvedModel, *, adapter: Path | None = None, low_bit: str | None = None, dtype: str | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     tokenizer = None if adapter else load_tokenizer(resolved)
 

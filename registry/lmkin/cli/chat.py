@@ -36,7 +36,9 @@ def chat(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Talk to a model. One without a chat template continues your text."""
-    from lmkin.resolve import resolve
+    from lmkin.checkpoints.adapter_record import read_record
+    from lmkin.hubs import fetch_adapter
+    from lmkin.resolve import resolve_base
 
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped_text()
@@ -46,14 +48,21 @@ def chat(
         from lmkin.lowbit.block_format import block_format
 
         block_format(low_bit)  # A mistyped name should not cost a download.
-    resolved = resolve(
-        model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code, ownerless_ids=False
+    adapter_folder = fetch_adapter(adapter, hub=hub) if adapter else None
+    resolved = resolve_base(
+        model,
+        read_record(adapter_folder) if adapter_folder else None,
+        model_dir=model_dir,
+        hub=hub,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        ownerless_ids=False,
     )
 
     from lmkin.chat import Conversation
     from lmkin.chat.session import load_for_chat, sampling_options
 
-    language_model, tokenizer = load_for_chat(resolved, adapter=adapter, low_bit=low_bit, dtype=dtype)
+    language_model, tokenizer = load_for_chat(resolved, adapter=adapter_folder, low_bit=low_bit, dtype=dtype)
     conversation = Conversation(language_model, tokenizer, system=system)
     options = {**sampling_options(resolved, temperature), "max_new_tokens": max_new_tokens}
     if prompt is not None:

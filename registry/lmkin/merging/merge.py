@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 import torch
@@ -11,21 +12,20 @@ from lmkin import hubs
 from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, check_base, read_record
 from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target
 from lmkin.checkpoints.reader import Checkpoint
-from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter, parse_size
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging import options, paddle_adapter, peft_config
 from lmkin.merging.base import Base, open_base
 from lmkin.merging.companions import choose_companions
 from lmkin.merging.config_edits import with_dtype
-from lmkin.merging.engine import check_finite, write_plan
+from lmkin.merging.engine import Tally, check_finite, write_plan
 from lmkin.merging.paddle_adapter import PaddleAdapter
 from lmkin.merging.paddle_plan import plan_paddle
 from lmkin.merging.peft_adapter import PeftAdapter
 from lmkin.merging.peft_model import plan_peft
 from lmkin.merging.recipe import Plan
 from lmkin.merging.report import MergeReport
-from lmkin.resolve import ResolvedModel, resolve
+from lmkin.resolve import resolve_base
 
 LARGE_ROUNDING_LOSS = 0.1
 
@@ -60,7 +60,7 @@ def merge_adapter(
         dtype: Of the output. `None` keeps each tensor's own.
         base_quant: How the base was quantised in training: "none", "nf4", "fp4" or "int8". "auto" reads it from the
             adapter's folder.
-        verify: Load both models and compare their outputs before the folder appears. Needs memory for one in float32.
+        verify: Compare outputs with the live adapter's first. Needs memory and disk for a float32 copy.
         hub: "huggingface" or "modelscope". By default, the one that the adapter was trained from.
         revision: Of the base. By default, the one that the adapter was trained from.
         model_dir: A folder to take the files of the named `base` from.
@@ -75,7 +75,7 @@ def merge_adapter(
     loaded, record = _open_adapter(folder), read_record(folder)
     if verify and isinstance(loaded, PaddleAdapter):
         raise UsageError("--verify needs the live adapter, and a PaddleNLP one cannot run without Paddle")
-    resolved = resolve(base, model_dir=model_dir) if model_dir else _resolve_base(base, record, hub, revision)
+    resolved = resolve_base(base, record, model_dir=model_dir, hub=hub, revision=revision)
     inputs = (resolved.folder, folder)
     check_target(target, overwrite=overwrite, inputs=inputs)
     checkpoint = Checkpoint(resolved.folder)
@@ -93,40 +93,49 @@ def merge_adapter(
     plan.config = plan.config | resolved.config_updates
     same_framework = opened.is_paddle == isinstance(loaded, PaddleAdapter)
     companions = choose_companions(resolved.folder, folder, plan, same_framework)
-    specs = {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()}
-    check_room(target, sum(byte_count(*spec) for spec in specs.values()) + companions.size)
+    unrounded = _in_float32(plan) if verify else plan
+    check_room(target, plan.size + companions.size + (0 if unrounded is plan else unrounded.size + companions.size))
     check_finite(loaded.tensors.values())
 
     if chosen_device is None:
         is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
         chosen_device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
     unsafe_name = "model_state.pdparams" if opened.is_paddle else "pytorch_model.bin"
-    # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
-    with atomic_folder(target, overwrite=overwrite, inputs=inputs, sync=replacing) as staging:
+
+    def write(plan: Plan, place: Path) -> Tally:
         with CheckpointWriter(
-            staging,
-            specs,
+            place,
+            {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()},
             max_shard_size=shard_size,
             name="model.safetensors" if safe_serialization else unsafe_name,
             metadata={"format": "np" if opened.is_paddle else "pt"},
             write_through=replacing,
         ) as writer:
             tally = write_plan(plan, writer, chosen_device)
-        companions.write(staging)
-        report = MergeReport(
-            folder=Path(target).expanduser(),
-            tensors=len(specs),
-            changed=tally.changed,
-            dtype=plan.main_dtype(changed_only=True),
-            rounded_away=tally.rounded_away,
-            base_quant=plan.base_quant,
-        )
+        companions.write(place)
+        return tally
+
+    # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
+    with atomic_folder(target, overwrite=overwrite, inputs=inputs, sync=replacing) as staging:
+        tally, verification = write(plan, staging), None
         if verify and isinstance(loaded, PeftAdapter):
             from lmkin.merging.verify import verify_merge
 
-            error, effect = verify_merge(resolved, loaded, plan, quantization, staging)
-            report = dataclasses.replace(report, output_error=error, adapter_effect=effect)
+            with tempfile.TemporaryDirectory(dir=staging) as scratch:
+                twin = staging if unrounded is plan else Path(scratch)
+                if twin != staging:
+                    write(unrounded, twin)
+                verification = verify_merge(resolved, loaded, plan, quantization, staging, twin)
 
+    report = MergeReport(
+        folder=Path(target).expanduser(),
+        tensors=len(plan.recipes),
+        changed=tally.changed,
+        dtype=plan.main_dtype(changed_only=True),
+        rounded_away=tally.rounded_away,
+        base_quant=plan.base_quant,
+        verification=verification,
+    )
     if not tally.update and not any(recipe.is_new for recipe in plan.recipes.values()):
         logger.warning("The adapter changes nothing: its update is zero, as it is before training")
     if report.rounded_away > LARGE_ROUNDING_LOSS:
@@ -149,17 +158,6 @@ def _open_adapter(folder: Path) -> PeftAdapter | PaddleAdapter:
     raise CheckpointError(
         f"{folder} is not an adapter: it has neither {peft_config.CONFIG_FILE} nor {paddle_adapter.CONFIG_FILE}.{hint}"
     )
-
-
-def _resolve_base(
-    base: str | os.PathLike[str], record: AdapterRecord | None, hub: str | None, revision: str | None
-) -> ResolvedModel:
-    """One name can mean other weights on another hub or at another time, so the adapter's own source comes first."""
-    if record and record.hub and isinstance(base, str) and hub in (None, record.hub):
-        names = {str(name).lower().replace("_", "-") for name in (record.model_type, record.model_id)}
-        if base.lower().replace("_", "-") in names:
-            hub, revision = record.hub, revision or record.revision
-    return resolve(base, hub=hub, revision=revision)
 
 
 def _training_quantization(
@@ -189,3 +187,10 @@ def _set_dtype(plan: Plan, dtype: str | None, base: Base) -> None:
         if recipe.source.is_float and name not in plan.fixed_dtype:
             recipe.dtype = dtype
     plan.config = with_dtype(plan.config, dtype, "dtype" if base.is_paddle else "torch_dtype")
+
+
+def _in_float32(plan: Plan) -> Plan:
+    """`plan` itself if it rounds nothing."""
+    narrow = {name: recipe for name, recipe in plan.recipes.items() if recipe.dtype in ("float16", "bfloat16")}
+    widened = {name: dataclasses.replace(recipe, dtype="float32") for name, recipe in narrow.items()}
+    return dataclasses.replace(plan, recipes=plan.recipes | widened) if narrow else plan
