@@ -40,6 +40,8 @@ MODELS = {
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 3}),
     "gpt_oss": ("GptOssForCausalLM", {**_DECODER, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2}),
     "bert": ("BertForMaskedLM", _TEXT),
+    "nomic": ("NomicBertModel", _TEXT),
+    "mamba2": ("Mamba2ForCausalLM", {**_DECODER, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8}),
     "bert_body": ("BertModel", _TEXT),
     "t5": (
         "T5ForConditionalGeneration",

@@ -85,6 +85,8 @@ KINDS = {
     "stacked parameters": ("mixtral", {"target_modules": QV, "target_parameters": ["down_proj", "gate_up_proj"]}),
     "stacked saved": ("mixtral", {"target_modules": QV, "modules_to_save": ["experts"]}),
     "stacked on disk": ("gpt_oss", {"target_modules": QV, "target_parameters": ["down_proj", "gate_up_proj"]}),
+    "split on load": ("nomic", {"target_modules": ["k_proj", "v_proj", "o_proj"]}),
+    "infinity in the config": ("mamba2", {"target_modules": ["in_proj"]}),
     "masked lm": ("bert", {"target_modules": ["query", "word_embeddings"], "bias": "all"}),
     "t5": ("t5", {"target_modules": ["q", "wo"], "task_type": "SEQ_2_SEQ_LM"}),
     "t5 head": ("t5", {"target_modules": ["q", "lm_head"]}),
@@ -115,7 +117,7 @@ def test_merged_model_is_the_live_adapter(kind, base, tmp_path):
     report = merge_adapter(base(name), tmp_path / "adapter", tmp_path / "out", verify=True)
 
     assert_same(outputs(load_merged(tmp_path / "out")), outputs(live), without)
-    assert report.output_error < 1e-4 < report.adapter_effect
+    assert report.verification.as_written < 1e-4 < report.verification.without_adapter
     if name == "tied":
         stays_tied = kind == "tied" or kind.startswith("kept tied")
         assert read(tmp_path / "out" / "config.json")["tie_word_embeddings"] is stays_tied

@@ -25,7 +25,7 @@ def by_definition(packed, state):
     if state.nested:
         scales = import_bitsandbytes().functional.dequantize_blockwise(scales, state.state2) + state.offset
     levels = state.code[torch.stack([packed >> 4, packed & 15], dim=-1).flatten().int()]
-    return (levels * scales.repeat_interleave(state.blocksize)[: len(levels)]).view(state.shape).to(state.dtype)
+    return (levels * scales.repeat_interleave(state.blocksize)[: len(levels)]).view(state.shape)
 
 
 def load_4bit(folder, method="nf4", double=True, spared=None, dtype=torch.float32):
@@ -82,9 +82,7 @@ def test_base_is_quantised_in_the_dtype_that_it_was_loaded_in(base, adapter, tmp
     merge_adapter(base("llama"), adapter, tmp_path / "out")
     weight = load_4bit(base("llama"), dtype=torch.bfloat16).model.layers[0].mlp.down_proj.weight
     wanted = by_definition(weight.data, weight.quant_state)
-    assert torch.equal(
-        load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mlp.down_proj.weight"], wanted.float()
-    )
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mlp.down_proj.weight"], wanted)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -148,6 +148,7 @@ def test_options(options, message, refused):
     ("name", "settings", "message"),
     [
         ("convnext", {"target_modules": ["dwconv"], "r": 8}, "grouped convolution"),
+        ("nomic", {"target_modules": ["k_proj"], "use_dora": True}, "transformers rearranges stored tensors"),
         ("opt", {"target_modules": ["embed_positions"]}, "may do more than apply its weight"),
         ("llama", {"target_modules": ["lm_head"], "lora_bias": True}, "lm_head has no bias"),
         ("llama", {"init_lora_weights": "pissa", "layer_replication": [(0, 1), (0, 2)]}, "'pissa' cannot be rebuilt"),
@@ -156,6 +157,11 @@ def test_options(options, message, refused):
 def test_adapters_that_no_weight_reproduces(name, settings, message, base, adapter, refused):
     train(load(base(name)), adapter, **settings)
     refused(message, base(name))
+
+
+def test_quantisation_of_layers_that_are_split_on_load(base, adapter, refused):
+    train(load(base("nomic")), adapter, target_modules=["o_proj"])
+    refused("base_quant nf4 cannot be applied", base("nomic"), base_quant="nf4")
 
 
 def test_head_that_was_random_and_not_saved(base, adapter, refused):
@@ -202,7 +208,8 @@ def test_disk_fills_up_midway(refused, monkeypatch):
     assert torch.get_num_threads() == threads
 
 
-def test_verification_catches_a_wrong_merge(refused, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verification_catches_a_wrong_merge(dtype, refused, monkeypatch):
     right = peft_config.PeftConfig.rank_and_scale
-    monkeypatch.setattr(peft_config.PeftConfig, "rank_and_scale", lambda self, *n: (4, 1.05 * right(self, *n)[1]))
-    refused("verification failed", verify=True)
+    monkeypatch.setattr(peft_config.PeftConfig, "rank_and_scale", lambda self, *n: (4, 1.01 * right(self, *n)[1]))
+    refused("verification failed", verify=True, dtype=dtype)

@@ -21,14 +21,16 @@ def merge(
     base: Annotated[str | None, typer.Argument(metavar="BASE", help="A name, a hub id or a folder.")] = None,
     adapter: Annotated[str | None, typer.Argument(metavar="ADAPTER", help="A folder or a hub id.")] = None,
     out: Annotated[str | None, typer.Argument(metavar="OUT", help="The folder to write.")] = None,
-    max_shard_size: Annotated[str, typer.Option("--max-shard-size", "--max_shard_size", metavar="SIZE")] = "2GB",
+    max_shard_size: Annotated[str, typer.Option(help="Such as 500MB.", metavar="SIZE")] = "2GB",
     dtype: Annotated[
         str | None, typer.Option(help="float32, float16 or bfloat16.", show_default="the base's", metavar="TYPE")
     ] = None,
     base_quant: Annotated[
         str, typer.Option(help="The base in training: auto, none, nf4, fp4 or int8.", metavar="METHOD")
     ] = "auto",
-    safe_serialization: Annotated[bool, typer.Option(help="Write safetensors, or else .bin or .pdparams.")] = True,
+    safe_serialization: Annotated[
+        bool, typer.Option(help="Write safetensors, or else .bin or .pdparams.", rich_help_panel="Format")
+    ] = True,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
     verify: Annotated[bool, typer.Option("--verify", help="Compare outputs with the live adapter's.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is not empty.")] = False,

@@ -22,7 +22,7 @@ _QUANT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 
 
 def round_trip(source: Source, quantization: BaseQuantization, load_dtype: str) -> Source:
-    """An `[out, in]` weight after being loaded in `load_dtype`, quantised and dequantised by the library itself."""
+    """An `[out, in]` weight after being loaded in `load_dtype`, quantised, and dequantised to float32."""
     functional = import_bitsandbytes().functional
     dtype, block = getattr(torch, load_dtype), quantization.block_size
 
@@ -63,7 +63,7 @@ def round_trip(source: Source, quantization: BaseQuantization, load_dtype: str) 
                 state.absmax = scales[first * columns // block :][: len(state.absmax)].contiguous()
             # Flat, because the CPU kernel is only right for rows of whole blocks.
             count = math.prod(state.shape)
-            state.shape = torch.Size([count])
+            state.shape, state.dtype = torch.Size([count]), torch.float32
             return functional.dequantize_4bit(packed, state).reshape(-1, columns)[start - first : stop - first]
 
         return read_4bit
@@ -143,7 +143,7 @@ def _saved_4bit(name: str, described: Source, take: Callable[[str], Source]) -> 
             pairs = data[first * block // 2 : last * block // 2]
             values = table[torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten().int()]
             values *= scales[first:last].repeat_interleave(block)[: len(values)]
-            return values[start - first * block : stop - first * block].view(-1, shape[1]).to(getattr(torch, dtype))
+            return values[start - first * block : stop - first * block].view(-1, shape[1])
 
         return read_4bit
 

@@ -13,7 +13,6 @@ import torch
 from tqdm import tqdm
 
 from lmkin.checkpoints.reader import row_chunks
-from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.recipe import Merger, Plan, Recipe, Workspace
@@ -48,10 +47,9 @@ def check_finite(sources: Iterable[Source]) -> None:
 
 def write_plan(plan: Plan, writer: CheckpointWriter, device: torch.device) -> Tally:
     """Write every tensor. Workers take a tensor each, so that one's reads and writes overlap another's arithmetic."""
-    total = sum(byte_count(recipe.source.shape, recipe.dtype) for recipe in plan.recipes.values())
     stop, workspace = threading.Event(), Workspace()
     with tqdm(
-        total=total, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr
+        total=plan.size, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr
     ) as bar:
 
         def run(name: str) -> Tally:

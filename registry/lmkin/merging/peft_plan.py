@@ -9,8 +9,6 @@ import logging
 import re
 from dataclasses import replace
 
-import torch
-
 from lmkin.checkpoints.adapter_record import BaseQuantization
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging import bnb
@@ -18,10 +16,10 @@ from lmkin.merging.base import Base
 from lmkin.merging.config_edits import untied
 from lmkin.merging.peft_adapter import LoraModule, PeftAdapter
 from lmkin.merging.peft_config import REBUILT_STARTS
-from lmkin.merging.peft_updates import Misfit, bias_update, lora_update, residual
-from lmkin.merging.recipe import Delta, Plan, Recipe, Update, same_values
-from lmkin.merging.skeleton import Part, Skeleton, Slot
-from lmkin.merging.sources import Source, derived, resized, transposed, zeros
+from lmkin.merging.peft_updates import Misfit, bias_update, expert_rows, expert_update, in_window, lora_update, residual
+from lmkin.merging.recipe import Plan, Recipe, same_values
+from lmkin.merging.skeleton import Skeleton, Slot
+from lmkin.merging.sources import Source, resized, transposed, zeros
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +103,8 @@ class PeftPlanner:
             return
         if method == "none":
             return
-        if not self.skeleton.knows_ties or any(name not in self.skeleton.slots for name in targets):
+        rearranged = any(slot.quantizable and slot.converted for slot in self.slots.values())
+        if rearranged or not self.skeleton.knows_ties or any(name not in self.skeleton.slots for name in targets):
             raise UsageError(
                 f"base_quant {method} cannot be applied: which layers of {self.base.name} it took is unknown"
             )
@@ -171,7 +170,7 @@ class PeftPlanner:
         if slot.kind == "custom" and not self.skeleton.knows_ties and self.base.config.get("tie_word_embeddings", True):
             raise UsageError(f"{source.label} cannot be merged: the code of {self.base.name} may tie it to another")
         for part in slot.parts:
-            self._replace(part.stored, _part_of(source, part))
+            self._replace(part.stored, expert_rows(source, part))
         if slot.parts:
             return
         if name not in self.recipes and not slot.converted:
@@ -200,9 +199,12 @@ class PeftPlanner:
             scale *= 2 if self.config.doubles_attention_output else 1
         update = lora_update(module, slot, rank, scale, self.config)
         for part in slot.parts:
-            self.recipes[part.stored].updates.append(_update_of(functools.partial(self._recent, update), part))
+            self.recipes[part.stored].updates.append(expert_update(functools.partial(self._recent, update), part))
         if slot.parts:
             return
+        if slot.window and len(module.tensors) == 2:
+            name, first_row = slot.window
+            update = in_window(update, first_row, self.slots[name].shape[0])
         recipe = self._recipe(name, module.label)
         if not recipe.source.is_float:
             raise UsageError(f"{recipe.source.label} has dtype {recipe.source.dtype}, which cannot take an update")
@@ -370,18 +372,3 @@ def _paths(module: LoraModule, name: str) -> tuple[str, str]:
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)
-
-
-def _part_of(source: Source, part: Part) -> Source:
-    def compute(device: torch.device) -> torch.Tensor:
-        return source.open(device)(slice(part.expert, part.expert + 1))[0, part.rows]
-
-    return derived(source, compute, (part.rows.stop - part.rows.start, source.shape[2]), computed=False)
-
-
-def _update_of(update: Update, part: Part) -> Update:
-    def select(device: torch.device) -> Delta:
-        left, right = update(device)
-        return Delta(left[part.expert, part.rows], None if right is None else right[part.expert])
-
-    return select

@@ -8,7 +8,7 @@ from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.peft_adapter import LoraModule
 from lmkin.merging.peft_config import PeftConfig
 from lmkin.merging.recipe import Delta, Update
-from lmkin.merging.skeleton import Slot
+from lmkin.merging.skeleton import Part, Slot
 from lmkin.merging.sources import Source, derived
 
 
@@ -92,3 +92,28 @@ def principal_factors(matrix: torch.Tensor, rank: int) -> tuple[torch.Tensor, to
         raise CheckpointError("a weight of the base holds NaN or infinite values, so PiSSA's start cannot be rebuilt")
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     return left[:, :rank] * values[:rank], right[:rank].clone()
+
+
+def expert_rows(source: Source, part: Part) -> Source:
+    def compute(device: torch.device) -> torch.Tensor:
+        return source.open(device)(slice(part.expert, part.expert + 1))[0, part.rows]
+
+    return derived(source, compute, (part.rows.stop - part.rows.start, source.shape[2]), computed=False)
+
+
+def expert_update(update: Update, part: Part) -> Update:
+    def select(device: torch.device) -> Delta:
+        left, right = update(device)
+        return Delta(left[part.expert, part.rows], None if right is None else right[part.expert])
+
+    return select
+
+
+def in_window(update: Update, first_row: int, row_count: int) -> Update:
+    """`update` as one to a taller matrix, in which its rows start at `first_row`."""
+
+    def pad(device: torch.device) -> Delta:
+        left, right = update(device)
+        return Delta(torch.nn.functional.pad(left, (0, 0, first_row, row_count - first_row - len(left))), right)
+
+    return pad

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lmkin.checkpoints.reader import row_chunks
+from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.merging.sources import Rows, Source, bounds
 
 CHUNK_ELEMENTS = 2**19
@@ -163,6 +164,10 @@ class Plan:
     """How many rows the embedding has."""
     model_class: str | None = None
     """The transformers class that the adapter was trained on, where it had to be worked out."""
+
+    @property
+    def size(self) -> int:
+        return sum(byte_count(recipe.source.shape, recipe.dtype) for recipe in self.recipes.values())
 
     def main_dtype(self, changed_only: bool = False) -> str:
         sizes: dict[str, int] = {}

@@ -4,6 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
+@dataclass(frozen=True)
+class Verification:
+    """How far three models' outputs are from the live adapter's, as shares of the norm of those."""
+
+    unrounded: float
+    as_written: float
+    without_adapter: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class MergeReport:
     folder: Path
@@ -15,10 +24,7 @@ class MergeReport:
     rounded_away: float
     """The norm of the rounding error, as a share of the norm of the update. Sampled in large tensors."""
     base_quant: str
-    output_error: float | None = None
-    """With `verify`: the norm of the merged model's difference from the live adapter, as a share of the output's."""
-    adapter_effect: float | None = None
-    """With `verify`: the same for the base without the adapter."""
+    verification: Verification | None = None
 
     def __str__(self) -> str:
         lines = [
@@ -27,9 +33,9 @@ class MergeReport:
         ]
         if self.base_quant != "none":
             lines.append(f"The base was taken as {self.base_quant} saw it: quantised, then dequantised.")
-        if self.output_error is not None:
+        if found := self.verification:
             lines.append(
-                f"Verified: outputs differ from the live adapter's by {self.output_error:.1e} of their norm; "
-                f"without the adapter they differ by {self.adapter_effect:.1e}."
+                f"Verified. Distance from the live adapter's outputs: {found.unrounded:.1e} before rounding, "
+                f"{found.as_written:.1e} as written, {found.without_adapter:.1e} without the adapter."
             )
         return "\n".join(lines)

@@ -28,6 +28,8 @@ class Slot:
     stored: str | None = None
     """The name of the same tensor in the base's files."""
     parts: list[Part] = field(default_factory=list)
+    window: tuple[str, int] | None = None
+    """The stored matrix that it is cut from, and its first row there."""
     converted: bool = False
     """transformers rearranges stored tensors to make it."""
     quantizable: bool = False

@@ -1,6 +1,5 @@
 """The skeleton of any model that transformers knows, from a copy without weights on the meta device."""
 
-import copy
 import inspect
 import re
 from collections import defaultdict
@@ -12,8 +11,10 @@ import transformers
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
     Concatenate,
     MergeModulelist,
+    Split,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -70,9 +71,16 @@ def candidate_classes(config: Config, task: str | None, recorded: str | None) ->
 
 def parse_config(config: Config) -> Any:
     try:
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_decoded(config))
     except Exception as error:
         raise CheckpointError(f"transformers rejects the base's config.json: {error}") from error
+
+
+def _decoded(value: Any) -> Any:
+    """A deep copy, with the infinities that transformers spells as objects in JSON turned back into floats."""
+    if isinstance(value, dict):
+        return float(value["__float__"]) if set(value) == {"__float__"} else {k: _decoded(v) for k, v in value.items()}
+    return [_decoded(item) for item in value] if isinstance(value, list) else value
 
 
 def config_for(model_class: Any, parsed: Any) -> Any:
@@ -129,10 +137,11 @@ def transformers_skeleton(base: Base, model_class: type) -> Skeleton:
             skeleton.float32.add(name)
     for live, groups in fused.items():
         converter = next(found for found in converters if next(iter(groups)) in found.source_patterns)
-        first = converter.target_patterns[0]
-        for name in {live.replace(first, target) for target in converter.target_patterns} & slots.keys():
+        targets = [live.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+        for name in slots.keys() & targets:
             slots[name].converted = True
         slots[live].parts = _expert_parts(base, slots[live], converter, groups)
+        _find_windows(skeleton, converter, next(iter(groups.values()))[0], targets)
     return skeleton
 
 
@@ -211,7 +220,7 @@ def _flag_only_ties(model_class: Any, config: Config) -> bool:
 
 def _expert_parts(base: Base, slot: Slot, converter: Any, groups: dict[str, list[str]]) -> list[Part]:
     """Where each stored matrix lies in a stack of experts; nothing if the conversion is any other."""
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    steps = _steps(converter)
     if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]) or len(slot.shape) != 3:
         return []
     parts, start = [], 0
@@ -223,3 +232,17 @@ def _expert_parts(base: Base, slot: Slot, converter: Any, groups: dict[str, list
         parts += [Part(name, expert, rows) for expert, name in enumerate(names)]
         start = rows.stop
     return parts if start == slot.shape[1] else []
+
+
+def _find_windows(skeleton: Skeleton, converter: Any, stored: str, targets: list[str]) -> None:
+    """Note where each layer lies in a stored matrix that is simply cut into them."""
+    if _steps(converter) not in ([(Chunk, 0)], [(Split, 0)]) or stored not in skeleton.legacy:
+        return
+    slots = [skeleton.slots[name] for name in targets if name in skeleton.slots]
+    if len(slots) == len(targets) and sum(slot.shape[0] for slot in slots) == skeleton.legacy[stored].shape[0]:
+        for index, slot in enumerate(slots):
+            slot.window = stored, sum(earlier.shape[0] for earlier in slots[:index])
+
+
+def _steps(converter: Any) -> list[tuple[type, int | None]]:
+    return [(type(step), getattr(step, "dim", None)) for step in converter.operations]

@@ -3,6 +3,7 @@
 import inspect
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from lmkin.checkpoints.adapter_record import BaseQuantization
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.loading import load_model
 from lmkin.merging.peft_adapter import PeftAdapter, bare_key
-from lmkin.merging.recipe import Plan
+from lmkin.merging.recipe import Plan, Recipe
+from lmkin.merging.report import Verification
 from lmkin.merging.transformers_skeleton import candidate_classes, config_for, is_known, parse_config
 from lmkin.modeling.bnb_repair import repair_4bit_layers
 from lmkin.resolve import ResolvedModel, resolve
@@ -30,43 +32,57 @@ _OUTPUTS = ("logits", "start_logits", "text_embeds", "image_embeds", "last_hidde
 
 
 def verify_merge(
-    base: ResolvedModel, adapter: PeftAdapter, plan: Plan, quantization: BaseQuantization, merged: Path
-) -> tuple[float, float]:
-    """How far the merged model, and the base alone, are from the live adapter. Raises if the first is too far."""
+    base: ResolvedModel, adapter: PeftAdapter, plan: Plan, quantization: BaseQuantization, merged: Path, unrounded: Path
+) -> Verification:
+    """Raise unless the folder `merged`, and the same merge in float32, `unrounded`, give the live adapter's outputs.
+
+    Rounding to 16 bits can move the outputs as far as a small adapter does, so `merged` alone would prove little.
+    """
     import_bitsandbytes()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", module="peft|bitsandbytes")
-        model = _load(resolve(merged), plan, BaseQuantization())
-        inputs = _inputs(model, adapter, plan)
-        found = _run(model, inputs)
-        # Frees the weights now, whatever cycles hold on to the model.
-        model.to_empty(device="meta")
+        found = {}
+        for folder in {merged, unrounded}:
+            model = _load(resolve(folder), plan, None)
+            inputs = _inputs(model, adapter, plan)
+            found[folder] = _run(model, inputs)
+            # Frees the weights now, whatever cycles hold on to the model.
+            model.to_empty(device="meta")
 
-        model = _load(base, plan, quantization)
+        stored_dtype = Plan({name: Recipe.of(recipe.source) for name, recipe in plan.recipes.items()}, {}).main_dtype()
+        load_dtype = quantization.dtype or base.dtype or stored_dtype
+        quantized = None if plan.base_quant == "none" else replace(quantization, dtype=load_dtype)
+        model = _load(base, plan, quantized)
         if plan.vocabulary and model.get_input_embeddings().num_embeddings != plan.vocabulary:
             model.resize_token_embeddings(plan.vocabulary, mean_resizing=False)
         without = _run(model, inputs)
-        is_int8 = getattr(model, "is_loaded_in_8bit", False)
         wanted = _run(_attach(model, adapter).get_base_model(), inputs)
 
-    error, effect = (((outputs - wanted).norm() / wanted.norm()).item() for outputs in (found, without))
-    tolerance = INT8_TOLERANCE if is_int8 else TOLERANCES[plan.main_dtype(changed_only=True)]
-    if not error <= tolerance:
-        raise CheckpointError(
-            f"verification failed, so nothing was kept: the merged model's outputs differ from the live adapter's by "
-            f"{error:.1e} of their norm, and {tolerance:.0e} is allowed (the base alone differs by {effect:.1e}). If "
-            "--dtype float32 fails too, this is a fault in lmkin: please report it"
-        )
-    return error, effect
+    result = Verification(
+        *(((x - wanted).norm() / wanted.norm()).item() for x in (found[unrounded], found[merged], without))
+    )
+    # The live model also has its norms and embeddings rounded to the dtype that it was loaded in.
+    tolerance = TOLERANCES[load_dtype if quantized and load_dtype != stored_dtype else "float32"]
+    tolerance = INT8_TOLERANCE if getattr(model, "is_loaded_in_8bit", False) else tolerance
+    written = plan.main_dtype(changed_only=True)
+    loose = max(tolerance, TOLERANCES[written], result.without_adapter)
+    for dtype, error, limit in (("float32", result.unrounded, tolerance), (written, result.as_written, loose)):
+        if not error <= limit:
+            raise CheckpointError(
+                f"verification failed, so nothing was kept: in {dtype}, the merged model's outputs differ from the "
+                f"live adapter's by {error:.1e} of their norm, and {limit:.1e} is allowed. The base alone differs by "
+                f"{result.without_adapter:.1e}"
+            )
+    return result
 
 
-def _load(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantization) -> Any:
+def _load(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantization | None) -> Any:
     """The model on the CPU, computing in float32."""
     options: dict[str, Any] = {"device_map": {"": "cpu"}}
     dtype = torch.float32
-    if quantization.method != "none" and plan.base_quant != "none":
+    if quantization:
         options["quantization_config"] = bnb_config(quantization)
-        dtype = getattr(torch, quantization.dtype or resolved.dtype or plan.main_dtype())
+        dtype = getattr(torch, str(quantization.dtype))
     if is_known(resolved.config):
         task = "CAUSAL_LM" if plan.model_class is None else None
         model_class: Any = next(candidate_classes(resolved.config, task, plan.model_class))
@@ -77,15 +93,13 @@ def _load(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantization) -
         )
     else:
         model = load_model(resolved, dtype, **options)
-    repair_4bit_layers(model)
     for module in model.modules():
         if isinstance(module, import_bitsandbytes().nn.Linear4bit):
             # Its fast kernel rounds to bfloat16.
-            module.support_avx512bf16_for_cpu, module.compute_dtype, module.compute_type_is_set = (
-                False,
-                torch.float32,
-                True,
-            )
+            module.support_avx512bf16_for_cpu = False
+            module.compute_dtype, module.compute_type_is_set = torch.float32, True
+            module.weight.quant_state.dtype = torch.float32
+    repair_4bit_layers(model)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and not hasattr(tensor, "quant_state"):
             tensor.data = tensor.data.float()
