@@ -167,6 +167,52 @@ def test_writing_to_a_weight_takes_effect():
     assert twin.get_input_embeddings()(torch.tensor(3)).any()
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_vocabulary_can_grow(tmp_path, tied):
+    model, ids = load(write_llama(tmp_path / "float", tie_word_embeddings=tied)), random_ids(1, 5)
+    before = model(ids).logits
+    model.resize_token_embeddings(640, mean_resizing=False)
+    model.save_low_bit(tmp_path / "saved")
+    with torch.no_grad():
+        for grown in (model, AutoModelForCausalLM.load_low_bit(tmp_path / "saved")):
+            assert (grown(ids).logits[..., :608] - before).norm() < 0.02 * before.norm()
+            assert grown(torch.tensor([[639]])).logits.shape == (1, 1, 640)
+
+
+def test_experts_stay_in_float_with_a_warning(tmp_path, caplog):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    original = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=128, num_hidden_layers=1, **sizes))
+    original.save_pretrained(tmp_path / "float")
+    load(tmp_path / "float", "sym_int8").save_low_bit(tmp_path / "saved")
+    found, expected = (
+        one(random_ids(1, 6)).logits for one in (AutoModelForCausalLM.load_low_bit(tmp_path / "saved"), original)
+    )
+    assert (found - expected).norm() < 0.03 * expected.norm()
+    assert "stay in float" in caplog.text
+
+
+def test_a_checkpoints_own_code_runs_only_when_asked(tmp_path):
+    folder = write_llama(tmp_path / "float")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    edit_json(
+        folder / "config.json",
+        model_type="own",
+        auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"},
+    )
+    with pytest.raises(UsageError, match="trust_remote_code"):
+        load(folder)
+    model = load(folder, trust_remote_code=True)
+    model.save_low_bit(tmp_path / "saved")
+    again = AutoModelForCausalLM.load_low_bit(tmp_path / "saved", trust_remote_code=True)
+    assert type(again).__name__ == "Own"
+    assert torch.equal(again(random_ids(1, 4)).logits, model(random_ids(1, 4)).logits)
+
+
 def test_a_pipeline_takes_it(llama):
     model, tokenizer = load(llama), lmkin.get_model_tokenizer(llama, load_model=False)[1]
     generator = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer)

@@ -86,6 +86,9 @@ def convert(
             give_plain_state(embedding)
         job.layers.clear()  # Frees the float weight, if it was in memory.
     _read_the_rest(model)
+    left = sum(one.numel() for one in model.parameters() if one.ndim > 2)
+    if form and left > sum(one.numel() for one in model.parameters()) / 2:
+        logger.warning("Most of this model's weights are not in linear layers (experts, say), and stay in float.")
 
 
 def _shape(layer: nn.Module) -> tuple[int, int]:

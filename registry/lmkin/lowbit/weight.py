@@ -50,6 +50,18 @@ class CompactWeight(Tensor):
         return (content if isinstance(content, Tensor) else content.floats()).to(self.dtype)
 
     @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, CompactWeight):
+            vars(torch._C.TensorBase)["data"].__set__(self, value)
+            self._cell = value._cell
+        else:  # As resize_token_embeddings does. The shape may change, so this becomes a plain parameter.
+            torch.utils.swap_tensors(self, torch.nn.Parameter(value, requires_grad=self.requires_grad))
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.content.nbytes
 

@@ -8,37 +8,42 @@
 #define omp_get_num_threads() 1
 #endif
 
-#define SPINS_BEFORE_YIELD 10000
+#define SPINS_BEFORE_YIELD 4000
+#define ITEM_BITS 40
 
 typedef struct {
-    _Alignas(64) atomic_size_t value;
+    _Alignas(64) _Atomic uint64_t value;
 } Counter;
 
 typedef struct {
-    Counter arrivals;
-    Counter taken[][2]; /* items taken from each thread's share, in even and in odd phases */
+    Counter finished; /* items, over all phases */
+    Counter shares[]; /* for each thread's share: the phase, above ITEM_BITS, and the items taken in it */
 } Team;
 
 typedef struct {
     Team *team;
-    size_t index, count, phase, shares_done;
+    size_t index, count, shares_done;
+    uint64_t phase, unreported, earlier_items;
 } Worker;
 
 static Team *new_team(int threads) {
-    size_t size = sizeof(Team) + 2 * threads * sizeof(Counter);
+    size_t size = sizeof(Team) + threads * sizeof(Counter);
     Team *team = aligned_alloc(64, size);
     return team ? memset(team, 0, size) : NULL;
 }
 
-INLINE Worker join(Team *team) { return (Worker){team, omp_get_thread_num(), omp_get_num_threads(), 0, 0}; }
+INLINE Worker join(Team *team) {
+    return (Worker){.team = team, .index = omp_get_thread_num(), .count = omp_get_num_threads()};
+}
 
-static void end_phase(Worker *worker) {
-    atomic_size_t *arrivals = &worker->team->arrivals.value;
+/* Waits for the items, not for the threads: on a busy machine, one that has no core just now holds nobody up. */
+static void end_phase(Worker *worker, size_t items) {
+    _Atomic uint64_t *finished = &worker->team->finished.value;
+    if (worker->unreported) atomic_fetch_add(finished, worker->unreported);
+    worker->earlier_items += items;
     worker->phase++;
-    worker->shares_done = 0;
-    atomic_store_explicit(&worker->team->taken[worker->index][worker->phase % 2].value, 0, memory_order_relaxed);
-    atomic_fetch_add(arrivals, 1);
-    for (size_t spins = 0; atomic_load(arrivals) < worker->phase * worker->count; spins++) {
+    worker->unreported = worker->shares_done = 0;
+    for (size_t spins = 0; atomic_load(finished) < worker->earlier_items; spins++) {
         if (spins > SPINS_BEFORE_YIELD) sched_yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
@@ -46,18 +51,26 @@ static void end_phase(Worker *worker) {
     }
 }
 
-/* Hands out the items of a phase: first the thread's own run, so that it reads memory in one stream, then what is
-   left of the others'. When none is left, waits until all threads have finished theirs and returns false. */
+/* Hands out the items of a phase: first the thread's own share, so that it reads memory in one stream, then what is
+   left of the others'. When none is left, waits until all are finished and returns false. */
 static bool next_item(Worker *worker, size_t items, size_t *item) {
+    uint64_t untouched = worker->phase << ITEM_BITS;
     for (; worker->shares_done < worker->count; worker->shares_done++) {
         size_t owner = (worker->index + worker->shares_done) % worker->count;
-        size_t first = items * owner / worker->count, end = items * (owner + 1) / worker->count;
-        atomic_size_t *taken = &worker->team->taken[owner][worker->phase % 2].value;
-        if (first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
-        *item = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
-        if (*item < end) return true;
+        size_t first = (items * owner + worker->count - 1) / worker->count;
+        size_t end = (items * (owner + 1) + worker->count - 1) / worker->count;
+        _Atomic uint64_t *share = &worker->team->shares[owner].value;
+        for (uint64_t seen = first < end ? atomic_load(share) : 0;;) {
+            uint64_t taken = seen > untouched ? seen - untouched : 0; /* huge if the share is in a later phase */
+            if (first + taken >= end) break;
+            if (atomic_compare_exchange_weak(share, &seen, untouched + taken + 1)) {
+                worker->unreported++;
+                *item = first + taken;
+                return true;
+            }
+        }
     }
-    end_phase(worker);
+    end_phase(worker, items);
     return false;
 }
 
