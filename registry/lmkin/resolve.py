@@ -153,8 +153,9 @@ def resolve_base(model: Location, record: AdapterRecord | None, **options: Any) 
             and recorded.spec.config_type == read_config(target).get("model_type")
         ):
             return resolve(recorded.name, **{**options, "model_dir": target})
-    elif record.hub in target and options.get("hub") in (None, record.hub):
-        if canonical(target[record.hub].model_id) == canonical(record.model_id or ""):
+    elif options.get("hub") in (None, record.hub):
+        source = target.get(record.hub or "")
+        if source and canonical(source.model_id) == canonical(record.model_id or ""):
             options |= {"hub": record.hub, "revision": options.get("revision") or record.revision}
     return resolve(model, **options)
 
