@@ -11,6 +11,7 @@ from lmkin.resolve import resolve
 from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.examples import Example, Message
 from lmkin.tuning.plan import make_plan
+from lmkin.tuning.preview import describe
 from lmkin.tuning.settings import TuneSettings
 from lmkin.tuning.tokens import UNTRAINED, TokenizedExample, reply_spans
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read
@@ -153,3 +154,8 @@ def test_an_epoch_has_each_example_once(count, batch_size, seed):
     for start in (per_epoch, 0):
         seen = [len(e) for step in range(start, start + per_epoch) for rows in steps[step].passes for e in rows]
         assert sorted(seen) == list(range(1, count + 1))
+
+
+@pytest.mark.parametrize("variant", ["chatglm2-6b", "qwen-7b"])
+def test_a_character_of_several_tokens_is_shown_whole(variant):
+    assert "'🦎'(4)" in describe(plan_for(checkpoint(variant), conversation("a", "a 🦎.")))

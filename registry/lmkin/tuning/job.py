@@ -1,14 +1,13 @@
 """From a file of examples to an adapter."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkin.errors import UsageError
-from lmkin.resolve import Location, resolve
+from lmkin.checkpoints.layout import weight_files
+from lmkin.errors import LmkinError, UsageError
+from lmkin.resolve import Location, ResolvedModel, resolve
 from lmkin.tuning.examples import read_examples
 from lmkin.tuning.run_folder import RunFolder
 from lmkin.tuning.settings import TuneSettings
@@ -51,11 +50,11 @@ def tune(
     from lmkin.tuning.plan import make_plan
     from lmkin.tuning.training import train
 
-    source: dict[str, Any] = {"model_dir": model_dir, "trust_remote_code": trust_remote_code}
+    source: dict[str, Any] = {"model_dir": model_dir, "trust_remote_code": trust_remote_code, "ownerless_ids": False}
     # The examples are checked before gigabytes are downloaded.
     light = resolve(model, hub=hub, revision=revision, weights=False, **source)
     plan = make_plan(light, examples, path, chosen)
-    resolved = resolve(model, hub=hub, revision=revision, **source) if light.hub else light
+    resolved = resolve(model, hub=hub, revision=revision, **source) if _lacks_weights(light) else light
     if resolved.folder != light.folder:
         plan = make_plan(resolved, examples, path, chosen)
     del examples
@@ -76,7 +75,15 @@ def dry_run(model: Location, data: Location, settings: dict[str, Any], **source:
     from lmkin.tuning.plan import make_plan
     from lmkin.tuning.preview import describe
 
-    return describe(make_plan(resolve(model, weights=False, **source), examples, path, chosen))
+    return describe(make_plan(resolve(model, weights=False, ownerless_ids=False, **source), examples, path, chosen))
+
+
+def _lacks_weights(resolved: ResolvedModel) -> bool:
+    """Whether a hub still has to be asked for them. A folder's faults are reported when it is loaded."""
+    try:
+        return resolved.hub is not None and not weight_files(resolved.folder)
+    except LmkinError:
+        return True
 
 
 def _settings(given: dict[str, Any]) -> TuneSettings:

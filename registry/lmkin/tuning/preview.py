@@ -11,6 +11,7 @@ from lmkin.tuning.tokens import UNTRAINED, TokenizedExample
 
 _CONTEXT, _TRAINED, _STOP = "context", "TRAINED", "STOP"
 _WIDTH = 110
+_MOST_PARTS = 8
 
 
 def describe(plan: Plan) -> str:
@@ -27,7 +28,8 @@ def describe(plan: Plan) -> str:
     ]
     for mark, run in groupby(marked, key=itemgetter(0)):
         # A line may break between tokens only.
-        tokens = " ".join(_spelling(plan.tokenizer, token).replace(" ", "\0") for _, token in run)
+        spellings = _spellings(plan.tokenizer, [token for _, token in run])
+        tokens = " ".join(spelling.replace(" ", "\0") for spelling in spellings)
         for line in textwrap.wrap(tokens, _WIDTH, break_long_words=False, break_on_hyphens=False):
             lines.append(f"  {mark:8} " + line.replace("\0", " "))
     if any(mark == _STOP for mark, _ in marked):
@@ -44,8 +46,18 @@ def _marked_tokens(example: TokenizedExample) -> Iterator[tuple[str, int]]:
         yield _TRAINED if target == following else _CONTEXT, following
 
 
-def _spelling(tokenizer: Any, token: int) -> str:
-    piece, text = tokenizer.convert_ids_to_tokens(token), tokenizer.decode([token])
-    # Alone, part of a character decodes to nothing readable, and a sentencepiece word loses its space.
-    is_readable = text and "\ufffd" not in text and "▁" not in piece and token not in tokenizer.added_tokens_decoder
-    return repr(text if is_readable else piece.replace("▁", " "))
+def _spellings(tokenizer: Any, tokens: list[int]) -> Iterator[str]:
+    """Each token's text. Tokens that are parts of one character are shown together, with their count."""
+    parts: list[int] = []
+    for place, token in enumerate(tokens, 1):
+        parts.append(token)
+        text, piece = tokenizer.decode(parts), tokenizer.convert_ids_to_tokens(token)
+        if text.endswith("\ufffd") and len(parts) < _MOST_PARTS and place < len(tokens):
+            continue
+        if len(parts) > 1:
+            yield f"{text!r}({len(parts)})"
+        else:
+            # Alone, a sentencepiece word loses its space, and some control tokens decode to nothing.
+            is_whole = text and "▁" not in piece and token not in tokenizer.added_tokens_decoder
+            yield repr(text if is_whole else piece.replace("▁", " "))
+        parts = []

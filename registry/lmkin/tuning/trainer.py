@@ -48,7 +48,6 @@ def training_arguments(settings: TuneSettings, folder: Path, steps: int, dtype: 
         bf16=dtype == "bfloat16",
         fp16=dtype == "float16" and not on_cpu,
         activation_checkpointing=settings.gradient_checkpointing,
-        ddp_broadcast_buffers=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
         disable_tqdm=True,
