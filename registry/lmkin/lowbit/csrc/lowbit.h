@@ -19,6 +19,16 @@ typedef struct {
     bool has_minimum;
 } Format;
 
+/* Calls an inline function with the format as a constant, so that the compiler makes a version for each. */
+#define SPECIALISED(format, function, ...)                                                                             \
+    do {                                                                                                               \
+        if ((format).bits == 8) function((Format){8, false}, __VA_ARGS__);                                             \
+        else if ((format).bits == 5 && (format).has_minimum) function((Format){5, true}, __VA_ARGS__);                 \
+        else if ((format).bits == 5) function((Format){5, false}, __VA_ARGS__);                                        \
+        else if ((format).has_minimum) function((Format){4, true}, __VA_ARGS__);                                       \
+        else function((Format){4, false}, __VA_ARGS__);                                                                \
+    } while (0)
+
 INLINE size_t blocks_in(size_t values) { return (values + BLOCK - 1) / BLOCK; }
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t header_bytes(Format format) { return format.has_minimum ? 4 : 2; }

@@ -111,16 +111,8 @@ static void multiply_tile(const Matrix *matrix, size_t tile, Inputs inputs, size
     size_t blocks = blocks_in(matrix->columns), tokens = chunk_tokens(inputs, chunk);
     memset(product->sums, 0, tokens * sizeof product->sums[0]);
     float *sums = (float *)product->sums;
-#define SPECIALISE(BITS, HAS_MINIMUM)                                                                                  \
-    if (matrix->format.bits == BITS && matrix->format.has_minimum == HAS_MINIMUM) {                                    \
-        if (tokens == 1) multiply_as((Format){BITS, HAS_MINIMUM}, first, blocks, start, 1, sums);                      \
-        else multiply_as((Format){BITS, HAS_MINIMUM}, first, blocks, start, tokens, sums);                             \
-    }
-    SPECIALISE(4, false);
-    SPECIALISE(4, true);
-    SPECIALISE(5, false);
-    SPECIALISE(5, true);
-    SPECIALISE(8, false);
+    if (tokens == 1) SPECIALISED(matrix->format, multiply_as, first, blocks, start, 1, sums); /* in registers */
+    else SPECIALISED(matrix->format, multiply_as, first, blocks, start, tokens, sums);
 }
 
 /* Multiplies by several matrices whose outputs lie side by side in each row of `out`, and adds to it or sets it. */

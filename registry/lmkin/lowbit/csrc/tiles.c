@@ -35,20 +35,24 @@ INLINE void move_block(Format format, uint8_t *block, uint8_t *tile_block, size_
     }
 }
 
+INLINE void move_tile(Format format, uint8_t *blocks, uint8_t *tile, size_t rows, size_t row_blocks, bool to_tiles) {
+    size_t size = block_bytes(format);
+    for (size_t column = 0; column < row_blocks; column++)
+        for (size_t row = 0; row < rows; row++) {
+            uint8_t *block = blocks + (row * row_blocks + column) * size;
+            if (to_tiles) move_block(format, block, tile + column * BLOCK * size, row, true);
+            else move_block(format, block, tile + column * BLOCK * size, row, false);
+        }
+}
+
 void retile(Format format, uint8_t *blocks, uint8_t *tiles, size_t rows, size_t row_blocks, bool to_tiles,
             int threads) {
-    size_t size = block_bytes(format), tile_size = row_blocks * BLOCK * size;
+    size_t tile_size = row_blocks * BLOCK * block_bytes(format);
 #pragma omp parallel for num_threads(threads)
     for (size_t index = 0; index < blocks_in(rows); index++) {
-        uint8_t *tile = tiles + index * tile_size, *first_row = blocks + index * tile_size;
-        size_t tile_rows = smaller(BLOCK, rows - index * BLOCK);
-        if (to_tiles && tile_rows < BLOCK) memset(tile, 0, tile_size);
-        for (size_t column = 0; column < row_blocks; column++)
-            for (size_t row = 0; row < tile_rows; row++) {
-                uint8_t *block = first_row + (row * row_blocks + column) * size;
-                if (to_tiles) move_block(format, block, tile + column * BLOCK * size, row, true);
-                else move_block(format, block, tile + column * BLOCK * size, row, false);
-            }
+        size_t start = index * tile_size, tile_rows = smaller(BLOCK, rows - index * BLOCK);
+        if (to_tiles && tile_rows < BLOCK) memset(tiles + start, 0, tile_size);
+        SPECIALISED(format, move_tile, blocks + start, tiles + start, tile_rows, row_blocks, to_tiles);
     }
 }
 
