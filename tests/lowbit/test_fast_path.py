@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AttentionInterface, DynamicCache
 
 import lmkin
 from lmkin.architecture import Architecture, ModuleNames, Rotary
@@ -222,6 +222,11 @@ def test_hooks_are_honoured_for_as_long_as_they_are_there(load):
     assert runtime_info(model).path == "fast"
 
 
+def with_own_attention(model):
+    AttentionInterface.register("uniform", lambda _, query, *__, **___: (torch.ones_like(query).transpose(1, 2), None))
+    model.set_attn_implementation("uniform")
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -230,6 +235,9 @@ def test_hooks_are_honoured_for_as_long_as_they_are_there(load):
         (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()), "act_fn has been replaced"),
         (lambda model: setattr(model.model.norm, "forward", lambda hidden: hidden), "norm has been replaced"),
         (lambda model: model.model.layers.pop(1), "removed"),
+        (lambda model: setattr(model.config, "is_causal", False), "both directions"),
+        (lambda model: setattr(model.config, "num_hidden_layers", 1), "fewer layers"),
+        (with_own_attention, "implementation is uniform"),
     ],
 )
 def test_a_changed_model_takes_the_ordinary_path(load, change, reason):

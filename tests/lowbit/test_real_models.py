@@ -25,6 +25,17 @@ def saved_and_loaded(auto_class, name, folder, low_bit="sym_int4"):
     return model
 
 
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for page in ("low-bit.md", "low-bit-format.md"):
+        for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL):
+            exec(code, names)
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("Paris", "Madrid", "fast path"))
+    assert names["weight"].shape == (576, 1536)
+
+
 def test_whisper_transcribes(tmp_path):
     model = saved_and_loaded(AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", tmp_path)
     processor = transformers.AutoProcessor.from_pretrained(tmp_path)

@@ -144,6 +144,16 @@ def test_a_failed_save_leaves_the_old_folder(llama, saved, monkeypatch):
     assert runtime_info(load_low_bit(saved)).low_bit == "sym_int4"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_an_editor_saved_again(llama, saved, encoding):
+    edit_json(saved / "generation_config.json", top_k=7)
+    for file in saved.glob("*.json"):
+        file.write_text(json.dumps(read(file), indent=1), encoding=encoding, newline="\r\n")
+    model = load_low_bit(saved)
+    assert torch.equal(logits(model), logits(quantized(llama)))
+    assert model.generation_config.top_k == 7
+
+
 def test_the_wrong_call_for_a_folder(llama, saved):
     with pytest.raises(UsageError, match="holds a float model"):
         load_low_bit(llama)

@@ -55,6 +55,7 @@ class FastDecoder:
         self._modules = modules = dict(model.named_modules())
         _check_untouched(modules, expected)
         self.architecture, self._config, names = architecture, model.config, architecture.names
+        _check_config(model.config, architecture)
         self._counts_real_tokens = isinstance(model, DecoderForCausalLM)
         self._embedding = modules[names.embedding].weight
         self._dtype = self._embedding.dtype
@@ -249,6 +250,14 @@ def _check_untouched(modules: dict[str, nn.Module], expected: dict[str, type]) -
         raise NotCovered("the model is in training mode")
     if len(modules) != len(expected) + 1:
         raise NotCovered("a module has been removed")
+
+
+def _check_config(config: Any, architecture: Architecture) -> None:
+    """The keys that transformers reads again at every pass."""
+    if config._attn_implementation not in ("sdpa", "eager"):
+        raise NotCovered(f"the attention implementation is {config._attn_implementation}")
+    if not getattr(config, "is_causal", True) or config.num_hidden_layers != architecture.num_layers:
+        raise NotCovered("the config asks for attention in both directions, or for fewer layers")
 
 
 def _is_idle(hook: Any) -> bool:
