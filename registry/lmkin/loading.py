@@ -151,7 +151,7 @@ def load_model(
         from lmkin.lowbit.loading import load_folder
 
         return load_folder(resolved, asked, **model_kwargs)
-    chosen = asked or parse_dtype(resolved.entry.spec.dtype if resolved.entry else None)
+    chosen = asked or parse_dtype(resolved.dtype if resolved.entry and resolved.entry.spec.dtype else None)
     dtype = chosen if isinstance(chosen, torch.dtype) else None
     if model_kwargs.keys().isdisjoint(("tp_plan", "distributed_config")):
         model_kwargs.setdefault("device_map", _default_device_map())

@@ -11,6 +11,8 @@ from lmkin import dispatch, hubs
 from lmkin.architecture import NAME_KEY, Architecture
 from lmkin.checkpoints.adapter_record import AdapterRecord
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
+from lmkin.checkpoints.layout import entry_file
+from lmkin.checkpoints.reader import Checkpoint
 from lmkin.dispatch import Entry
 from lmkin.errors import CheckpointError, HubError, LmkinError, StorageError, UsageError
 from lmkin.hookspecs import ChatFormat, ModelSource
@@ -36,11 +38,17 @@ class ResolvedModel:
     def model_type(self) -> str | None:
         return self.entry.name if self.entry else None
 
-    @property
+    @cached_property
     def dtype(self) -> str | None:
+        """The table's, else the checkpoint's own. What lmkin saved comes back in the dtype that it was saved in."""
         listed = self.entry.spec.dtype if self.entry else None
-        dtype = listed or self.config.get("dtype") or self.config.get("torch_dtype")
-        return str(dtype).removeprefix("torch.") if dtype else None
+        own = str(self.config.get("dtype") or self.config.get("torch_dtype") or "").removeprefix("torch.") or None
+        if listed and own not in (None, listed) and NAME_KEY in self.config and entry_file(self.folder):
+            # A vendor's config can name another dtype than its weights have, and merging keeps both.
+            with Checkpoint(self.folder) as checkpoint:
+                if own in {info.dtype for name, info in checkpoint.tensors.items() if not name.endswith("inv_freq")}:
+                    return own
+        return listed or own
 
     @cached_property
     def architecture(self) -> Architecture | None:

@@ -154,7 +154,7 @@ def test_saved_folder_is_the_same_model(variant, tmp_path):
     model, tokenizer, _ = lmkin.get_model_tokenizer(checkpoint(variant), "float32")
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    again = lmkin.get_model_tokenizer(str(tmp_path), "float32")[0]
+    again = lmkin.get_model_tokenizer(str(tmp_path))[0]
     assert_logits(again, expected_tensors(variant))
     assert again.generation_config.eos_token_id == model.generation_config.eos_token_id
     assert "auto_map" not in read(tmp_path / "config.json")
