@@ -1,6 +1,6 @@
 """Time and peak memory of `lmkin export`, beside loading the model in transformers and saving it again.
 
-python benchmarks/export.py WORK_FOLDER [--shapes 135m 1.1b]
+python -m benchmarks.export WORK_FOLDER [--shapes 135m 1.1b]
 """
 
 import argparse
@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from common import describe_machine, measure, write_random_checkpoint
+from benchmarks.common import describe_machine, measure, write_random_checkpoint
 
 TOKENIZER = Path(__file__).parent.parent / "tests/data/families/chatglm2-6b/checkpoint/tokenizer.model"
 PEER = """

@@ -1,6 +1,6 @@
 """The shared decoder against transformers' Llama at the same shape, and how soon commands and tokenizers are ready.
 
-python benchmarks/families.py [--layers 4] [--vocabularies FOLDER ...]
+python -m benchmarks.families [--layers 4] [--vocabularies FOLDER ...]
 """
 
 import argparse
@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 import torch
-from common import SHAPES, describe_machine, measure
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.common import SHAPES, describe_machine, measure
 from lmkin.loading import load_config, load_tokenizer
 from lmkin.resolve import resolve
 

@@ -1,6 +1,6 @@
 """Step time and peak memory of `lmkin tune`, beside a hand-written peft and Trainer script.
 
-    python benchmarks/tune.py [--model ID] [--steps N] [--dtype T] [--only lora|qlora]
+    python -m benchmarks.tune [--model ID] [--steps N] [--dtype T] [--only lora|qlora]
 
 Each side runs in its own process, on the same conversations in the same order, with the same adapter, optimiser and
 precision. Their last losses are printed to show that they did the same work.
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import describe_machine, measure
+from benchmarks.common import describe_machine, measure
 
 BATCH_SIZE, RANK, LEARNING_RATE = 8, 16, 2e-4
 WORDS = ["the", "a", "river", "stone", "light", "small", "builds", "over", "green", "seven", "letter", "town"]
@@ -117,7 +117,18 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
             ]
             figures = {}
             for side in SIDES:
-                run = measure([sys.executable, __file__, *flags, "--data", folder / "examples.jsonl", "--side", side])
+                run = measure(
+                    [
+                        sys.executable,
+                        "-m",
+                        "benchmarks.tune",
+                        *flags,
+                        "--data",
+                        folder / "examples.jsonl",
+                        "--side",
+                        side,
+                    ]
+                )
                 report = json.loads(run.stdout.splitlines()[-1])
                 figures[side] = [report["step"], run.peak_gib, run.seconds, report["loss"]]
             figures["ratio"] = [ours / theirs for ours, theirs in zip(*figures.values(), strict=True)]

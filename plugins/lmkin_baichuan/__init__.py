@@ -96,11 +96,6 @@ def lora_targets() -> list[str]:
 
 
 @hookimpl
-def special_tokens() -> dict[str, str]:
-    return {"pad_token": "<unk>"}
-
-
-@hookimpl
 def chat_format(model_dir: Path) -> ChatFormat:
     """The role markers are fixed by id, and the two generations call those pieces differently."""
     user, assistant = (recognition.piece(model_dir, index) or "" for index in recognition.role_ids(model_dir))
@@ -121,6 +116,7 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
         bos_token="<s>",
         eos_token="</s>",
         unk_token="<unk>",
+        pad_token="<unk>",
     )
 
 

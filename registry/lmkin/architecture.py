@@ -105,6 +105,8 @@ class Architecture:
                 raise CheckpointError(f"config.json gives {value!r} for the {name}, which must be a number from 0 up.")
         if self.num_heads % self.num_kv_heads:
             raise CheckpointError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly.")
+        if isinstance(self.positions, Rotary) and self.positions.dims not in range(2, self.head_dim + 1, 2):
+            raise CheckpointError(f"Rotary pairs cannot cover {self.positions.dims} of a head's {self.head_dim} dims.")
         if self.packed_bits not in (None, 4, 8):
             raise CheckpointError(f"Weights packed in {self.packed_bits} bits are not supported, only in 4 or 8.")
 

@@ -1,11 +1,13 @@
 """Teaching transformers' Auto classes the plugins' families, for tools that call those themselves."""
 
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from lmkin import dispatch, loading
 from lmkin.architecture import NAME_KEY
+from lmkin.checkpoints.jsonfile import read_json
 from lmkin.errors import UsageError
 from lmkin.hubs import Access
 from lmkin.resolve import Location, ResolvedModel, resolve
@@ -15,7 +17,7 @@ _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_k
 
 
 def register_auto_classes() -> None:
-    """Let `AutoConfig`, `AutoTokenizer` and `AutoModelForCausalLM` open the folders of every plugin's family.
+    """Let `AutoConfig`, `AutoTokenizer`, `AutoModel` and `AutoModelForCausalLM` open every plugin's family.
 
     They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
     """
@@ -24,7 +26,11 @@ def register_auto_classes() -> None:
         config_reader = _stand_in(config_class, config_class.__name__, from_dict=_config_from_dict)
         AutoConfig.register(config_class.model_type, config_reader, exist_ok=True)
         model_loader = _stand_in(model_class, model_class.__name__, from_pretrained=_model_from_pretrained)
-        AutoModelForCausalLM.register(config_class, model_loader, exist_ok=True)
+        for auto_class in (
+            AutoModelForCausalLM,
+            AutoModel,
+        ):  # The latter is how ChatGLM's vendor loads it, head and all.
+            auto_class.register(config_class, model_loader, exist_ok=True)
         # Registered by name, under a config class that no config has: only then does AutoTokenizer prefer a local
         # class to the code that the folder names.
         for name in getattr(config_class, "tokenizer_classes", ()):
@@ -65,8 +71,19 @@ def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> An
 
 
 def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
-    tokenizer = loading.load_tokenizer(_resolve(location, keywords, weights=False))
+    folder = Path(location)
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        from lmkin.tuning.adapters import adapter_tokenizer
+
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or ""
+        tokenizer = adapter_tokenizer(_resolve(base, keywords, weights=False), folder)
+    else:
+        tokenizer = loading.load_tokenizer(_resolve(location, keywords, weights=False))
     for key, value in keywords.items():
-        if hasattr(tokenizer, key):
+        if key in tokenizer.SPECIAL_TOKENS_ATTRIBUTES and value is not None:
+            tokenizer.add_special_tokens({key: value})
+        elif key in ("additional_special_tokens", "extra_special_tokens"):
+            tokenizer.add_special_tokens({"extra_special_tokens": value}, replace_extra_special_tokens=False)
+        elif hasattr(tokenizer, key):
             setattr(tokenizer, key, value)
     return tokenizer

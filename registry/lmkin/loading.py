@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import (
     CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     GenerationConfig,
     PreTrainedConfig,
@@ -88,6 +89,8 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
         if resolved.entry is None:
             _config_class(resolved)
         tokenizer = resolved.call("get_tokenizer")
+    if resolved.entry and resolved.chat_format and not resolved.entry.implements("get_tokenizer"):
+        tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template
     for attribute, token in ((resolved.entry and resolved.entry.ask("special_tokens")) or {}).items():
         if isinstance(token, str) and token not in tokenizer.get_vocab():
             raise PluginError(f"The plugin of {resolved.model_type} sets {attribute} to {token!r}, which is no token.")
@@ -95,7 +98,7 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     if tokenizer.eos_token_id is None:
         raise CheckpointError(
             f"The tokenizer in {resolved.folder} has no end token. Name one as eos_token in its tokenizer_config.json, "
-            "or in its plugin's special_tokens()."
+            "or in its plugin's special_tokens(). An encoder has none: load it with lmkin.lowbit.AutoModel."
         )
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -104,16 +107,24 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
 
 def _family_class(resolved: ResolvedModel) -> type[PreTrainedModel] | None:
     model_class: type[PreTrainedModel] | None = resolved.entry.ask("model_class") if resolved.entry else None
+    if model_class is not None and not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
+        raise PluginError(f"model_class() for {resolved.model_type} must give a PreTrainedModel class: {model_class!r}")
     return model_class
 
 
 def _config_class(resolved: ResolvedModel) -> type[PreTrainedConfig]:
     if model_class := _family_class(resolved):
         # Pipelines and `from_config` look here. It is keyed by our own config class, so no other load is affected.
-        AutoModelForCausalLM.register(model_class.config_class, model_class, exist_ok=True)
+        if model_class.config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            AutoModelForCausalLM.register(model_class.config_class, model_class)
         return model_class.config_class
     config_type = resolved.config.get("model_type")
     if not isinstance(config_type, str) or config_type not in CONFIG_MAPPING:
+        if resolved.entry is not None:
+            raise PluginError(
+                f"transformers does not know the model type {config_type!r}, and the plugin "
+                f"{resolved.entry.plugin.name!r} gives no class for it. It needs a model_class() with @hookimpl."
+            )
         raise UsageError(
             f"{resolved.folder} holds a model of type {config_type!r}, which neither a plugin nor transformers knows. "
             "Install or write a plugin for it (`lmkin new-plugin`)."

@@ -141,6 +141,8 @@ def resolve(
     except HubError as error:
         if entry is None and "/" not in str(model):
             raise dispatch.unknown_name(str(model), f"As a hub id: {error}") from error
+        if entry is None and Path(model).parent.is_dir():
+            raise HubError(f"There is no folder {model}, and as a hub id: {error}") from error
         raise
     return examine(snapshot)
 
@@ -172,6 +174,8 @@ def locate(
     model: Location, *, ownerless_ids: bool, hub: str | None = None
 ) -> tuple[Entry | None, Path | dict[str, ModelSource]]:
     """What the user named, without the network: its entry if it is listed, and a folder or its source on each hub."""
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"The model must be a name, a hub id or a folder, not a {type(model).__name__}.")
     text, path = os.fspath(model), Path(model).expanduser()
     if not isinstance(model, str):
         return None, path
@@ -212,7 +216,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise StorageError(f"{folder} is {'a file, not a model folder' if folder.exists() else 'not there'}.")
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
-            raise CheckpointError(f"{folder} holds an adapter, not a model. Give its base, and it as the adapter.")
+            raise CheckpointError(
+                f"{folder} holds an adapter, not a model. Run it with `lmkin chat BASE --adapter {folder}`, or make a "
+                f"model of it with `lmkin merge BASE {folder} OUT`."
+            )
         raise CheckpointError(f"{folder} has no config.json, so it is not a model folder.")
     return read_json(folder / "config.json")
 
@@ -234,13 +241,15 @@ def _owner(named: Entry | None, config: dict[str, Any], folder: Path, *, warn: b
 def _warn_of_another_network(named: Entry, config: dict[str, Any], folder: Path) -> None:
     try:
         seen = dispatch.identify(config, folder)
-        if seen is None or seen.plugin is not named.plugin:
+        if seen is None or seen.spec.generic or seen.plugin is not named.plugin:
             return
-        differs = seen.ask("describe_decoder", config=config) != named.ask("describe_decoder", config=config)
+        answers = [
+            (e.ask("describe_decoder", config=config), e.ask("chat_format", model_dir=folder)) for e in (seen, named)
+        ]
     except LmkinError:
         return  # The files cannot tell, which is what the name is for.
-    if differs:
-        logger.warning("%s looks like %s, which computes differently. Loading it as %s.", folder, seen.name, named.name)
+    if answers[0] != answers[1]:
+        logger.warning("%s looks like %s, which works differently. Loading it as %s.", folder, seen.name, named.name)
 
 
 def lora_targets(model_type: Location) -> list[str]:

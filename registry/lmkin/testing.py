@@ -30,12 +30,13 @@ class FamilyChecks:
 
 
 def write_tiny_checkpoint(
-    folder: Path, config: Mapping[str, Any], special_tokens: Sequence[str] = ("<|endoftext|>",)
+    folder: Location, config: Mapping[str, Any], special_tokens: Sequence[str] = ("<|endoftext|>",)
 ) -> Path:
     """Fill `folder` with `config`, seeded random weights and a tokenizer, and return it.
 
     The tokenizer has the 256 bytes, then `special_tokens`, of which the first is its end token.
     """
+    folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     vocabulary = {text: index for index, text in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))

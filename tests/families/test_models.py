@@ -5,11 +5,12 @@ from functools import cache
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
 from transformers import pipeline
 
 import lmkin
+from lmkin.chat.session import load_for_chat
 from lmkin.loading import load_config
 from lmkin.resolve import resolve
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder
@@ -206,3 +207,23 @@ def test_real_config_gives_the_real_tensors(variant, tmp_path):
     for index in tmp_path.glob("*.index.json"):
         assert set(model.state_dict()) == {name for name in read(index)["weight_map"] if not name.endswith("inv_freq")}
     assert len(model.state_dict()) > 190
+
+
+def test_a_loss_taken_from_the_heads_weight_is_the_models_own(caplog):
+    model, expected = load("baichuan2-7b").train(), expected_tensors("baichuan2-7b")
+    stored = model.lm_head.weight.clone()
+    assert_logits(model, expected)
+    assert torch.equal(model.lm_head.weight, stored) and not caplog.text
+    hidden = model.base_model(expected["input_ids"]).last_hidden_state
+    assert_close(hidden @ model.lm_head.weight.T, expected["logits"], atol=1e-4, rtol=0)
+    assert "normalised in place" in caplog.text
+    assert_logits(model, expected)
+
+
+def test_an_adapter_with_saved_modules_and_saved_embeddings_runs(tmp_path):
+    config = LoraConfig(target_modules=["c_attn"], modules_to_save=["wte", "lm_head"], init_lora_weights=False)
+    live, ids = get_peft_model(load("qwen-7b"), config), expected_tensors("qwen-7b")["input_ids"]
+    live.lm_head.modules_to_save["default"].weight.data *= 2
+    live.save_pretrained(tmp_path, save_embedding_layers=True)
+    again, _ = load_for_chat(resolve(checkpoint("qwen-7b")), adapter=tmp_path, dtype="float32")
+    assert_close(again(ids).logits, live(ids).logits)

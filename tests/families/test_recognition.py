@@ -117,7 +117,7 @@ AUTO_CLASSES = """
 import json, sys, torch, lmkin
 from pathlib import Path
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 lmkin.register_auto_classes()
 for variant in Path(sys.argv[1]).iterdir():
@@ -135,6 +135,12 @@ for variant in Path(sys.argv[1]).iterdir():
         if folder != saved:
             model.save_pretrained(saved)
             tokenizer.save_pretrained(saved)
+    lmkin.get_model_tokenizer(vendors)
+    assert AutoModel.from_pretrained(vendors).generation_config.eos_token_id == model.generation_config.eos_token_id
+    stops = AutoModelForCausalLM.from_pretrained(vendors).generation_config.eos_token_id
+    assert stops == model.generation_config.eos_token_id
+    grown = AutoTokenizer.from_pretrained(vendors, pad_token="[PAD]", additional_special_tokens=["<x>"])
+    assert (grown.pad_token_id, len(grown)) == (len(tokenizer), len(tokenizer) + 2)
     assert pipeline("text-generation", model=str(variant / "checkpoint"))("Hello", max_new_tokens=2)
     print(variant.name)
 """

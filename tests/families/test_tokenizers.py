@@ -237,3 +237,12 @@ def test_llama2_saved_by_transformers_still_gets_sentencepieces_ids(tmp_path):
     assert lmkin.get_model_tokenizer("llama2-7b", load_model=False, model_dir=folder)[1].encode(" the end") == wanted
     (folder / "tokenizer.model").unlink(missing_ok=True)
     assert lmkin.get_model_tokenizer("llama2-7b", load_model=False, model_dir=folder)[1].encode(" the end") == wanted
+
+
+@pytest.mark.parametrize("variant", ["baichuan-7b", "chatglm2-6b", "qwen-7b"])
+def test_a_new_pad_token_survives_saving(variant, tmp_path):
+    folder = copy_of(variant, tmp_path / "model")
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    tokenizer.add_special_tokens({"pad_token": "<mine>"})
+    tokenizer.save_pretrained(folder)
+    assert lmkin.get_model_tokenizer(folder, load_model=False)[1].pad_token_id == len(tokenizer) - 1

@@ -88,6 +88,8 @@ def test_dtypes(tmp_path):
 def test_keywords_reach_from_pretrained():
     model = lmkin.get_model_tokenizer(checkpoint("qwen-7b"), attn_implementation="eager", use_cache=False)[0]
     assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    with pytest.raises(ValueError, match=r"'load_in_4bit'.*lmkin\.lowbit"):
+        lmkin.get_model_tokenizer(checkpoint("qwen-7b"), load_in_4bit=True)
 
 
 def test_a_folder_of_another_architecture():

@@ -1,7 +1,6 @@
 """Wren, a made-up family: fused projections, rotary pairs on half of each head, a tied head, its own chat format."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from lmkin import ChatFormat, ModelSpec, hookimpl
@@ -68,12 +67,3 @@ def lora_targets() -> list[str]:
 @hookimpl
 def chat_format() -> ChatFormat:
     return ChatFormat(template=TEMPLATE, stop_tokens=("<|over|>",))
-
-
-@hookimpl
-def get_tokenizer(model_dir: Path) -> Any:
-    from transformers import TokenizersBackend
-
-    tokenizer = TokenizersBackend.from_pretrained(model_dir)
-    tokenizer.chat_template = tokenizer.chat_template or TEMPLATE
-    return tokenizer

@@ -106,6 +106,10 @@ class Conversation:
             forgotten += 2
         if not 0 < len(ids) < length:
             raise UsageError(f"The prompt has {len(ids)} tokens, and this model takes 1 to {length - 1}.")
+        rows = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        if rows is not None and max(ids) >= rows:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise UsageError(f"The token {token!r} has id {max(ids)}, but the model's embedding has only {rows} rows.")
         if forgotten:
             logger.warning("To stay within %d tokens, the %d oldest messages were forgotten.", length, forgotten)
             self.messages = [*kept, *turns[forgotten:]]

@@ -33,8 +33,8 @@ def load_for_chat(
         model, tokenizer = load_with_adapter(resolved, adapter, load)
     else:
         model = load()
-    if not model.can_generate():
-        raise UsageError(f"{resolved.folder} holds a {type(model).__name__}, which generates no text.")
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise UsageError(f"{resolved.folder} holds a {type(model).__name__}, which does not turn text into text.")
     return model, tokenizer
 
 

@@ -29,7 +29,10 @@ class Base:
 def open_base(resolved: ResolvedModel, checkpoint: Checkpoint) -> Base:
     config, name, tensors = resolved.config, str(resolved.model_id or resolved.folder), stored(checkpoint)
     if config.get("lmkin_low_bit") or config.get("bigdl_transformers_low_bit"):
-        raise UsageError(f"{name} is a low-bit folder. Merge into the float model, then run `lmkin quantize`")
+        raise UsageError(
+            f"{name} is a low-bit folder. Merge into the float model, then run `lmkin quantize`. An adapter that was "
+            "trained on the low-bit folder itself has no exact merge: run it with `lmkin chat --adapter`"
+        )
     is_paddle = checkpoint.files[0].suffix == ".pdparams" or checkpoint.metadata.get("format") in ("np", "paddle", "pd")
     if is_paddle and checkpoint.files[0].suffix != ".pdparams":
         # Other tools save NumPy arrays too.

@@ -141,7 +141,7 @@ def merge_adapter(
     if report.rounded_away > LARGE_ROUNDING_LOSS:
         wider = "--dtype float16 or --dtype float32" if report.dtype == "bfloat16" else "--dtype float32"
         logger.warning(
-            "The update is small for %s: %.0f%% of it was rounded away. Pass %s to keep it, and load the model so",
+            "The update is small for %s: %.0f%% of it was rounded away. Pass %s to keep it",
             report.dtype,
             100 * report.rounded_away,
             wider,
@@ -175,6 +175,8 @@ def _training_quantization(
         logger.warning(
             "The adapter was trained on %s. If that is quantised, pass --base-quant", adapter.config.base_name
         )
+    elif not record and asked == "auto" and not base.stored_quant:
+        logger.info("The adapter has no record of its base. If it was trained with QLoRA, pass --base-quant.")
     if recorded.method == "none":
         recorded = BaseQuantization(dtype=recorded.dtype)
     return dataclasses.replace(recorded, method=method)

@@ -27,6 +27,8 @@ class DecoderConfig(PreTrainedConfig):
     tokenizer_classes: ClassVar[tuple[str, ...]] = ()
     """The names that the vendor's tokenizer_config.json may give, for `AutoTokenizer` to find."""
 
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it from any config whose class transformers lacks.
+
     use_cache: bool = True
     tie_word_embeddings: bool | None = None
     pad_token_id: int | None = None

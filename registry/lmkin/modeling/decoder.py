@@ -1,6 +1,7 @@
 """The shared decoder: a transformers causal language model, built from an `Architecture`."""
 
-from typing import Any, ClassVar
+import logging
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
@@ -19,6 +20,8 @@ from lmkin.modeling import positions
 from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, place
 from lmkin.modeling.config import DecoderConfig
 from lmkin.modeling.layers import NormalizedHead, PackedLinear, RMSNorm
+
+logger = logging.getLogger(__name__)
 
 _also_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
@@ -51,6 +54,7 @@ class Decoder(_DecoderPreTrainedModel):
         self._blocks = place(self, below_parent(names.blocks), nn.ModuleList(blocks))
         self._final_norm = place(self, below_parent(names.final_norm), RMSNorm(size, architecture.norm_eps))
         self.gradient_checkpointing = False
+        self.unnormalized_heads: list[NormalizedHead] = []
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -75,6 +79,15 @@ class Decoder(_DecoderPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise UsageError("Give exactly one of input_ids and inputs_embeds.")
+        if not kwargs.pop("head_follows", False) and self.unnormalized_heads:
+            # TRL and others take the loss from the body's output and the head's weight, and never call the head.
+            logger.warning(
+                "The body is being trained without its normalising head, so the head's rows were normalised in place. "
+                "Keep the head frozen: training it this way would give a model that differs from the one that is served."
+            )
+            for head in self.unnormalized_heads:
+                head.normalize_in_place()
+            self.unnormalized_heads = []
         hidden = self._embedding(self)(input_ids) if inputs_embeds is None else inputs_embeds
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
@@ -140,6 +153,12 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.base_model.set_input_embeddings(value)
 
+    def train(self, mode: bool = True) -> Self:
+        heads = [module for module in self._head(self).modules() if isinstance(module, NormalizedHead)]
+        self.base_model.unnormalized_heads = [head for head in heads if mode and not head.was_normalized]
+        super().train(mode)
+        return self
+
     def get_output_embeddings(self) -> nn.Module:
         head: nn.Module = self._head(self)
         return head
@@ -178,6 +197,7 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
             cache=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
+            head_follows=True,
             **kwargs,
         )
         logits = head(slice_logits_to_keep(body.last_hidden_state, logits_to_keep))

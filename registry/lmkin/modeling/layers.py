@@ -24,6 +24,7 @@ class RMSNorm(nn.Module):
 class NormalizedHead(nn.Linear):
     """An output layer whose rows are divided by their L2 norms. The weight itself stays as it is stored."""
 
+    was_normalized = False
     _norms: torch.Tensor | None = None
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -36,6 +37,12 @@ class NormalizedHead(nn.Linear):
             self._norms = None if torch.is_grad_enabled() else norms
         logits = functional.linear(hidden, self.weight)
         return (logits / norms.to(logits.device)).to(logits.dtype)
+
+    def normalize_in_place(self) -> None:
+        """For code that multiplies by `weight` itself. What this layer computes stays the same."""
+        for rows in self.weight.data.split(8192):
+            rows.copy_(functional.normalize(rows.float()))
+        self.was_normalized, self._norms = True, None
 
     def forget_norms(self) -> None:
         """Called at the start of each sequence: the norms cost as much as the product, so decode steps reuse them."""

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, pre_tokenizers
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.layout import entry_file
@@ -29,8 +36,11 @@ def has_tokenizer_files(folder: Path) -> bool:
 def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     if not has_tokenizer_files(folder):
         raise CheckpointError(f"{folder} has no tokenizer files. Copy them in from the model that it was made from.")
+    # Left to read a config of a type that it does not know, AutoTokenizer warns of it.
+    is_known = trust_remote_code or read_optional_json(folder / "config.json").get("model_type") in CONFIG_MAPPING
+    options = {"trust_remote_code": trust_remote_code, "config": None if is_known else PreTrainedConfig()}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(clean_folder(folder), trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(clean_folder(folder), **options)
     except LmkinError:
         raise
     except Exception as error:
@@ -93,6 +103,12 @@ def load_pretrained(
             _check_headers(model_dir, model_class, config, stored)
     try:
         model, report = model_class.from_pretrained(readable, dtype=torch_dtype or "auto", **options)
+    except TypeError as error:
+        keyword = next((key for key in model_kwargs if f"unexpected keyword argument '{key}'" in str(error)), None)
+        if keyword is None:
+            raise
+        way_out = " Use lmkin.lowbit, or a quantization_config." if keyword.startswith("load_in_") else ""
+        raise UsageError(f"from_pretrained takes no keyword {keyword!r}.{way_out}") from error
     except ImportError as error:
         raise UsageError(f"Loading {model_dir} this way needs another package: {error}") from error
     misshapen = [_misshapen(name, found, wanted) for name, found, wanted in report["mismatched_keys"]]

@@ -3,6 +3,7 @@
 import dataclasses
 import filecmp
 import logging
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -49,7 +50,7 @@ def load_with_adapter(resolved: ResolvedModel, adapter: Location, load: Callable
         if record.quantization.method != "none":
             options["quantization_config"] = bnb_config(record.quantization)
             options["torch_dtype"] = record.quantization.dtype
-    tokenizer = _tokenizer(resolved, folder)
+    tokenizer = adapter_tokenizer(resolved, folder)
     base = load(**options)
     prepare_layers(base, training=False)
     _grow_vocabulary(base, tensors)
@@ -96,7 +97,9 @@ def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     renamed = {_PREFIX + name.removeprefix(_PREFIX).replace(".default.", "."): t for name, t in tensors.items()}
     if len(renamed) < len(tensors):
         raise CheckpointError(f"{folder} holds the same tensor under two names")
-    return renamed
+    # Asked to save the embeddings, peft also writes the two halves of a saved module's wrapper, which it never reads.
+    wrapped = {name: re.sub(r"\.(modules_to_save|original_module)\.", ".", name) for name in renamed}
+    return {name: tensor for name, tensor in renamed.items() if wrapped[name] == name or wrapped[name] not in renamed}
 
 
 def _grow_vocabulary(base: Any, tensors: dict[str, torch.Tensor]) -> None:
@@ -137,7 +140,7 @@ def _attach(base: Any, config: Any, tensors: dict[str, torch.Tensor], folder: Pa
     return model.eval()
 
 
-def _tokenizer(resolved: ResolvedModel, folder: Path) -> Any:
+def adapter_tokenizer(resolved: ResolvedModel, folder: Path) -> Any:
     own = [file for file in folder.iterdir() if side_files.matches(file.name, side_files.TOKENIZER_FILES)]
     has_vocabulary = any(side_files.matches(file.name, side_files.VOCABULARY_FILES) for file in own)
     _, different, absent = filecmp.cmpfiles(folder, resolved.folder, [file.name for file in own], shallow=False)

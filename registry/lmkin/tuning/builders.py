@@ -1,6 +1,7 @@
 """Models that are ready to tune. The default LoRA and quantisation settings are those of the QLoRA paper."""
 
 import copy
+import logging
 import re
 from typing import Any
 
@@ -13,10 +14,13 @@ from lmkin.errors import LmkinError, UsageError
 from lmkin.hubs import Access
 from lmkin.loading import load_model, load_tokenizer, parse_dtype
 from lmkin.lowbit.layers import LowBitLinear
+from lmkin.modeling.layers import NormalizedHead
 from lmkin.resolve import Location, resolve
 from lmkin.safe_imports import import_bitsandbytes
 from lmkin.tuning.bnb import bnb_config, prepare_layers
 from lmkin.tuning.settings import ALL_LINEAR
+
+logger = logging.getLogger(__name__)
 
 _SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
 _ACCESS_OPTIONS = ("token", "cache_dir", "local_files_only")
@@ -102,11 +106,14 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
     config.inference_mode = False
     prepare_layers(model, training=True)
     try:
-        return get_peft_model(model, config).train()
+        adapted = get_peft_model(model, config).train()
     except LmkinError:
         raise
     except ValueError as error:
         raise UsageError(f"peft cannot adapt this model: {error}") from error
+    if isinstance(getattr(model.get_output_embeddings(), "base_layer", None), NormalizedHead):
+        logger.warning("This head normalises its rows, so an adapter that targets it runs live but cannot be merged.")
+    return adapted
 
 
 def can_replace_rows(model: Any, layer: nn.Module) -> bool:

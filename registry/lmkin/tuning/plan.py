@@ -1,6 +1,7 @@
 """All of a run that can be known without the weights."""
 
 import hashlib
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lmkin.architecture import Rotary
 from lmkin.errors import UsageError
 from lmkin.loading import load_tokenizer
 from lmkin.lowbit.folder import is_low_bit
@@ -16,6 +18,8 @@ from lmkin.tuning.chat_setup import ChatSetup, set_up_chat
 from lmkin.tuning.examples import Example
 from lmkin.tuning.settings import TuneSettings
 from lmkin.tuning.tokens import TokenizedExample, tokenize
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 4096
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -53,6 +57,7 @@ def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, sett
     tokenizer = load_tokenizer(resolved)
     chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in examples) else None
     tokenized = tokenize(examples, tokenizer, chat, max_length=max_length, path=path, skip_bad=settings.skip_bad)
+    _warn_beyond_training_length(resolved, tokenized.examples)
     training, held_out = _split(tokenized.examples, settings.held_out, settings.seed)
     steps_per_epoch = math.ceil(len(training) / settings.batch_size)
     return Plan(
@@ -82,6 +87,17 @@ def _max_length(resolved: ResolvedModel, asked: int | None) -> int:
     if asked and context and asked > context:
         raise UsageError(f"--max-length {asked} is more than the model's {context} positions")
     return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+
+
+def _warn_beyond_training_length(resolved: ResolvedModel, examples: list[TokenizedExample]) -> None:
+    rotary = resolved.architecture.positions if resolved.architecture else None
+    length = (rotary.ntk_length or rotary.logn_length) if isinstance(rotary, Rotary) else None
+    if length and (count := sum(len(example.ids) > length for example in examples)):
+        logger.warning(
+            "%d examples are longer than %d tokens. Beyond that, this model rescales its attention when it generates "
+            "but not when it trains, so it may not repeat what it learns there. Consider --max-length %d.",
+            *(count, length, length),
+        )
 
 
 def _split(
