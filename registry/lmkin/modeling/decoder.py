@@ -83,7 +83,7 @@ class Decoder(_DecoderPreTrainedModel):
             # TRL and others take the loss from the body's output and the head's weight, and never call the head.
             logger.warning(
                 "The body is being trained without its normalising head, so the head's rows were normalised in place. "
-                "Keep the head frozen: training it this way would give a model that differs from the one that is served."
+                "Keep the head frozen: trained this way, it would compute something else when it is served."
             )
             for head in self.unnormalized_heads:
                 head.normalize_in_place()
