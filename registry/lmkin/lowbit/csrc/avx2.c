@@ -44,6 +44,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
             pairs = _mm256_add_epi16(
                 pairs, bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
                                  : _mm256_maddubs_epi16(weights, four));
+            __asm__("" : "+x"(pairs)); /* keeps the sum in order: as a tree, it runs out of registers */
         }
         start += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     }
