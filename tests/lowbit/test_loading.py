@@ -287,6 +287,9 @@ def test_a_plugins_own_loader_is_followed(llama, register):
         ({"torch_dtype": "float64"}, "not in float64"),
         ({"quantization_config": {"load_in_8bit": True}}, "drop quantization_config"),
         ({"mixed_precision": True}, "mixed_precision"),
+        ({"low_bit": None, "load_in_8bit": True}, 'load_in_low_bit="sym_int8"'),
+        ({"low_bit": None, "load_in_4bits": True}, "load_in_4bits"),
+        ({"use_cash": True}, "use_cash is not an option"),
     ],
 )
 def test_wrong_options(llama, options, message):

@@ -223,6 +223,7 @@ def test_quantize_then_chat(run_cli, tmp_path):
 def test_quantize_refuses_mistakes(run_cli, llama, saved, tmp_path):
     for arguments, message in [
         ((llama, tmp_path / "new", "--low-bit", "int3"), "asym_int5"),
+        ((llama, tmp_path / "new", "--keep-float", "lm_haed"), "no module called 'lm_haed'"),
         ((llama, saved), "not empty"),
         ((llama, llama, "--overwrite"), "is the input"),
         ((saved, tmp_path / "new"), "already low-bit"),

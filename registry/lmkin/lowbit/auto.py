@@ -46,9 +46,10 @@ class _LowBitAuto:
         form = None if load_in_low_bit is None else block_format(load_in_low_bit)
         resolved = _resolve(pretrained_model_name_or_path, options)
         if form is not None:
+            # BigDL lets one list of names serve many models.
             left = [modules_to_not_convert] if isinstance(modules_to_not_convert, str) else modules_to_not_convert
             return loading.load_quantized(
-                resolved, form, auto_class=cls._auto_class, left_in_float=left or (), **options
+                resolved, form, auto_class=cls._auto_class, left_in_float=left or (), tolerate_absent=True, **options
             )
         load = loading.load_folder if is_low_bit(resolved.config) else loading.load_float
         return load(resolved, auto_class=cls._auto_class, **options)
@@ -71,6 +72,8 @@ def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
     """Takes out of `options` those that say where the model comes from."""
     for name in _WITHOUT_EFFECT:
         options.pop(name, None)
+    if options.pop("load_in_8bit", False):
+        raise UsageError('load_in_8bit is bitsandbytes\' option. Here it is load_in_low_bit="sym_int8".')
     for name in _NOT_OFFERED:
         if options.pop(name, None):
             raise UsageError(f"lmkin does not have BigDL's option {name}. Leave it out.")

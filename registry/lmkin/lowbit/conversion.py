@@ -91,6 +91,16 @@ def convert(
         logger.warning("Most of this model's weights are not in linear layers (experts, say), and stay in float.")
 
 
+def absent_modules(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Those of `names` that are no module's name or part of its path."""
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    return [name for name in names if not any(_names(name, path) for path in paths)]
+
+
+def _names(name: str, path: str) -> bool:
+    return f".{name}." in f".{path}."
+
+
 def _shape(layer: nn.Module) -> tuple[int, int]:
     shape = linear_shape(layer)
     assert shape is not None
@@ -99,9 +109,6 @@ def _shape(layer: nn.Module) -> tuple[int, int]:
 
 def _plan(model: nn.Module, form: BlockFormat | None, left_in_float: Collection[str]) -> list[_Job]:
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
-    for name in left_in_float:
-        if not any(f".{name}." in f".{path}." for path in modules):
-            logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
     embeddings = defaultdict(list)
     for module in modules.values():
         if isinstance(module, nn.Embedding):
@@ -117,7 +124,7 @@ def _plan(model: nn.Module, form: BlockFormat | None, left_in_float: Collection[
         tied = embeddings[id(module.weight)] if type(module) is nn.Linear else []
         if chosen and content.stored.shape != shape:
             raise CheckpointError(f"{content.name} is {list(content.stored.shape)}, but {path} takes {list(shape)}")
-        if not chosen and form and shape[1] >= BLOCK and not any(f".{name}." in f".{path}." for name in left_in_float):
+        if not chosen and form and shape[1] >= BLOCK and not any(_names(name, path) for name in left_in_float):
             chosen = TIED_FORMAT if tied else form
         if chosen and type(module) not in _LINEAR_TYPES:
             unknown.add(type(module).__name__)

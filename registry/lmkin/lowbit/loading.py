@@ -21,7 +21,7 @@ from lmkin.errors import CheckpointError, UsageError
 from lmkin.loading import finish_model, load_config, load_model, parse_dtype
 from lmkin.lowbit import native
 from lmkin.lowbit.block_format import BlockFormat, block_format
-from lmkin.lowbit.conversion import Unread, convert, linear_shape
+from lmkin.lowbit.conversion import Unread, absent_modules, convert, linear_shape
 from lmkin.lowbit.folder import CONFIG_KEY, LowBitFolder, StoredTensor, folder_format, is_low_bit
 from lmkin.lowbit.model import make_low_bit
 from lmkin.lowbit.saving import Origin
@@ -44,6 +44,7 @@ def load_quantized(
     *,
     auto_class: Any = None,
     left_in_float: Collection[str] = (),
+    tolerate_absent: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give."""
@@ -66,6 +67,10 @@ def load_quantized(
 
     # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them all in memory.
     model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)
+    for name in absent_modules(model, left_in_float):
+        if not tolerate_absent:
+            raise UsageError(f"This model has no module called {name!r} to leave in float.")
+        logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
     convert(model, form, dtype, left_in_float)
     return _finish(model, resolved, form)
 
@@ -88,11 +93,13 @@ def load_float(
     resolved: ResolvedModel, torch_dtype: Dtype = None, *, auto_class: Any, **options: Any
 ) -> PreTrainedModel:
     options.setdefault("device_map", "cpu")
-    if auto_class is transformers.AutoModelForCausalLM:
-        return load_model(resolved, torch_dtype, **options)
-    build = _Build(resolved, auto_class, dict(options))
-    if isinstance(build.config, DecoderConfig):
-        return load_model(resolved, torch_dtype, **options)
+    build = None if auto_class is transformers.AutoModelForCausalLM else _Build(resolved, auto_class, dict(options))
+    if build is None or isinstance(build.config, DecoderConfig):
+        try:
+            return load_model(resolved, torch_dtype, **options)
+        except TypeError as error:
+            _refuse_unknown_keyword(error, options)
+            raise
     Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
     return build.from_pretrained(clean_folder(resolved.folder), dtype=parse_dtype(torch_dtype) or "auto")
 
@@ -117,6 +124,13 @@ def _compute_dtype(asked: Dtype, default: torch.dtype) -> torch.dtype:
     if dtype is torch.float64:
         raise UsageError("Low-bit models compute in float32, float16 or bfloat16, not in float64.")
     return dtype if isinstance(dtype, torch.dtype) else default
+
+
+def _refuse_unknown_keyword(error: TypeError, options: Collection[str]) -> None:
+    """transformers hands the keywords that it does not know to the model's constructor."""
+    for name in options:
+        if f"unexpected keyword argument {name!r}" in str(error):
+            raise UsageError(f"{name} is not an option of lmkin, of transformers or of this model's config.") from None
 
 
 def _check_options(options: dict[str, Any]) -> None:
@@ -197,7 +211,11 @@ class _Build:
     def from_pretrained(self, source: Any, **more: Any) -> PreTrainedModel:
         folder, model_class = self.resolved.folder, type(self.skeleton)
         options = {**self.options, **more, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        model, report = model_class.from_pretrained(source, config=self.config, **options)
+        try:
+            model, report = model_class.from_pretrained(source, config=self.config, **options)
+        except TypeError as error:
+            _refuse_unknown_keyword(error, self.options)
+            raise
         extra = set(report["unexpected_keys"])
         if model.base_model is model:
             inside = {model.base_model_prefix, *dict(model.named_children())}
