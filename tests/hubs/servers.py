@@ -41,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         if self.server.hanging:
             self.server.stopped.wait(20)
+            # A final answer, since a dropped connection would have the client retry during later tests.
+            self.reply(404, {"Code": 404, "Message": "not found"})
             return
         url = urlsplit(self.path)
         self.route(unquote(url.path), {key: values[0] for key, values in parse_qs(url.query).items()})

@@ -1,6 +1,7 @@
 """The real hub clients, against servers on the loopback address."""
 
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,11 @@ def servers(monkeypatch, tmp_path):
     yield started
     for server in started.values():
         server.stop()
+    # A request that lmkin gave up on goes on retrying, and its log lines would land in a later test's capture.
+    for thread in threading.enumerate():
+        if thread.name == "lmkin-hub-listing":
+            thread.join(60)
+            assert not thread.is_alive()
 
 
 @pytest.fixture(params=list(QWEN))

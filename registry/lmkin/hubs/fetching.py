@@ -148,7 +148,7 @@ def _answers(copies: list[_Copy], patience: float) -> Iterator[tuple[_Copy, List
         if unasked:
             silent.append(unasked.pop(0))
             # A daemon, because the clients' own timeouts and retries can take minutes.
-            threading.Thread(target=ask, args=(silent[-1],), daemon=True).start()
+            threading.Thread(target=ask, args=(silent[-1],), name="lmkin-hub-listing", daemon=True).start()
             deadline = time.monotonic() + (min(_HEAD_START_SECONDS, patience) if unasked else patience)
         try:
             copy, answer = arrivals.get(timeout=max(0.0, deadline - time.monotonic()))
