@@ -12,7 +12,6 @@ from lmkin.errors import UsageError
 from lmkin.hubs import Access
 from lmkin.resolve import Location, ResolvedModel, resolve
 
-_HUB_KEYWORDS = ("token", "cache_dir", "local_files_only")
 _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
 
 
@@ -45,10 +44,10 @@ def _stand_in(base: type, name: str, **class_methods: Any) -> type:
 
 
 def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> ResolvedModel:
-    access = Access(**{key: keywords.pop(key) for key in _HUB_KEYWORDS if keywords.get(key) is not None})
+    access = Access.take_from(keywords)
     if keywords.pop("subfolder", None):
         raise UsageError("subfolder= is not supported for this family. Give the path of the folder itself.")
-    for key in (*_HUB_KEYWORDS, *_INTERNAL_KEYWORDS, "trust_remote_code"):
+    for key in (*_INTERNAL_KEYWORDS, "trust_remote_code"):
         keywords.pop(key, None)
     revision = keywords.pop("revision", None)
     return resolve(location, hub="huggingface", revision=revision and str(revision), weights=weights, access=access)

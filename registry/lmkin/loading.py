@@ -21,6 +21,7 @@ from lmkin.lowbit.folder import is_low_bit
 from lmkin.modeling import DecoderConfig
 from lmkin.modeling.pretrained import has_tokenizer_files, load_auto_tokenizer, load_pretrained, refuse_unfilled
 from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.token_ids import as_ids
 
 _DTYPE_NAMES = {
     torch.float32: ("float32", "fp32", "float"),
@@ -53,9 +54,7 @@ def get_model_tokenizer(
         **model_kwargs: For `from_pretrained`. `device_map` defaults to `"auto"`.
     """
     torch_dtype = parse_dtype(model_kwargs.pop("dtype", torch_dtype))
-    access = Access(
-        **{key: model_kwargs.pop(key) for key in ("token", "cache_dir", "local_files_only") if key in model_kwargs}
-    )
+    access = Access.take_from(model_kwargs)
     resolved = resolve(
         model_type,
         model_dir=model_dir,
@@ -217,8 +216,7 @@ def finish_model(
 
 
 def add_stop_tokens(generation: GenerationConfig, resolved: ResolvedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    own = generation.eos_token_id
-    stops = [own] if isinstance(own, int) else list(own or ())
+    stops = as_ids(generation.eos_token_id)
     if tokenizer.chat_template or not stops:
         wanted = stop_token_ids(resolved, tokenizer) if tokenizer.chat_template else [tokenizer.eos_token_id]
         stops = list(dict.fromkeys(stops + wanted))

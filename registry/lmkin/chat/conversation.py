@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lmkin.architecture import Rotary
 from lmkin.chat.encoding import encode_conversation, encode_text, shared_length
 from lmkin.errors import UsageError
+from lmkin.token_ids import as_ids
 
 if TYPE_CHECKING:
     import torch
@@ -58,8 +59,7 @@ class Conversation:
         question = {"role": "user", "content": text}
         prompt = self._prompt(question, max_new_tokens)
         max_new_tokens = min(max_new_tokens, self._context_length() - len(prompt))
-        stops = generate_options.get("eos_token_id", self.model.generation_config.eos_token_id)
-        stops = {stops} if isinstance(stops, int) else set(stops or ())
+        stops = set(as_ids(generate_options.get("eos_token_id", self.model.generation_config.eos_token_id)))
         stream = _Stream(self.tokenizer, [] if self.tokenizer.chat_template else prompt, stops, on_text)
         ids = torch.tensor([prompt], device=self.model.device)
         cache = self._reusable_cache(prompt)

@@ -9,6 +9,7 @@ from lmkin.errors import CheckpointError, StorageError
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
 """In order of preference. Each may instead be shards, listed in `<name>.index.json`."""
+PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX_SUFFIX = ".index.json"
 
 

@@ -13,6 +13,7 @@ from lmkin.export.weights import Weights
 from lmkin.hookspecs import ExportMapping
 from lmkin.loading import add_stop_tokens, load_tokenizer, stop_token_ids
 from lmkin.resolve import ResolvedModel
+from lmkin.token_ids import as_ids
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,6 @@ def open_source(resolved: ResolvedModel) -> Source:
     stored = read_optional_json(resolved.folder / "generation_config.json")
     stops = GenerationConfig(eos_token_id=stored.get("eos_token_id", resolved.config.get("eos_token_id")))
     add_stop_tokens(stops, resolved, tokenizer)
-    stop_ids = [stops.eos_token_id] if isinstance(stops.eos_token_id, int) else stops.eos_token_id
     usual = stop_token_ids(resolved, tokenizer) if tokenizer.chat_template else []
     sampling = stored or (resolved.chat_format.sampling if resolved.chat_format and tokenizer.chat_template else {})
     return Source(
@@ -100,6 +100,6 @@ def open_source(resolved: ResolvedModel) -> Source:
         mapping,
         weights,
         tokenizer,
-        list(dict.fromkeys([*usual, *stop_ids])),
+        list(dict.fromkeys([*usual, *as_ids(stops.eos_token_id)])),
         {key: sampling[key] for key in _GENERATION_KEYS if sampling.get(key) is not None},
     )

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from lmkin.errors import HubError
 
@@ -24,6 +24,11 @@ class Access:
     local_files_only: bool = False
     refresh: bool = False
     """Ask the hub for changes even when the cache is complete."""
+
+    @classmethod
+    def take_from(cls, keywords: dict[str, Any]) -> Self:
+        """Removes the hub's own from the keywords of a `from_pretrained` call."""
+        return cls(**{key: keywords.pop(key) for key in ("token", "cache_dir", "local_files_only") if key in keywords})
 
     @property
     def offline(self) -> bool:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.layout import INDEX_SUFFIX, MODEL_FILES, PEFT_FILES, read_index
 from lmkin.errors import CheckpointError
 
 _SIDE_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*.spm", "*.codes", "*LICENSE*", "NOTICE*")
-_INDEX = ".index.json"
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,11 @@ class Kind:
     """The names of unsharded weight files, the preferred format first."""
 
 
-MODEL = Kind("model", ("config.json",), ("model.safetensors", "pytorch_model.bin", "model_state.pdparams"))
+MODEL = Kind("model", ("config.json",), MODEL_FILES)
 ADAPTER = Kind(
     "adapter",
     ("adapter_config.json", "lora_config.json"),
-    ("adapter_model.safetensors", "adapter_model.bin", "peft_model.safetensors", "lora_model_state.pdparams"),
+    (*PEFT_FILES, "peft_model.safetensors", "lora_model_state.pdparams"),
 )
 
 
@@ -34,7 +33,7 @@ class Selection:
     def __init__(self, kind: Kind, names: Iterable[str], ignore_patterns: Sequence[str]) -> None:
         self.names = {name for name in names if not _matches(name, ignore_patterns)}
         self.has_config = not self.names.isdisjoint(kind.configs)
-        candidates = (name for single in kind.weights for name in (single, single + _INDEX))
+        candidates = (name for single in kind.weights for name in (single, single + INDEX_SUFFIX))
         self._weights_entry = next((name for name in candidates if name in self.names), None)
 
     def side_files(self) -> list[str]:
@@ -43,7 +42,7 @@ class Selection:
             for name in self.names
             if name.rpartition("/")[0] in ("", "additional_chat_templates")
             and _matches(name, _SIDE_FILES)
-            and (not name.endswith(_INDEX) or name == self._weights_entry)
+            and (not name.endswith(INDEX_SUFFIX) or name == self._weights_entry)
         )
 
     def code_files(self) -> list[str]:
@@ -51,15 +50,12 @@ class Selection:
 
     def weight_files(self, folder: Path) -> list[str]:
         """Empty if there are none. The side files, among which is the index, must be in `folder`."""
-        if self._weights_entry is None or not self._weights_entry.endswith(_INDEX):
+        if self._weights_entry is None or not self._weights_entry.endswith(INDEX_SUFFIX):
             return [self._weights_entry] if self._weights_entry else []
-        weight_map = read_json(folder / self._weights_entry).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise CheckpointError(f"{folder / self._weights_entry} has no weight_map.")
-        shards = sorted({str(shard) for shard in weight_map.values()})
-        for shard in shards:
-            if ".." in Path(shard).parts or Path(shard).is_absolute() or shard.endswith(".py"):
-                raise CheckpointError(f"{folder / self._weights_entry} names {shard!r}, which is no shard of its own.")
+        index = folder / self._weights_entry
+        shards = sorted(shard.relative_to(folder).as_posix() for shard in set(read_index(index).values()))
+        if code := [shard for shard in shards if shard.endswith(".py")]:
+            raise CheckpointError(f"{index} names {code[0]!r}, which is no shard of its own.")
         return shards
 
 

@@ -79,14 +79,14 @@ def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
             raise UsageError(f"lmkin does not have BigDL's option {name}. Leave it out.")
     if "dtype" in options:
         options["torch_dtype"] = options.pop("dtype")
-    access = {key: options.pop(key) for key in ("token", "cache_dir", "local_files_only") if key in options}
+    access = Access.take_from(options)
     return resolve(
         model,
         model_dir=options.pop("model_dir", None),
         hub=options.pop("hub", options.pop("model_hub", None)),
         revision=options.pop("revision", None),
         trust_remote_code=bool(options.pop("trust_remote_code", False)),
-        access=Access(**access),
+        access=access,
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from lmkin.architecture import Architecture
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.lowbit.folder import is_low_bit
 from lmkin.merging import bnb, paddle_quant
 from lmkin.merging.config_edits import Config, unquantized
 from lmkin.merging.sources import Reader, Rows, Source, stored
@@ -28,7 +29,7 @@ class Base:
 
 def open_base(resolved: ResolvedModel, checkpoint: Checkpoint) -> Base:
     config, name, tensors = resolved.config, str(resolved.model_id or resolved.folder), stored(checkpoint)
-    if config.get("lmkin_low_bit") or config.get("bigdl_transformers_low_bit"):
+    if is_low_bit(config):
         raise UsageError(
             f"{name} is a low-bit folder. Merge into the float model, then run `lmkin quantize`. An adapter that was "
             "trained on the low-bit folder itself has no exact merge: run it with `lmkin chat --adapter`"

@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lmkin.checkpoints.layout import PEFT_FILES
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.peft_config import PeftConfig
 from lmkin.merging.sources import Source, stored
-
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)*")
@@ -41,7 +40,7 @@ class PeftAdapter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = PeftConfig(folder)
-        self.tensors = stored(Checkpoint(folder, WEIGHT_FILES))
+        self.tensors = stored(Checkpoint(folder, PEFT_FILES))
         if not self.tensors:
             raise CheckpointError(
                 f"the adapter in {folder} is empty: it holds no tensors. DeepSpeed, FSDP and a patched state_dict can "

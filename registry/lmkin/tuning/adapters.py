@@ -15,6 +15,7 @@ from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from lmkin.checkpoints import side_files
 from lmkin.checkpoints.adapter_record import check_base, read_record
 from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.layout import PEFT_FILES
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.hubs import fetch_adapter
@@ -22,14 +23,13 @@ from lmkin.loading import load_tokenizer
 from lmkin.resolve import Location, ResolvedModel
 from lmkin.safe_imports import import_bitsandbytes
 from lmkin.textfiles import read_text
+from lmkin.token_ids import as_ids
 from lmkin.tuning.bnb import bnb_config, prepare_layers
 from lmkin.tuning.builders import check_token_rows
-from lmkin.tuning.chat_setup import as_ids
 from lmkin.tuning.token_rows import replace_token_rows
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
 # These change the base when they start, in a way that the adapter's files cannot repeat.
 _UNREPEATABLE_STARTS = ("pissa_niter", "lora_ga", "corda", "loftq")
@@ -88,7 +88,7 @@ def _read_config(folder: Path) -> Any:
 
 
 def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
-    with Checkpoint(folder, _WEIGHT_FILES) as checkpoint:
+    with Checkpoint(folder, PEFT_FILES) as checkpoint:
         tensors = {name: checkpoint.read(name) for name in checkpoint.tensors}
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():

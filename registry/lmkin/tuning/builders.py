@@ -23,7 +23,6 @@ from lmkin.tuning.settings import ALL_LINEAR
 logger = logging.getLogger(__name__)
 
 _SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
-_ACCESS_OPTIONS = ("token", "cache_dir", "local_files_only")
 
 
 def build_model(model_name_or_path: Location, return_tokenizer: bool = True, **load_options: Any) -> Any:
@@ -82,7 +81,7 @@ def _load(name: Location, with_tokenizer: bool, options: dict[str, Any]) -> tupl
     options = dict(options)
     dtype, with_weights = parse_dtype(options.pop("torch_dtype", None)), options.pop("load_model", True)
     source = {key: options.pop(key) for key in _SOURCE_OPTIONS if key in options}
-    access = Access(**{key: options.pop(key) for key in _ACCESS_OPTIONS if key in options})
+    access = Access.take_from(options)
     resolved = resolve(name, weights=with_weights, access=access, **source)
     tokenizer = load_tokenizer(resolved) if with_tokenizer else None
     if options.get("quantization_config") is not None:

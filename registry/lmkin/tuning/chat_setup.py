@@ -9,6 +9,7 @@ from lmkin.checkpoints.jsonfile import read_json
 from lmkin.errors import UsageError
 from lmkin.loading import stop_token_ids
 from lmkin.resolve import ResolvedModel
+from lmkin.token_ids import as_ids
 from lmkin.tuning.tokens import opening_ids, reply_spans
 
 logger = logging.getLogger(__name__)
@@ -88,8 +89,3 @@ def stored_generation_config(resolved: ResolvedModel) -> dict[str, Any]:
     if path.is_file():
         return read_json(path)
     return dict(resolved.chat_format.sampling) if resolved.chat_format else {}
-
-
-def as_ids(value: Any) -> list[int]:
-    """`eos_token_id` may be one id, several or none."""
-    return [token for token in (value if isinstance(value, list | tuple) else [value]) if isinstance(token, int)]

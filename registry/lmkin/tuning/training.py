@@ -18,11 +18,12 @@ from lmkin.errors import UsageError
 from lmkin.loading import load_model
 from lmkin.resolve import ResolvedModel
 from lmkin.safe_imports import import_bitsandbytes
+from lmkin.token_ids import as_ids
 from lmkin.tuning import distributed
 from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.bnb import bnb_config, float_modules
 from lmkin.tuning.builders import add_lora
-from lmkin.tuning.chat_setup import as_ids, stored_generation_config
+from lmkin.tuning.chat_setup import stored_generation_config
 from lmkin.tuning.control_tokens import rows_to_train
 from lmkin.tuning.plan import Plan, not_causal
 from lmkin.tuning.progress import Progress
