@@ -1,0 +1,35 @@
+"""A program written against a release keeps working: later releases may only add to the surface."""
+
+import pytest
+
+import lmkin
+from tests.released.surface import commands, describe
+from tests.support import ROOT, read
+
+SURFACE = read(ROOT / "tests/data/released/0443394/surface.json")
+
+
+def positional(arguments):
+    return [argument for argument in arguments if argument[0] not in "*."]
+
+
+@pytest.mark.parametrize("path", SURFACE["names"])
+def test_a_name_keeps_its_arguments_and_defaults(path):
+    released, today = SURFACE["names"][path], describe(path)
+    if released is None:
+        return  # Finding it is the test.
+    assert set(released) <= set(today)
+    assert positional(today)[: len(positional(released))] == positional(released)
+    is_hook = path.startswith("lmkin.hookspecs")  # A plugin takes only the arguments that it wants.
+    assert is_hook or all("=" in argument or argument == "**" for argument in set(today) - set(released))
+
+
+@pytest.mark.parametrize("name", SURFACE["commands"])
+def test_a_command_keeps_its_arguments_flags_and_defaults(name):
+    released, today = SURFACE["commands"][name], commands()[name]
+    assert today["arguments"][: len(released["arguments"])] == released["arguments"]
+    assert today["flags"].items() >= released["flags"].items()
+
+
+def test_every_model_keeps_its_name():
+    assert {spec.name for spec in lmkin.list_models()} >= set(SURFACE["models"])
