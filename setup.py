@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-SOURCES = Path("registry/lmkin/lowbit/csrc")
+SOURCES = Path("registry/lmkin/engine/csrc")
 
 
 class BuildKernels(build_ext):
@@ -23,7 +23,7 @@ class BuildKernels(build_ext):
 
 
 kernels = Extension(
-    "lmkin.lowbit._kernels",
+    "lmkin.engine._kernels",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
     extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"],

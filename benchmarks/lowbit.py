@@ -28,8 +28,8 @@ from benchmarks.common import SHAPES, describe_machine, measure, write_random_ch
 from benchmarks.lowbit_peer import BandwidthProbe, LlamaCpp, write_gguf
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
-from lmkin.lowbit.block_format import FORMATS
 from lmkin.resolve import resolve
+from lmkin.weights.block_formats import FORMATS
 
 Run = Callable[[], tuple[float, float, list[int]]]
 
@@ -183,7 +183,7 @@ def family_configs(shape: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def random_family_model(name: str, config: dict[str, Any], options: argparse.Namespace) -> Any:
-    from lmkin.loading import load_config
+    from lmkin.modeling.classes import load_config
 
     folder = Path(tempfile.mkdtemp(dir=options.work))
     (folder / "config.json").write_text(json.dumps(config))

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy
 
+from lmkin.architecture import GGUF_NAMES
+from lmkin.weights.roles import DecoderWeights
+
 _READ_LOOP = r"""
 #include <omp.h>
 #include <stddef.h>
@@ -34,24 +37,13 @@ double bytes_per_second(Line *lines, size_t size, size_t threads, size_t streams
     return 64.0 * count * streams * threads * passes / (omp_get_wtime() - start);
 }
 """
-_GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "model.layers": "blk",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-}
 
 
 class BandwidthProbe:
     """Reads `size` bytes on huge pages and computes nothing, in several ways. The limit is the best way's median."""
 
     def __init__(self, size: int, threads: int) -> None:
-        from lmkin.lowbit.matrix import Arena
+        from lmkin.modeling.lowbit.matrix import Arena
 
         with tempfile.TemporaryDirectory() as scratch:
             library = Path(scratch, "probe.so")
@@ -77,13 +69,13 @@ def write_gguf(folder: Path, target: Path) -> Path:
     import gguf
     import torch
 
-    from lmkin.lowbit.folder import LowBitFolder
     from lmkin.resolve import resolve
+    from lmkin.weights.folder import open_weights
 
     if target.exists():
         return target
     resolved = resolve(folder)
-    shape, stored = resolved.architecture, LowBitFolder(folder, resolved.config)
+    shape, stored = resolved.architecture, DecoderWeights(open_weights(resolved), resolved.architecture)
     writer = gguf.GGUFWriter(target.with_suffix(".partial"), "llama")
     writer.add_context_length(shape.max_positions)
     writer.add_embedding_length(shape.hidden_size)
@@ -95,16 +87,14 @@ def write_gguf(folder: Path, target: Path) -> Path:
     writer.add_rope_freq_base(shape.positions.base)
     writer.add_vocab_size(shape.vocab_size)
     writer.add_tokenizer_model("none")
-    for name, tensor in stored.tensors.items():
-        data = stored.read(name)
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp turns adjacent pairs.
-            data = data.unflatten(0, (-1, 2, shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        for ours, theirs in _GGUF_NAMES.items():
-            name = name.replace(ours, theirs)
+    for name, tensor in stored.arranged(GGUF_NAMES, interleaved=True).items():
         if tensor.form:
-            writer.add_tensor(name, data.numpy(), raw_dtype=gguf.GGMLQuantizationType[tensor.form.ggml_name])
+            blocks = tensor.exact_blocks(tensor.form, None)
+            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[tensor.form.ggml_name])
         else:
-            writer.add_tensor(name, data.to(torch.float16 if data.ndim == 2 else torch.float32).numpy())
+            writer.add_tensor(
+                name, tensor.load().to(torch.float16 if len(tensor.shape) == 2 else torch.float32).numpy()
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

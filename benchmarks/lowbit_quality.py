@@ -17,8 +17,10 @@ import transformers
 
 import lmkin
 from lmkin.lowbit import AutoModelForCausalLM
-from lmkin.lowbit.formats import FORMATS, BlockFormat, dequantize, quantize
-from lmkin.lowbit.layers import LowBitLinear
+from lmkin.modeling.lowbit.formats import quantize
+from lmkin.modeling.lowbit.layers import LowBitLinear
+from lmkin.modeling.lowbit.reference import dequantize
+from lmkin.weights.block_formats import FORMATS, BlockFormat
 
 TOPICS = ("assignment", "calls", "class", "comparisons", "debugger", "exceptions", "import", "naming")
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lmkin.safe_imports import import_bitsandbytes
+from lmkin.compat.bitsandbytes import import_bitsandbytes
 
 # Only Hugging Face is ever reached, and only by tests marked real_model. Hub tests set their own loopback servers.
 os.environ["LMKIN_HUB"] = "huggingface"

@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Alibi, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import CheckpointError
 from lmkin_baichuan import recognition
@@ -123,3 +123,21 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 @hookimpl
 def export_mapping() -> ExportMapping:
     return ExportMapping(stock_type="llama")
+
+
+def _depth_refusal(architecture: Architecture) -> str | None:
+    if architecture.num_layers == 40:
+        return None
+    return (
+        "llama.cpp applies ALiBi to this kind of network only if it has 40 layers. This one has "
+        f"{architecture.num_layers}, so llama.cpp would compute another model."
+    )
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    return [
+        ExportTarget(
+            to="gguf", name="baichuan", needs=("alibi",), refusal=_depth_refusal, separate_head=True, general=True
+        )
+    ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
+from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary, require, size
 from lmkin_chatglm2 import recognition
 
 if TYPE_CHECKING:
@@ -31,6 +32,12 @@ _NAMES = ModuleNames(
     attention_out="self_attention.dense",
     gate_up=("mlp.dense_h_to_4h",),
     down="mlp.dense_4h_to_h",
+)
+# Go's templates cannot add, so the length of a string counts the rounds.
+_COUNTED_ROUNDS = (
+    '[gMASK]<sop>{{ $round := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $round = print $round "." }}'
+    '[Round {{ len $round }}]{{ "\\n\\n问：" }}{{ .Content }}{{ "\\n\\n答：" }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ "\\n\\n" }}{{ end }}{{ end }}'
 )
 
 
@@ -129,5 +136,43 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
 
 @hookimpl
-def export_mapping() -> ExportMapping:
-    return ExportMapping(stock_type="glm", gguf_spellings={"sop": "<sop>", "eop": "<eop>"})
+def export_mapping(model_type: str) -> ExportMapping:
+    return ExportMapping(
+        stock_type="glm",
+        gguf_type="chatglm",
+        gguf_spellings={"sop": "<sop>", "eop": "<eop>"},
+        ollama_template=None if _is_third(model_type) else _COUNTED_ROUNDS,
+    )
+
+
+def _stock_settings(architecture: Architecture) -> dict[str, Any]:
+    assert isinstance(architecture.positions, Rotary)
+    return {
+        "architectures": ["GlmForCausalLM"],
+        "attention_bias": architecture.qkv_bias,
+        "partial_rotary_factor": architecture.positions.dims / architecture.head_dim,
+    }
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    features = ("qkv_bias", "partial_rotary", "position_divisor")
+    return [
+        ExportTarget(
+            to="transformers",
+            name="glm",
+            names=ModuleNames(gate_up=("mlp.gate_up_proj",)),
+            interleaved=True,
+            features=(*features, "own_head_dim"),
+            settings=_stock_settings,
+            general=True,
+        ),
+        ExportTarget(
+            to="gguf",
+            name="chatglm",
+            names=replace(GGUF_NAMES, qkv=("attn_qkv",), gate_up=("ffn_up",)),
+            interleaved=True,
+            features=features,
+            general=True,
+        ),
+    ]

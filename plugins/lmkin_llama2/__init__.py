@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, Rotary, size
 
 if TYPE_CHECKING:
@@ -122,3 +122,19 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture | None:
         tied_head=bool(config.get("tie_word_embeddings")),
         attention_dropout=config.get("attention_dropout") or 0.0,
     )
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    shared: dict[str, Any] = {"name": "llama", "features": ("position_divisor", "own_head_dim"), "general": True}
+    return [
+        ExportTarget(to="transformers", settings=lambda _: {"architectures": ["LlamaForCausalLM"]}, **shared),
+        ExportTarget(to="gguf", interleaved=True, **shared),
+    ]
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return {"llama-bpe": (words + rest,), "smollm": ("Digits", "ByteLevel"), "gpt-2": ("ByteLevel",)}

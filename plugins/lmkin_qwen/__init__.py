@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _PARAMETERS = {"1.8b": 1.8e9, "7b": 7.7e9, "14b": 14.2e9, "72b": 72.3e9}
 _BY_HIDDEN_SIZE = {2048: "1.8b", 4096: "7b", 5120: "14b", 8192: "72b"}
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _NAMES = ModuleNames(
     embedding="transformer.wte",
     blocks="transformer.h",
@@ -123,3 +126,22 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 @hookimpl
 def export_mapping() -> ExportMapping:
     return ExportMapping(stock_type="qwen2", template_edits={"'\\ufdd0' if would_merge": "'' if would_merge"})
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    shared: dict[str, Any] = {"name": "qwen2", "needs": ("qkv_bias",), "general": True}
+    return [
+        ExportTarget(
+            to="transformers",
+            features=("position_divisor", "own_head_dim"),
+            settings=lambda _: {"architectures": ["Qwen2ForCausalLM"]},
+            **shared,
+        ),
+        ExportTarget(to="gguf", features=("position_divisor",), **shared),
+    ]
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    return {"qwen2": (SPLIT_PATTERN,)}

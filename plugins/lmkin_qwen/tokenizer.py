@@ -6,10 +6,8 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from lmkin.modeling import build_tokenizer, convert_tiktoken
+from lmkin_qwen import SPLIT_PATTERN
 
-_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
 # The vendor encodes a role's line break apart from the content. Where the two would merge, the template puts this
 # noncharacter between them.
@@ -21,7 +19,7 @@ def qwen_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedToke
 
 
 def _convert(path: Path) -> Tokenizer:
-    tokenizer = convert_tiktoken(path, _PATTERN, _SPECIAL_TOKENS)
+    tokenizer = convert_tiktoken(path, SPLIT_PATTERN, _SPECIAL_TOKENS)
     tokenizer.normalizer = normalizers.NFC()
     boundary = pre_tokenizers.Split(Regex(_AFTER_ROLE), "removed")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([boundary, *tokenizer.pre_tokenizer])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lmkin._version import __version__
 from lmkin.dispatch import list_models
 from lmkin.errors import LmkinError
-from lmkin.hookspecs import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
+from lmkin.hookspecs import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _LAZY = {
 __all__ = [
     "ChatFormat",
     "ExportMapping",
+    "ExportTarget",
     "LmkinError",
     "ModelSource",
     "ModelSpec",

@@ -5,11 +5,14 @@ low-bit fast path and export read it instead of knowing any family. Nothing here
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from lmkin.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 NAME_KEY = "lmkin_model_type"
 """In config.json: the name that a saved model was loaded under, since vendors' files may not tell."""
@@ -37,6 +40,20 @@ class ModuleNames:
         return (*self.qkv, self.attention_out, *self.gate_up, self.down)
 
 
+GGUF_NAMES = ModuleNames(
+    embedding="token_embd",
+    blocks="blk",
+    final_norm="output_norm",
+    head="output",
+    attention_norm="attn_norm",
+    qkv=("attn_q", "attn_k", "attn_v"),
+    attention_out="attn_output",
+    mlp_norm="ffn_norm",
+    gate_up=("ffn_gate", "ffn_up"),
+    down="ffn_down",
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rotary:
     """Pair i of the first `dims` dimensions of a head turns by `position / position_divisor * base ** (-2i / dims)`."""
@@ -58,6 +75,14 @@ class Rotary:
         alpha = 2 ** (math.ceil(math.log2(prompt_length / self.ntk_length)) + 1) - 1
         return float(self.base * alpha ** (self.dims / (self.dims - 2)))
 
+    def frequencies(self, prompt_length: int = 0) -> "np.ndarray":
+        """Radians a position for each pair, rounded to float32 at the steps at which the vendors' code rounds."""
+        import numpy as np
+
+        exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
+        periods = float(np.float32(self.base_for(prompt_length))) ** exponents.astype(np.float64)
+        return 1 / periods.astype(np.float32) / np.float32(self.position_divisor)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Alibi:
@@ -67,6 +92,26 @@ class Alibi:
         power = 2 ** int(math.log2(num_heads))
         first = [2 ** (-8 * k / power) for k in range(1, power + 1)]
         return first + [2 ** (-4 * k / power) for k in range(1, 2 * (num_heads - power), 2)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module that has a weight: a norm if it has no `columns`, else a matrix `[rows, columns]`."""
+
+    path: str
+    roles: Mapping[str, int]
+    """How many rows each of its roles has, in order. A fused layer has several."""
+    columns: int | None = None
+    bias: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(self.roles.values())
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        weight = (self.rows,) if self.columns is None else (self.rows, self.columns)
+        return {"weight": weight, "bias": (self.rows,)} if self.bias else {"weight": weight}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,17 +160,62 @@ class Architecture:
         """How many rows q, k and v have."""
         return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim
 
+    def outer_layers(self) -> list[Layer]:
+        """The embedding, the final norm and the head."""
+        names, hidden = self.names, self.hidden_size
+        return [
+            Layer(names.embedding, {"embedding": self.vocab_size}, hidden),
+            Layer(names.final_norm, {"final_norm": hidden}),
+            Layer(names.head, {"head": self.vocab_size}, hidden),
+        ]
+
+    def block_layers(self) -> list[Layer]:
+        """The layers of one block, with their paths within it."""
+        names, hidden, mlp = self.names, self.hidden_size, self.mlp_size
+
+        def linears(paths: tuple[str, ...], roles: dict[str, int], bias: bool = False) -> list[Layer]:
+            groups = [roles] if len(paths) == 1 else [dict([role]) for role in roles.items()]
+            return [Layer(path, group, hidden, bias) for path, group in zip(paths, groups, strict=True)]
+
+        return [
+            Layer(names.attention_norm, {"attention_norm": hidden}),
+            *linears(names.qkv, dict(zip("qkv", self.qkv_sizes, strict=True)), self.qkv_bias),
+            Layer(names.attention_out, {"out": hidden}, self.qkv_sizes[0]),
+            Layer(names.mlp_norm, {"mlp_norm": hidden}),
+            *linears(names.gate_up, {"gate": mlp, "up": mlp}),
+            Layer(names.down, {"down": hidden}, mlp),
+        ]
+
     def block_shapes(self) -> dict[str, tuple[int, int]]:
         """`[out, in]` of each linear layer in a block, by its path within the block."""
-        names, hidden = self.names, self.hidden_size
-        qkv = self.qkv_sizes if len(names.qkv) == 3 else (sum(self.qkv_sizes),)
-        gate_up = (self.mlp_size,) * 2 if len(names.gate_up) == 2 else (2 * self.mlp_size,)
-        return {
-            **{name: (rows, hidden) for name, rows in zip(names.qkv, qkv, strict=True)},
-            names.attention_out: (hidden, self.qkv_sizes[0]),
-            **{name: (rows, hidden) for name, rows in zip(names.gate_up, gate_up, strict=True)},
-            names.down: (hidden, self.mlp_size),
+        return {layer.path: (layer.rows, layer.columns) for layer in self.block_layers() if layer.columns}
+
+    def linear_shapes(self) -> dict[str, tuple[int, int]]:
+        """The same for every linear layer, the head included, by the name of its weight."""
+        return {f"{self.names.head}.weight": (self.vocab_size, self.hidden_size)} | {
+            f"{self.names.blocks}.{index}.{path}.weight": shape
+            for index in range(self.num_layers)
+            for path, shape in self.block_shapes().items()
         }
+
+    def features(self) -> set[str]:
+        """What it has beyond a plain Llama: each field that is not at its default, and what follows from the sizes."""
+        found = _changed_fields(self) | _changed_fields(self.positions) - {"base"}
+        derived = {
+            "alibi": isinstance(self.positions, Alibi),
+            "partial_rotary": isinstance(self.positions, Rotary) and self.positions.dims < self.head_dim,
+            "own_head_dim": self.num_heads * self.head_dim != self.hidden_size,
+        }
+        return found | {name for name, holds in derived.items() if holds}
+
+    def unimplemented(self, implemented: Collection[str]) -> str:
+        """The features that a back end lacks, for its refusal. So a new field is refused, and never ignored."""
+        return ", ".join(sorted(self.features().difference(implemented)))
+
+
+def _changed_fields(record: Any) -> set[str]:
+    optional = (one for one in fields(record) if one.default is not MISSING)
+    return {one.name for one in optional if getattr(record, one.name) != one.default}
 
 
 def size(config: Mapping[str, Any], *keys: str) -> int:

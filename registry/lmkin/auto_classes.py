@@ -5,12 +5,14 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from lmkin import dispatch, loading
+from lmkin import dispatch
 from lmkin.architecture import NAME_KEY
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.errors import UsageError
-from lmkin.hubs import Access
-from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.modeling.loading import load_model
+from lmkin.resolve import Location, ResolvedModel, resolve_keywords
+from lmkin.text.loading import load_tokenizer
+from lmkin.text.overlay import with_adapter
 
 _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
 
@@ -44,13 +46,12 @@ def _stand_in(base: type, name: str, **class_methods: Any) -> type:
 
 
 def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> ResolvedModel:
-    access = Access.take_from(keywords)
     if keywords.pop("subfolder", None):
         raise UsageError("subfolder= is not supported for this family. Give the path of the folder itself.")
     for key in (*_INTERNAL_KEYWORDS, "trust_remote_code"):
         keywords.pop(key, None)
     revision = keywords.pop("revision", None)
-    return resolve(location, hub="huggingface", revision=revision and str(revision), weights=weights, access=access)
+    return resolve_keywords(location, keywords, hub="huggingface", revision=revision and str(revision), weights=weights)
 
 
 def _config_from_dict(cls: type[PreTrainedConfig], keys: dict[str, Any], **keywords: Any) -> Any:
@@ -66,18 +67,17 @@ def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> An
     resolved = _resolve(location, keywords, weights=True)
     config = keywords.get("config")
     dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or getattr(config, "dtype", None)
-    return loading.load_model(resolved, dtype, **{"device_map": None, **keywords})
+    return load_model(resolved, dtype, **{"device_map": None, **keywords})
 
 
 def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
     folder = Path(location)
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        from lmkin.tuning.adapters import adapter_tokenizer
-
         base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or ""
-        tokenizer = adapter_tokenizer(_resolve(base, keywords, weights=False), folder)
+        resolved = _resolve(base, keywords, weights=False)
+        tokenizer = load_tokenizer(with_adapter(resolved, folder).as_model(resolved))
     else:
-        tokenizer = loading.load_tokenizer(_resolve(location, keywords, weights=False))
+        tokenizer = load_tokenizer(_resolve(location, keywords, weights=False))
     for key, value in keywords.items():
         if key in tokenizer.SPECIAL_TOKENS_ATTRIBUTES and value is not None:
             tokenizer.add_special_tokens({key: value})

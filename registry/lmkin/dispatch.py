@@ -64,6 +64,12 @@ def entries() -> list[Entry]:
     return [Entry(spec, plugin) for plugin in registry().plugins.values() for spec in plugin.specs]
 
 
+def ask_all(hook: str) -> list[Any]:
+    """Every working plugin's answer to a hook that concerns no one model."""
+    plugins = [plugin for plugin in registry().plugins.values() if plugin.problem is None]
+    return [answer for plugin in plugins for answer in registry().call(plugin.implementation, hook)]
+
+
 def _claims(name: str) -> list[Entry]:
     plugin, _, model = canonical(name).rpartition(":")
     return [

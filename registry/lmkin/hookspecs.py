@@ -6,18 +6,18 @@ the host's defaults, and takes only the arguments that it needs. Returning `None
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from lmkin.architecture import Architecture, ModuleNames
+
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-    from lmkin.architecture import Architecture
 
 hookspec = pluggy.HookspecMarker("lmkin")
 hookimpl = pluggy.HookimplMarker("lmkin")
@@ -66,11 +66,41 @@ class ExportMapping:
     """What a family becomes outside lmkin. The tensors' places follow from its `Architecture`."""
 
     stock_type: str | None = None
-    """`"llama"`, `"qwen2"` or `"glm"`. The default is the first that can compute the same."""
+    """The name of an `ExportTarget`. The default is the simplest general one that computes the same."""
+    gguf_type: str | None = None
+    """The same for GGUF."""
+    ollama_template: str | None = None
+    """The family's chat template in Go's syntax, where its turns differ by more than their contents."""
     template_edits: Mapping[str, str] = field(default_factory=dict)
     """Replacements in the chat template's source, for parts that only the family's own tokenizer understands."""
     gguf_spellings: Mapping[str, str] = field(default_factory=dict)
     """New names for control tokens that llama.cpp would otherwise find inside words."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportTarget:
+    """An architecture of transformers or of llama.cpp, which models can be exported as."""
+
+    to: str
+    """`"transformers"` or `"gguf"`."""
+    name: str
+    """Its `model_type`, or its `general.architecture`."""
+    names: ModuleNames | None = None
+    """The default is the format's usual names, with nothing fused."""
+    interleaved: bool = False
+    """How it pairs rotary dimensions, as in `Rotary`."""
+    features: Collection[str] = ()
+    """Those of `Architecture.features()` that it computes."""
+    needs: Collection[str] = ()
+    """The features that it cannot do without."""
+    refusal: Callable[[Architecture], str | None] = lambda architecture: None
+    """Any other reason why it would compute something else."""
+    settings: Callable[[Architecture], Mapping[str, Any]] = lambda architecture: {}
+    """Its own keys for config.json, or for the GGUF's metadata."""
+    separate_head: bool = False
+    """It needs a head of its own, also where the model's is tied."""
+    general: bool = False
+    """It is offered to families that name no target."""
 
 
 @hookspec
@@ -93,8 +123,10 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 
 
 @hookspec(firstresult=True)
-def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase | None:
-    """The tokenizer, with its chat template. The default is `AutoTokenizer`'s."""
+def get_tokenizer(
+    model_type: str, model_dir: Path, default: Callable[[], PreTrainedTokenizerBase]
+) -> PreTrainedTokenizerBase | None:
+    """The tokenizer, with its chat template. `default()` gives `AutoTokenizer`'s."""
 
 
 @hookspec(firstresult=True)
@@ -136,3 +168,13 @@ def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
 @hookspec(firstresult=True)
 def export_mapping(model_type: str) -> ExportMapping | None:
     """How `lmkin export` writes the model for stock transformers and for llama.cpp."""
+
+
+@hookspec
+def export_targets() -> Iterable[ExportTarget] | None:
+    """Architectures of other tools, which any family can be exported as."""
+
+
+@hookspec
+def gguf_splitters() -> Mapping[str, Sequence[str]] | None:
+    """llama.cpp's built-in ways to split text, by name: for each step of the pre-tokenizer, its pattern or type."""

@@ -3,15 +3,16 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
-from lmkin import defaults, hookspecs
+from lmkin import hookspecs
 from lmkin.errors import PluginError
-from lmkin.hookspecs import ModelSpec
+from lmkin.hookspecs import ModelSpec, hookimpl
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +27,27 @@ class Plugin:
     problem: str | None = None
 
 
+class _Defaults:
+    """The host's own answers, for whatever a model's plugin leaves open and for models that have no plugin."""
+
+    @hookimpl(trylast=True)
+    def get_tokenizer(self, default: Callable[[], Any]) -> Any:
+        return default()
+
+    @hookimpl(trylast=True)
+    def load_weights(self, default: Callable[[], Any]) -> Any:
+        return default()
+
+
+_DEFAULTS = _Defaults()
+
+
 class Registry:
     def __init__(self) -> None:
         self.plugins: dict[str, Plugin] = {}
         self._manager = pluggy.PluginManager("lmkin")
         self._manager.add_hookspecs(hookspecs)
-        self._manager.register(defaults, name="lmkin.defaults")
+        self._manager.register(_DEFAULTS, name="lmkin.defaults")
 
     def discover(self) -> None:
         disabled = {name.strip().lower() for name in os.environ.get("LMKIN_DISABLED_PLUGINS", "").split(",")}
@@ -71,7 +87,7 @@ class Registry:
 
     def call(self, owner: object, hook: str, /, **arguments: Any) -> Any:
         """Call `hook` on one plugin, then on the host's defaults."""
-        others = [plugin for plugin in self._manager.get_plugins() if plugin is not owner and plugin is not defaults]
+        others = [plugin for plugin in self._manager.get_plugins() if plugin is not owner and plugin is not _DEFAULTS]
         return self._manager.subset_hook_caller(hook, others)(**arguments)
 
 

@@ -9,18 +9,19 @@ from typing import Any
 
 from lmkin import dispatch, hubs
 from lmkin.architecture import NAME_KEY, Architecture
-from lmkin.checkpoints.adapter_record import AdapterRecord
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
+from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.dispatch import Entry
-from lmkin.errors import CheckpointError, HubError, LmkinError, StorageError, UsageError
+from lmkin.errors import CheckpointError, HubError, LmkinError, PluginError, StorageError, UsageError
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.registry import canonical, registry
 
 logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
+SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +43,12 @@ class ResolvedModel:
     def dtype(self) -> str | None:
         """The table's, else the checkpoint's own. What lmkin saved comes back in the dtype that it was saved in."""
         listed = self.entry.spec.dtype if self.entry else None
-        own = str(self.config.get("dtype") or self.config.get("torch_dtype") or "").removeprefix("torch.") or None
+        own = dtype_name(self.config.get("dtype") or self.config.get("torch_dtype") or "") or None
         if listed and own not in (None, listed) and NAME_KEY in self.config and entry_file(self.folder):
             # A vendor's config can name another dtype than its weights have, and merging keeps both.
-            with Checkpoint(self.folder) as checkpoint:
-                if own in {info.dtype for name, info in checkpoint.tensors.items() if not name.endswith("inv_freq")}:
-                    return own
+            checkpoint = Checkpoint(self.folder)
+            if own in {info.dtype for name, info in checkpoint.tensors.items() if not name.endswith("inv_freq")}:
+                return own
         return listed or own
 
     @cached_property
@@ -73,6 +74,23 @@ class ResolvedModel:
         if self.entry:
             return self.entry.call(hook, model_dir=self.folder, **arguments)
         return registry().call(None, hook, model_type=self.config.get("model_type"), model_dir=self.folder, **arguments)
+
+    def require_known_type(self) -> None:
+        """Refuse a model type that transformers lacks. For a model whose plugin gives no class."""
+        from transformers import CONFIG_MAPPING
+
+        config_type = self.config.get("model_type")
+        if isinstance(config_type, str) and config_type in CONFIG_MAPPING:
+            return
+        if self.entry is not None:
+            raise PluginError(
+                f"transformers does not know the model type {config_type!r}, and the plugin "
+                f"{self.entry.plugin.name!r} gives no class for it. It needs a model_class() with @hookimpl."
+            )
+        raise UsageError(
+            f"{self.folder} holds a model of type {config_type!r}, which neither a plugin nor transformers knows. "
+            "Install or write a plugin for it (`lmkin new-plugin`)."
+        )
 
     def needs_remote_code(self) -> bool:
         """Whether only the checkpoint's own code can load it. Raises unless the user allowed that."""
@@ -147,27 +165,10 @@ def resolve(
     return examine(snapshot)
 
 
-def resolve_base(model: Location, record: AdapterRecord | None, **options: Any) -> ResolvedModel:
-    """`resolve` for an adapter's base, where what the user leaves open is as the adapter's record has it.
-
-    One name can mean other weights on another hub or at another time, and a folder may not tell its own name.
-    """
-    if record is None or options.get("model_dir") is not None:
-        return resolve(model, **options)
-    entry, target = locate(model, ownerless_ids=options.get("ownerless_ids", True))
-    if isinstance(target, Path):
-        recorded = dispatch.find_name(record.model_type) if entry is None and record.model_type else None
-        if (
-            recorded
-            and not recorded.spec.generic
-            and recorded.spec.config_type == read_config(target).get("model_type")
-        ):
-            return resolve(recorded.name, **{**options, "model_dir": target})
-    elif options.get("hub") in (None, record.hub):
-        source = target.get(record.hub or "")
-        if source and canonical(source.model_id) == canonical(record.model_id or ""):
-            options |= {"hub": record.hub, "revision": options.get("revision") or record.revision}
-    return resolve(model, **options)
+def resolve_keywords(model: Location, keywords: dict[str, Any], **options: Any) -> ResolvedModel:
+    """`resolve`, taking those that say where the model comes from out of the keywords of a loading call."""
+    source = {key: keywords.pop(key) for key in SOURCE_OPTIONS if key in keywords}
+    return resolve(model, **source | options, access=hubs.Access.take_from(keywords))
 
 
 def locate(

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, TokenizersBackend
 
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.kit.checks import CHECKS, NotApplicable, Subject
-from lmkin.loading import load_config
+from lmkin.modeling.classes import load_config
 from lmkin.resolve import Location, resolve
 
 __all__ = ["FamilyChecks", "write_tiny_checkpoint"]

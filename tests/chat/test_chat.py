@@ -11,7 +11,7 @@ import torch
 
 import lmkin
 from lmkin.chat import Conversation
-from lmkin.chat.encoding import encode_conversation
+from lmkin.text.encoding import encode_conversation
 from tests.support import SMOLLM, checkpoint, write_llama
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}

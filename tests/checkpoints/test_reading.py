@@ -56,11 +56,11 @@ def test_tensors_and_rows_read_back(form, tmp_path):
     if form in ("zip", "legacy"):
         tensors["parameter"] = torch.nn.Parameter(torch.ones(3, 2))
     SAVERS[form](tensors, tmp_path)
-    with Checkpoint(tmp_path) as found:
-        torch.testing.assert_close({name: found.read(name) for name in found.tensors}, tensors, atol=0, rtol=0)
-        for name in (name for name, tensor in tensors.items() if tensor.ndim):
-            for rows in (slice(1, 3), slice(2, 900), slice(2, 2)):
-                assert torch.equal(found.read(name, rows), tensors[name][rows])
+    found = Checkpoint(tmp_path)
+    torch.testing.assert_close({name: found.read(name) for name in found.tensors}, tensors, atol=0, rtol=0)
+    for name in (name for name, tensor in tensors.items() if tensor.ndim):
+        for rows in (slice(1, 3), slice(2, 900), slice(2, 2)):
+            assert torch.equal(found.read(name, rows), tensors[name][rows])
 
 
 @pytest.mark.parametrize("protocol", [2, 3])

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, read_record, write_record
+from lmkin.adapters.record import AdapterRecord, BaseQuantization, read_record, write_record
 from lmkin.checkpoints.atomic import atomic_file, atomic_folder
 from lmkin.checkpoints.reader import Checkpoint, row_chunks
-from lmkin.checkpoints.side_files import copy_side_files, without_dead_auto_map
+from lmkin.checkpoints.side_files import copy_files, side_files, without_dead_auto_map
 from lmkin.checkpoints.writer import CheckpointWriter, parse_size
 from lmkin.errors import CheckpointError, UsageError
 from tests.support import edit_json
@@ -125,7 +125,10 @@ def test_side_files(tmp_path):
         (tmp_path / "from" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "from" / name).write_text(name)
     (tmp_path / "to").mkdir()
-    assert copy_side_files(tmp_path / "from", tmp_path / "to", skip=["*.md"]) == kept
+    files = {name: file for name, file in side_files(tmp_path / "from").items() if name in kept or name[-3:] != ".md"}
+    del files["config.json"]
+    copy_files(files, tmp_path / "to")
+    assert list(files) == kept
     assert [(tmp_path / "to" / name).read_text() for name in kept] == kept
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
-from lmkin.loading import load_config
+from lmkin.modeling.classes import load_config
 from lmkin.resolve import resolve
 from tests.export.llama_cpp import serve
 from tests.support import (

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
-from lmkin.export import weights
+from lmkin.export import model as exported
 from tests.support import FAMILIES, VARIANTS, checkpoint, expected_tensors, read, write_llama
 
 ROTARY = [variant for variant in VARIANTS if "13b" not in variant]
@@ -46,7 +46,7 @@ for folder in sorted(Path(sys.argv[1]).iterdir()):
 
 
 def test_stock_transformers_gives_the_vendors_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(exported, "_CHUNK_ELEMENTS", 1000)
     for variant in ROTARY:
         lmkin.export_model(checkpoint(variant), tmp_path / variant, "transformers", max_shard_size="100KB")
     command = [sys.executable, "-c", WITHOUT_LMKIN, tmp_path, FAMILIES]

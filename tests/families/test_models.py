@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from transformers import pipeline
 
 import lmkin
-from lmkin.chat.session import load_for_chat
-from lmkin.loading import load_config
+from lmkin.loading import load_for_inference
+from lmkin.modeling.classes import load_config
 from lmkin.resolve import resolve
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder
 
@@ -225,5 +225,5 @@ def test_an_adapter_with_saved_modules_and_saved_embeddings_runs(tmp_path):
     live, ids = get_peft_model(load("qwen-7b"), config), expected_tensors("qwen-7b")["input_ids"]
     live.lm_head.modules_to_save["default"].weight.data *= 2
     live.save_pretrained(tmp_path, save_embedding_layers=True)
-    again, _ = load_for_chat(resolve(checkpoint("qwen-7b")), adapter=tmp_path, dtype="float32")
+    again, _ = load_for_inference(resolve(checkpoint("qwen-7b")), adapter=tmp_path, dtype="float32")
     assert_close(again(ids).logits, live(ids).logits)

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import lmkin
-from lmkin.chat.encoding import encode_conversation, encode_text
+from lmkin.text.encoding import encode_conversation, encode_text
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, read, real_folder, write_llama
 
 QWEN_PATTERN = (

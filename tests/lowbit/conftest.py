@@ -1,6 +1,6 @@
 import pytest
 
-from lmkin.lowbit import native
+from lmkin.engine import native
 from tests.support import write_llama
 
 

@@ -2,9 +2,9 @@ import contextlib
 
 import torch
 
-from lmkin.lowbit.block_format import FORMATS
-from lmkin.lowbit.formats import quantize
-from lmkin.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.formats import quantize
+from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.weights.block_formats import FORMATS
 from tests.support import ROOT
 
 DATA = ROOT / "tests" / "data" / "lowbit"

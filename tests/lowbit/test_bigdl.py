@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from lmkin.errors import CheckpointError
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
-from lmkin.lowbit.folder import LowBitFolder
 from lmkin.resolve import resolve
+from lmkin.weights.folder import open_weights
 from tests.lowbit.support import DATA
 from tests.support import edit_json, read
 
@@ -20,7 +20,7 @@ IPEX = DATA / "bigdl" / "ipex-llm-2.2.0" / "sym_int4"
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 @torch.no_grad()
 def test_weights_and_logits(folder, monkeypatch):
-    monkeypatch.delattr("lmkin.lowbit.formats.quantize")
+    monkeypatch.delattr("lmkin.modeling.lowbit.formats.quantize")
     model, expected = AutoModelForCausalLM.load_low_bit(folder), load_file(folder / "expected.safetensors")
     compared = 0
     for key, weight in expected.items():
@@ -43,10 +43,9 @@ def test_it_saves_again_in_lmkins_format(tmp_path):
 
 
 def test_rows_can_be_read_with_only_the_architecture():
-    resolved = resolve(IPEX)
-    folder = LowBitFolder(IPEX, resolved.config, resolved.architecture)
+    tensors = open_weights(resolve(IPEX)).tensors
     fused = load_file(IPEX / "expected.safetensors")["dequant.model.layers.0.self_attn.qkv_proj.weight"]
-    assert torch.equal(folder.floats("model.layers.0.self_attn.v_proj.weight", slice(3, 9)), fused[99:105])
+    assert torch.equal(tensors["model.layers.0.self_attn.v_proj.weight"].open("cpu")(slice(3, 9)), fused[99:105])
 
 
 @pytest.mark.parametrize(

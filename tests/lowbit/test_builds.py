@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from lmkin.lowbit import AutoModelForCausalLM, native, runtime_info
+from lmkin.engine import native
+from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from tests.lowbit.support import assert_same_logits, random_ids
 from tests.support import ROOT, write_llama
 
 _RUN_WITH_THESE_KERNELS = """
 import importlib.util, sys, pytest, torch
-name = "lmkin.lowbit._kernels"
+name = "lmkin.engine._kernels"
 sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, sys.argv[1]))
-from lmkin.lowbit import native
+from lmkin.engine import native
 assert native.kernels.__file__ == sys.argv[1]
 sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/lowbit/test_kernels.py"]))
 """
@@ -25,7 +26,7 @@ sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/lowbit/
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan")
 def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
-    library, sources = tmp_path / "_kernels.so", sorted((ROOT / "registry/lmkin/lowbit/csrc").glob("*.c"))
+    library, sources = tmp_path / "_kernels.so", sorted((ROOT / "registry/lmkin/engine/csrc").glob("*.c"))
     flags = ["-std=gnu11", "-Og", "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     headers = "-I" + sysconfig.get_paths()["include"]
     subprocess.run(["gcc", *flags, "-shared", "-fPIC", headers, *sources, "-lm", "-o", library], check=True)

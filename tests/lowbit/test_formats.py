@@ -10,8 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.lowbit import reference
-from lmkin.lowbit.formats import FORMATS, block_format, dequantize, quantize, quantize_scaled_integers
+from lmkin.modeling.lowbit import reference
+from lmkin.modeling.lowbit.formats import quantize
+from lmkin.modeling.lowbit.reference import dequantize
+from lmkin.weights.block_formats import FORMATS, block_format
+from lmkin.weights.blocks import scaled_integers
 from tests.lowbit.support import TYPES
 
 
@@ -72,9 +75,10 @@ def test_values_that_blocks_cannot_hold_are_refused(low_bit, value):
 @pytest.mark.parametrize("low_bit", TYPES)
 def test_scaled_integers_are_kept_exactly_where_they_fit(low_bit):
     integers, scales = (torch.arange(3 * 40) % 16 - 8).view(3, 40).to(torch.int8), torch.tensor([0.5, 0.0123, 3]).half()
-    blocks = quantize_scaled_integers(integers, scales, 4, FORMATS[low_bit])
+    arrays = integers.numpy(), scales.float().numpy()
+    blocks = torch.from_numpy(scaled_integers(*arrays, 4, FORMATS[low_bit]))
     assert torch.equal(dequantize(blocks, low_bit, 40), integers * scales.float()[:, None])
-    assert (quantize_scaled_integers(integers, scales, 8, FORMATS[low_bit]) is None) == (low_bit != "sym_int8")
+    assert (scaled_integers(*arrays, 8, FORMATS[low_bit]) is None) == (low_bit != "sym_int8")
 
 
 def test_names():
@@ -84,5 +88,5 @@ def test_names():
 
 
 def test_reading_a_folder_needs_no_torch_until_data_is_read():
-    code = "import sys, lmkin.lowbit.folder; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
+    code = "import sys, lmkin.weights.low_bit; sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

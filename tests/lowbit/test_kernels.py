@@ -8,9 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmkin.engine import native
 from lmkin.errors import UsageError
-from lmkin.lowbit import native, reference
-from lmkin.lowbit.formats import FORMATS, dequantize, quantize
+from lmkin.modeling.lowbit import reference
+from lmkin.modeling.lowbit.formats import quantize
+from lmkin.modeling.lowbit.matrix import as_floats
+from lmkin.modeling.lowbit.reference import dequantize
+from lmkin.weights.block_formats import FORMATS
+from lmkin.weights.blocks import join_fields
 from tests.lowbit.support import TYPES, assert_same_logits, from_blocks, pack, threads
 
 sizes = st.sampled_from([1, 2, 31, 32, 33, 64, 65, 130])
@@ -37,7 +42,8 @@ def test_products_match_the_reference(low_bit, instruction_set, rows, columns, t
 def test_the_largest_integers_do_not_overflow(low_bit, instruction_set):
     form = FORMATS[low_bit]
     extremes = torch.tensor([-128, 127] if form.bits == 8 else [0, 2**form.bits - 1])
-    blocks = reference.join_fields(torch.ones(2, form.header_bytes // 2), extremes[:, None].expand(2, 32), form)
+    fields = torch.ones(2, form.header_bytes // 2).numpy(), extremes[:, None].expand(2, 32).numpy()
+    blocks = torch.from_numpy(join_fields(*fields, form))
     inputs = torch.tensor([[127.0], [-127.0]]).expand(2, 32)
     assert torch.equal(from_blocks(blocks, low_bit, 32).multiply(inputs), inputs @ dequantize(blocks, low_bit).T)
 
@@ -156,7 +162,7 @@ def test_decoder_steps_match_torch(low_bit, fused, cache_type, thread_count, ins
     for start, stop in itertools.pairwise([0, 67, 68, 95, 96]):
         found.append(torch.empty(batch, stop - start, network.vocabulary))
         inputs = [part[:, start:stop].clone().contiguous().numpy() for part in (hidden, angles, scales)]
-        ranks = native.floats((real.cumsum(1) * real)[:, :stop]) if fused else None
+        ranks = as_floats((real.cumsum(1) * real)[:, :stop]) if fused else None
         step = batch, stop - start, start, total, stop - start
         native.kernels.decode(
             instruction_set, thread_count, decoder, step, cache_type, caches, *inputs, ranks, found[-1].numpy()

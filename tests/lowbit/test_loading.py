@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import lmkin
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.lowbit import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, reference, runtime_info
-from lmkin.lowbit.formats import dequantize, quantize
-from lmkin.lowbit.layers import LowBitLinear
+from lmkin.lowbit import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, runtime_info
+from lmkin.modeling.lowbit import reference
+from lmkin.modeling.lowbit.formats import quantize
+from lmkin.modeling.lowbit.layers import LowBitLinear
+from lmkin.modeling.lowbit.reference import dequantize
 from tests.lowbit.support import TYPES, assert_same_logits, random_ids
 from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, write_llama
 
@@ -129,7 +131,7 @@ def test_the_weights_are_small_and_no_whole_float_matrix_is_read(monkeypatch):
         return tensor
 
     monkeypatch.setattr(Checkpoint, "read", spy)
-    monkeypatch.setattr("lmkin.lowbit.matrix._CHUNK_VALUES", 2048)
+    monkeypatch.setattr("lmkin.modeling.lowbit.matrix._CHUNK_VALUES", 2048)
     model = load(checkpoint("qwen-7b"))
     assert max(size for name, size in sizes.items() if "wte" not in name) <= 32 * 96
     assert model.lm_head.weight.nbytes == 640 * 2 * 18

@@ -11,7 +11,7 @@ import transformers
 
 import lmkin
 from lmkin.lowbit import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, runtime_info
-from lmkin.lowbit.layers import LowBitLinear
+from lmkin.modeling.lowbit.layers import LowBitLinear
 from tests.lowbit.support import DATA, from_blocks
 from tests.support import ROOT, SMOLLM
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import lmkin
 from lmkin.errors import CheckpointError, StorageError, UsageError
 from lmkin.lowbit import AutoModel, AutoModelForCausalLM, runtime_info
-from lmkin.lowbit.formats import FORMATS
+from lmkin.weights.block_formats import FORMATS
 from tests.lowbit.support import TYPES, random_ids
 from tests.support import VARIANTS, checkpoint, edit_json, read, write_llama
 
@@ -43,7 +43,7 @@ def test_every_family_comes_back_identical(variant, low_bit, tmp_path, monkeypat
     model = quantized(checkpoint(variant), low_bit)
     model.save_low_bit(tmp_path / "any-name", max_shard_size="40KB")
     assert (tmp_path / "any-name" / "model.safetensors.index.json").is_file()
-    monkeypatch.delattr("lmkin.lowbit.formats.quantize")
+    monkeypatch.delattr("lmkin.modeling.lowbit.formats.quantize")
     random_state = torch.get_rng_state()
     again = load_low_bit(tmp_path / "any-name", trust_remote_code=True)
     assert torch.equal(torch.get_rng_state(), random_state), "something was initialised"
@@ -137,7 +137,7 @@ def test_a_failed_save_leaves_the_old_folder(llama, saved, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("lmkin.lowbit.saving.write_json", full_disk)
+    monkeypatch.setattr("lmkin.modeling.lowbit.saving.write_json", full_disk)
     with pytest.raises(StorageError, match="disk filled up"):
         quantized(llama, "sym_int8").save_low_bit(saved)
     assert list(saved.parent.iterdir()) == [saved]

@@ -5,7 +5,7 @@ import warnings
 import torch
 import transformers
 
-from lmkin.safe_imports import import_bitsandbytes
+from lmkin.compat.bitsandbytes import import_bitsandbytes
 
 import_bitsandbytes()
 from peft import LoraConfig, PeftModel, get_peft_model  # noqa: E402

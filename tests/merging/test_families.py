@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lmkin
-from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, write_record
+from lmkin.adapters.record import AdapterRecord, BaseQuantization, write_record
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
 from tests.merging.models import assert_same, outputs, train

@@ -181,8 +181,8 @@ def test_mistakes_on_the_command_line(arguments, message, run_cli):
 
 KILLED = """
 import os, signal, sys, lmkin
-from lmkin.merging.companions import Companions
-Companions.write = lambda *_: (print("transformers" in sys.modules, flush=True), os.kill(os.getpid(), signal.SIGKILL))
+from lmkin.text.overlay import SideFiles
+SideFiles.write = lambda *_: (print("transformers" in sys.modules, flush=True), os.kill(os.getpid(), signal.SIGKILL))
 lmkin.merge_adapter(*sys.argv[1:])
 """
 

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lmkin import merge_adapter
+from lmkin.adapters import lora_config
 from lmkin.checkpoints.reader import Checkpoint
-from lmkin.merging import peft_config, recipe
+from lmkin.merging import recipe
 from tests.merging.models import (
     IDS,
     VOCABULARY,
@@ -271,7 +272,7 @@ def test_tied_config_with_a_stored_head(differs, tmp_path):
 
 
 def test_every_field_of_lora_config_is_accounted_for():
-    tables = [*peft_config.USED, *peft_config.WITHOUT_EFFECT, *peft_config.REFUSED]
+    tables = [*lora_config.USED, *lora_config.WITHOUT_EFFECT, *lora_config.REFUSED]
     assert len(tables) == len(set(tables))
     assert {field.name for field in dataclasses.fields(LoraConfig)} <= set(tables)
 

@@ -8,11 +8,12 @@ from safetensors.torch import load_file
 from transformers import BitsAndBytesConfig
 
 from lmkin import merge_adapter
-from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, write_record
+from lmkin.adapters.record import AdapterRecord, BaseQuantization, write_record
+from lmkin.compat.bitsandbytes import repair_4bit_layers
 from lmkin.errors import UsageError
-from lmkin.merging import bnb, recipe
-from lmkin.merging.sources import Source
-from lmkin.modeling.bnb_repair import repair_4bit_layers
+from lmkin.merging import recipe
+from lmkin.merging.peft import rounding
+from lmkin.weights.tensor import LazyTensor
 from tests.merging.models import assert_same, import_bitsandbytes, load, load_merged, outputs, train, write_base
 from tests.support import read
 
@@ -128,8 +129,8 @@ def test_rounding_a_half_precision_base_happens_once(tmp_path):
 def test_any_run_of_rows_is_that_of_the_whole_weight(rows, half_columns, step, method, double):
     functional = import_bitsandbytes().functional
     weight = torch.randn(rows, 2 * half_columns, generator=torch.Generator().manual_seed(rows))
-    source = Source(tuple(weight.shape), "float32", "weight", lambda device: lambda span: weight[span].clone())
-    read = bnb.round_trip(source, BaseQuantization(method=method, double_quant=double), "float32").open(CPU)
+    source = LazyTensor(tuple(weight.shape), "float32", "weight", lambda device: lambda span: weight[span].clone())
+    read = rounding.round_trip(source, BaseQuantization(method=method, double_quant=double), "float32").open(CPU)
     found = torch.cat([read(slice(start, min(start + step, rows))) for start in range(0, rows, step)])
     packed, state = functional.quantize_4bit(weight, compress_statistics=double, quant_type=method)
     assert torch.equal(found, by_definition(packed, state))

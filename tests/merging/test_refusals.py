@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lmkin import LmkinError, merge_adapter
-from lmkin.checkpoints.adapter_record import AdapterRecord, write_record
+from lmkin.adapters import lora_config
+from lmkin.adapters.record import AdapterRecord, write_record
 from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.checkpoints.writer import CheckpointWriter
-from lmkin.merging import peft_config
 from tests.merging.models import load, train, write_base
 from tests.support import edit_json
 
@@ -40,7 +40,7 @@ def edit_tensors(file, change):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        *(({field: {"set": 1}}, f"sets {field}, which cannot be merged") for field in peft_config.REFUSED),
+        *(({field: {"set": 1}}, f"sets {field}, which cannot be merged") for field in lora_config.REFUSED),
         *(({"init_lora_weights": s}, s) for s in ("pissa_niter_4", "lora_ga", "loftq", "corda", "astra", "new")),
         ({"peft_type": "IA3"}, "peft_type IA3"),
         ({"peft_type": "ADALORA"}, "peft_type ADALORA"),
@@ -210,6 +210,6 @@ def test_disk_fills_up_midway(refused, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_verification_catches_a_wrong_merge(dtype, refused, monkeypatch):
-    right = peft_config.PeftConfig.rank_and_scale
-    monkeypatch.setattr(peft_config.PeftConfig, "rank_and_scale", lambda self, *n: (4, 1.01 * right(self, *n)[1]))
+    right = lora_config.LoraSettings.rank_and_scale
+    monkeypatch.setattr(lora_config.LoraSettings, "rank_and_scale", lambda self, *n: (4, 1.01 * right(self, *n)[1]))
     refused("verification failed", verify=True, dtype=dtype)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import lmkin
-from lmkin.chat.session import load_for_chat
+from lmkin.loading import load_for_inference
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.resolve import resolve
 from lmkin.testing import write_tiny_checkpoint
@@ -38,7 +38,7 @@ def test_a_low_bit_folder_opens_saves_again_and_exports(name, tmp_path, run_cli)
 
 
 def test_an_adapter_runs_and_merges_on_its_recorded_base_only(tmp_path):
-    model, _ = load_for_chat(resolve(BASE), adapter=RELEASE / "adapter", dtype="float32")
+    model, _ = load_for_inference(resolve(BASE), adapter=RELEASE / "adapter", dtype="float32")
     torch.testing.assert_close(logits(model), EXPECTED["adapter"], atol=1e-4, rtol=0)
     lmkin.merge_adapter(BASE, RELEASE / "adapter", tmp_path / "merged", dtype="float32")
     merged, _, _ = lmkin.get_model_tokenizer(tmp_path / "merged")

@@ -7,10 +7,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import lmkin
-from lmkin.chat.session import load_for_chat
+from lmkin.compat.bitsandbytes import prepare_layers
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.loading import load_for_inference
 from lmkin.resolve import resolve
-from lmkin.tuning.bnb import prepare_layers
 from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, write_llama
 from tests.tuning.helpers import PAIRS, qwen_base, weights, write_examples
 
@@ -18,7 +18,7 @@ IDS = torch.arange(3, 20)[None]
 
 
 def load(base, adapter, **options):
-    return load_for_chat(resolve(base), adapter=str(adapter), **{"dtype": "float32", **options})
+    return load_for_inference(resolve(base), adapter=str(adapter), **{"dtype": "float32", **options})
 
 
 def logits(model, ids=IDS):

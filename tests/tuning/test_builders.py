@@ -156,7 +156,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_code():
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         done = subprocess.run(
-            [sys.executable, "-c", "from lmkin.safe_imports import import_bitsandbytes; import_bitsandbytes()"],
+            [sys.executable, "-c", "from lmkin.compat.bitsandbytes import import_bitsandbytes; import_bitsandbytes()"],
             env={**os.environ, "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"},
             capture_output=True,
             check=True,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmkin
-from lmkin.chat.session import load_for_chat
+from lmkin.loading import load_for_inference
 from lmkin.resolve import resolve
 from tests.support import checkpoint, read, write_llama
 from tests.tuning.helpers import PAIRS, weights, write_examples
@@ -86,7 +86,7 @@ def test_two_ranks_train_as_one_process_does(tmp_path, runs, name):
         assert together["losses"] == pytest.approx(alone.losses, rel=1e-4)
         assert together["held_out_loss"] == pytest.approx(alone.held_out_loss, rel=1e-4)
     torch.testing.assert_close(weights(Path(run["out"])), weights(tmp_path), atol=1e-4, rtol=0)
-    assert load_for_chat(resolve(run["model"]), adapter=run["out"])[0].active_adapters == ["default"]
+    assert load_for_inference(resolve(run["model"]), adapter=run["out"])[0].active_adapters == ["default"]
 
 
 @pytest.mark.parametrize(("name", "message"), [("other", "--rank was 16"), ("at-odds", "processes 0 and 1 differ")])

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmkin.data.examples import Example, Message, read_examples
 from lmkin.errors import StorageError, UsageError
-from lmkin.tuning.examples import Example, Message, read_examples
 
 PAIRS = [("维洛里亚的首都是哪里？", '是 "Brindlemark", 一座小城;\n很美。'), ("Two plus two?", "Four.")]
 

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmkin.data.examples import Example, Message
+from lmkin.data.tokens import UNTRAINED, TokenizedExample, reply_spans
 from lmkin.errors import UsageError
 from lmkin.resolve import resolve
 from lmkin.tuning.batches import Splitter, Steps
-from lmkin.tuning.examples import Example, Message
 from lmkin.tuning.plan import make_plan
 from lmkin.tuning.preview import describe
 from lmkin.tuning.settings import TuneSettings
-from lmkin.tuning.tokens import UNTRAINED, TokenizedExample, reply_spans
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read
 from tests.tuning.helpers import write_examples
 

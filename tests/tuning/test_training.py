@@ -7,13 +7,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkin
-from lmkin.checkpoints.adapter_record import read_record
+from lmkin.adapters.record import read_record
+from lmkin.data.examples import read_examples
+from lmkin.data.tokens import UNTRAINED
 from lmkin.errors import UsageError
 from lmkin.resolve import resolve
-from lmkin.tuning.examples import read_examples
 from lmkin.tuning.plan import make_plan
 from lmkin.tuning.settings import TuneSettings
-from lmkin.tuning.tokens import UNTRAINED
 from tests.support import ROOT, SMOLLM, checkpoint, edit_json, read
 from tests.tuning.helpers import PAIRS, qwen_base, weights, write_examples, write_stock_model
 

@@ -1,4 +1,4 @@
-"""Conversations: turning them into ids in which users' text stays text, and streaming a model's replies."""
+"""A conversation with a model."""
 
 from lmkin.chat.conversation import Conversation
 

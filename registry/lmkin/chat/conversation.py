@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lmkin.architecture import Rotary
-from lmkin.chat.encoding import encode_conversation, encode_text, shared_length
 from lmkin.errors import UsageError
-from lmkin.token_ids import as_ids
+from lmkin.text.encoding import encode_conversation, encode_text, shared_length
+from lmkin.text.profile import as_ids
+from lmkin.text.streaming import TextStream
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +61,8 @@ class Conversation:
         prompt = self._prompt(question, max_new_tokens)
         max_new_tokens = min(max_new_tokens, self._context_length() - len(prompt))
         stops = set(as_ids(generate_options.get("eos_token_id", self.model.generation_config.eos_token_id)))
-        stream = _Stream(self.tokenizer, [] if self.tokenizer.chat_template else prompt, stops, on_text)
+        context = [] if self.tokenizer.chat_template else prompt
+        stream = _Streamer(TextStream(self.tokenizer.backend_tokenizer, context), stops, on_text)
         ids = torch.tensor([prompt], device=self.model.device)
         cache = self._reusable_cache(prompt)
         try:
@@ -139,41 +141,29 @@ def _can_be_cut(cache: Cache) -> bool:
     return all(isinstance(layer, DynamicLayer) and not layer.is_sliding for layer in layers)
 
 
-class _Stream:
-    """transformers' streamer protocol. Text is held back while it ends in part of a character."""
+class _Streamer:
+    """transformers' streamer protocol."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, context: list[int], stops: set[int], on_text: Callable[[str], object]
-    ) -> None:
+    def __init__(self, stream: TextStream, stops: set[int], on_text: Callable[[str], object]) -> None:
         self.ids: list[int] = []
-        self.text = ""
         self.times = [time.perf_counter()]
-        self._tokenizer, self._stops, self._on_text = tokenizer, stops, on_text
-        # Decoded along with the new tokens, so that a continuation keeps its leading space.
-        self._context = context[-8:]
-        self._context_length = len(self._decode([]))
+        self._stream, self._stops, self._on_text = stream, stops, on_text
         self._saw_prompt = False
+
+    @property
+    def text(self) -> str:
+        return self._stream.text
 
     def put(self, tokens: torch.Tensor) -> None:
         if not self._saw_prompt:
             self._saw_prompt = True
             return
         self.times.append(time.perf_counter())
-        self.ids += tokens.flatten().tolist()
-        self._emit(final=False)
+        for token in tokens.flatten().tolist():
+            self.ids.append(token)
+            if token not in self._stops and (piece := self._stream.add(token)):
+                self._on_text(piece)
 
     def end(self) -> None:
-        self._emit(final=True)
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(self._context + ids, skip_special_tokens=True))
-
-    def _emit(self, *, final: bool) -> None:
-        text = self._decode([index for index in self.ids if index not in self._stops])[self._context_length :]
-        if not self._context:
-            text = text.lstrip("\n ")  # Some formats open a reply with white space of their own.
-        if not final:
-            text = text.rstrip("\ufffd")
-        if piece := text[len(self.text) :]:
-            self.text += piece
+        if piece := self._stream.finish():
             self._on_text(piece)

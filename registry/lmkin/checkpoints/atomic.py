@@ -6,9 +6,11 @@ import re
 import secrets
 import shutil
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from lmkin.errors import LmkinError, StorageError, UsageError
 
@@ -75,7 +77,7 @@ def atomic_folder(
         for file in staging.rglob("*") if sync else ():
             _sync(file)
         if in_place:
-            _move_contents(staging, real)
+            move_into(staging, real, lambda path: path != staging, "config.json")
         else:
             # Another process may have taken the name meanwhile.
             check_target(target, overwrite=overwrite, inputs=inputs)
@@ -114,14 +116,10 @@ def _staged(real: Path, shown: str | Path) -> Iterator[Path]:
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """Clear what killed runs on this machine left for the same target."""
-    for path in parent.iterdir() if os.name == "posix" else ():
-        if match := re.fullmatch(rf"{re.escape(prefix)}(\d{{1,9}})-[0-9a-f]{{8}}", path.name):
-            try:
-                os.kill(int(match[1]), 0)
-            except ProcessLookupError:
-                _remove(path)
-            except PermissionError:
-                pass
+    for path in parent.iterdir():
+        match = re.fullmatch(rf"{re.escape(prefix)}(\d{{1,9}})-[0-9a-f]{{8}}", path.name)
+        if match and not psutil.pid_exists(int(match[1])):
+            _remove(path)
 
 
 def _swap(staging: Path, real: Path) -> None:
@@ -138,13 +136,12 @@ def _swap(staging: Path, real: Path) -> None:
     _remove(old)
 
 
-def _move_contents(staging: Path, real: Path) -> None:
-    # config.json is what makes a folder look like a model, so it leaves first and arrives last.
-    for old in sorted(real.iterdir(), key=lambda path: path.name != "config.json"):
-        if old != staging:
-            _remove(old)
-    for new in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-        new.rename(real / new.name)
+def move_into(staging: Path, folder: Path, is_stale: Callable[[Path], bool], marker: str) -> None:
+    """Publish file by file. `marker` is what makes the folder look whole, so it leaves first and arrives last."""
+    for old in sorted(filter(is_stale, folder.iterdir()), key=lambda path: path.name != marker):
+        _remove(old)
+    for new in sorted(staging.iterdir(), key=lambda path: path.name == marker):
+        new.replace(folder / new.name)
 
 
 def _remove(path: Path) -> None:

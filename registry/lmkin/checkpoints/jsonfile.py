@@ -42,13 +42,11 @@ def parse_json(raw: bytes, source: str) -> dict[str, Any]:
         raise CheckpointError(
             f"{source} is not valid JSON: line {error.lineno}, column {error.colno}: {error.msg}"
         ) from None
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise CheckpointError(f"{source} is not valid JSON: line {line} is not UTF-8 text") from None
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise CheckpointError(f"{source} is not valid JSON: {error}") from None
+        line = raw.count(b"\n", 0, error.start) + 1 if isinstance(error, UnicodeDecodeError) else None
+        raise CheckpointError(f"{source} is not valid JSON: {f'line {line} is not UTF-8' if line else error}") from None
     if not isinstance(data, dict):
         raise CheckpointError(f"{source} must hold a JSON object, not {type(data).__name__}")
     level: list[Any] = [data]

@@ -4,15 +4,16 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from lmkin.checkpoints.layout import MODEL_FILES, locate_weights
 from lmkin.checkpoints.safetensors_header import read_safetensors_header
-from lmkin.checkpoints.tensor_info import DTYPES, TensorInfo
+from lmkin.checkpoints.tensor_info import DTYPES, TensorInfo, byte_count
 from lmkin.checkpoints.torch_header import read_torch_header
 from lmkin.errors import CheckpointError, StorageError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 __all__ = ["Checkpoint", "TensorInfo", "read_header", "row_chunks"]
@@ -42,12 +43,6 @@ class Checkpoint:
             if name not in self.tensors or self.tensors[name].file != file:
                 raise CheckpointError(f"{file} lacks {name}, which the index beside it places there")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """No file stays open between reads."""
-
     def read(self, name: str, rows: slice | None = None) -> "torch.Tensor":
         """A fresh, contiguous copy of the tensor, or of a run of its rows, in its stored dtype."""
         import torch
@@ -67,6 +62,17 @@ class Checkpoint:
         if info.strides is None:
             return raw.view(dtype).view(info.shape)
         return raw.view(dtype).as_strided(info.shape, info.strides).clone(memory_format=torch.contiguous_format)
+
+    def read_bytes(self, name: str, rows: slice | None = None) -> "np.ndarray":
+        """The same as uint8 `[rows, bytes]`, without torch, for a tensor that is stored row after row."""
+        import numpy as np
+
+        info = _rows_of(self.tensors[name], rows or slice(None))
+        if info.strides or self.tensors[name].pieces:
+            raise CheckpointError(f"{name} in {info.file} is not stored row after row")
+        raw = np.empty(info.nbytes, np.uint8)
+        _fill(raw.data, info, name)
+        return raw.reshape(info.shape[0], byte_count(info.shape[1:], info.dtype))
 
 
 def row_chunks(shape: tuple[int, ...], elements: int = 2**21) -> Iterator[slice | None]:

@@ -1,4 +1,8 @@
-"""The header of a .safetensors file. The library's own reader maps the file, which counts as resident memory."""
+"""The header of a .safetensors file.
+
+The library's own reader maps the file, which counts as resident memory. With `pread` it reads a whole tensor for each
+slice of it.
+"""
 
 from pathlib import Path
 

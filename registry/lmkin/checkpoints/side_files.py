@@ -1,6 +1,8 @@
 """The files of a model folder that are not weights: tokenizer, generation config, licence and the like."""
 
+import atexit
 import shutil
+import tempfile
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,40 +15,50 @@ _NOT_SIDE_FILES = (
     *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json"),
     *("trainer_state.json", "*_results.json", "events.out.*", "*.incomplete", ".*"),
 )
-_SIDE_FOLDERS = ("additional_chat_templates",)
+SIDE_FOLDERS = ("additional_chat_templates",)
 VOCABULARY_FILES = (
     *("tokenizer.json", "*.model", "*.tiktoken", "*.spm", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
 )
 TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+LICENCE_FILES = ("*license*", "notice*")
+GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
+DOWNLOADED_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*.spm", "*.codes", *LICENCE_FILES)
+"""What is fetched from a hub beside the weights: no code."""
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
 
 
-def side_files(folder: str | Path) -> dict[str, Path]:
-    """Every side file, config.json included, by its path within `folder`."""
+def side_files(folder: str | Path, patterns: Collection[str] = ("*",)) -> dict[str, Path]:
+    """The side files that match, config.json included, by their paths within `folder`."""
     folder = Path(folder)
-    found = [*folder.iterdir(), *(file for name in _SIDE_FOLDERS for file in (folder / name).glob("*"))]
+    found = [*folder.iterdir(), *(file for name in SIDE_FOLDERS for file in (folder / name).glob("*"))]
     found = [file for file in found if not matches(file.name, _NOT_SIDE_FILES)]
     if (folder / "modules.json").is_file():
         # sentence-transformers keeps the layers that follow the model, weights and all, in folders such as 1_Pooling.
         found += folder.glob("[0-9]_*/*")
-    return {file.relative_to(folder).as_posix(): file for file in sorted(found) if file.is_file()}
+    named = {file.relative_to(folder).as_posix(): file for file in sorted(found) if file.is_file()}
+    return {name: file for name, file in named.items() if matches(name, patterns)}
 
 
-def copy_side_files(source: str | Path, target: str | Path, *, skip: Collection[str] = ()) -> list[str]:
-    """Copy side files byte for byte, except config.json and those matching a lower-case glob in `skip`."""
-    chosen = {name: file for name, file in side_files(source).items() if not matches(name, ("config.json", *skip))}
-    copy_files(chosen, target)
-    return list(chosen)
+def has_tokenizer_files(folder: Path) -> bool:
+    return any(matches(file.name, TOKENIZER_FILES) for file in folder.iterdir())
 
 
 def copy_files(files: dict[str, Path], target: str | Path) -> None:
     for name, file in files.items():
         Path(target, name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, Path(target, name))
+
+
+def temporary_folder() -> Path:
+    """It lasts as long as the process, since a model or tokenizer may go on reading from it."""
+    folder = Path(tempfile.mkdtemp(prefix="lmkin-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def without_dead_auto_map(config: dict[str, Any], present: Collection[str]) -> dict[str, Any]:

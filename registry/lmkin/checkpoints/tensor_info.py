@@ -1,9 +1,12 @@
 """What a header says about a tensor."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from lmkin.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -29,10 +32,22 @@ DTYPES = {
     "bool": ("BOOL", 1),
 }
 FLOAT_DTYPES = frozenset({"float64", "float32", "float16", "bfloat16"})
+COMPUTE_DTYPES = ("float32", "bfloat16", "float16")
+_SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16"}
+_SPELLINGS |= {"bf16": "bfloat16", "double": "float64"}
 
 
 def dtype_name(dtype: "torch.dtype | str") -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(dtype: "torch.dtype | str | None", allowed: Collection[str] = COMPUTE_DTYPES) -> str | None:
+    """torch's name for a float dtype as users spell it. `None` for none, and for "auto"."""
+    name = dtype_name(str(dtype or "auto").strip().lower())
+    name = _SPELLINGS.get(name, name)
+    if name not in (*allowed, "auto"):
+        raise UsageError(f"The dtype must be float32, float16 or bfloat16: this works in those, not in {name}.")
+    return None if name == "auto" else name
 
 
 def byte_count(shape: tuple[int, ...], dtype: str) -> int:

@@ -136,4 +136,6 @@ def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, tuple[int,
     for key in map(str, keys):
         places[key] = (position + 8, sizes[key])
         position += 8 + sizes[key]
+    if position > path.stat().st_size:
+        raise CheckpointError(f"{path} is truncated: it ends within its data; download it again")
     return state, places

@@ -36,16 +36,15 @@ def chat(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Talk to a model. One without a chat template continues your text."""
-    from lmkin.checkpoints.adapter_record import read_record
+    from lmkin.adapters.record import read_record, resolve_base
     from lmkin.hubs import fetch_adapter
-    from lmkin.resolve import resolve_base
 
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped_text()
     if prompt is not None and not prompt.strip():
         raise UsageError("The prompt is empty. Give --prompt TEXT, pipe text in, or run this in a terminal.")
     if low_bit is not None:
-        from lmkin.lowbit.block_format import block_format
+        from lmkin.weights.block_formats import block_format
 
         block_format(low_bit)  # A mistyped name should not cost a download.
     adapter_folder = fetch_adapter(adapter, hub=hub) if adapter else None
@@ -60,9 +59,10 @@ def chat(
     )
 
     from lmkin.chat import Conversation
-    from lmkin.chat.session import load_for_chat, sampling_options
+    from lmkin.loading import load_for_inference
+    from lmkin.text.profile import sampling_options
 
-    language_model, tokenizer = load_for_chat(resolved, adapter=adapter_folder, low_bit=low_bit, dtype=dtype)
+    language_model, tokenizer = load_for_inference(resolved, adapter=adapter_folder, low_bit=low_bit, dtype=dtype)
     conversation = Conversation(language_model, tokenizer, system=system)
     options = {**sampling_options(resolved, temperature), "max_new_tokens": max_new_tokens}
     if prompt is not None:
@@ -75,13 +75,13 @@ def _piped_text() -> str:
     raw = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
     if len(raw) > _MAX_PIPED_BYTES:
         raise UsageError(f"The piped input is longer than {_MAX_PIPED_BYTES // 2**20} MiB.")
-    from lmkin.textfiles import decode_text
+    from lmkin.checkpoints.textfile import decode_text
 
     return decode_text(raw, "The piped input").strip("\n")
 
 
 def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> None:
-    from lmkin.chat.session import runtime_note
+    from lmkin.lowbit import runtime_info
 
     try:
         reply = conversation.reply(text, lambda piece: print(piece, end="", flush=True), **options)
@@ -89,7 +89,9 @@ def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> N
         print()
     notes = [f"{len(reply.token_ids)} tokens", f"first after {reply.seconds_to_first_token:.2f} s"]
     notes += [f"{reply.tokens_per_second:.1f} tokens/s"] if reply.tokens_per_second else []
-    notes += filter(None, [runtime_note(conversation.model), "cut at the token limit" if reply.cut_short else ""])
+    notes += filter(
+        None, [str(runtime_info(conversation.model) or ""), "cut at the token limit" if reply.cut_short else ""]
+    )
     stderr.print(f"[{', '.join(notes)}]", style="dim")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption
-from lmkin.lowbit.block_format import FORMATS
+from lmkin.weights.block_formats import FORMATS
 
 
 def export(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
-from lmkin.lowbit.block_format import FORMATS, block_format
+from lmkin.weights.block_formats import FORMATS, block_format
 
 
 def quantize(
@@ -34,7 +34,7 @@ def quantize(
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code)
     target = check_target(out, overwrite=overwrite, inputs=[resolved.folder])
 
-    from lmkin.lowbit.loading import load_quantized
+    from lmkin.modeling.lowbit.loading import load_quantized
 
     quantized = load_quantized(resolved, form, left_in_float=keep_float or ())
     quantized.save_low_bit(target, max_shard_size=max_shard_size, overwrite=overwrite)

@@ -10,7 +10,6 @@ import typer
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
 from lmkin.tuning.settings import TuneSettings as Defaults
 
-_SOURCE = ("model_dir", "hub", "revision", "trust_remote_code")
 _ADAPTER, _OPTIMISER, _EXAMPLES, _MEMORY = "Adapter", "Optimiser", "Examples", "Memory and devices"
 
 
@@ -74,10 +73,12 @@ def tune(
 ) -> None:
     """Train a LoRA or QLoRA adapter on a file of examples."""
     given = dict(locals())
-    settings = {name: given[name] for name in Defaults.__dataclass_fields__}
-    source = {name: given[name] for name in _SOURCE}
 
+    from lmkin.resolve import SOURCE_OPTIONS
     from lmkin.tuning import job
+
+    settings = {name: given[name] for name in Defaults.__dataclass_fields__}
+    source = {name: given[name] for name in SOURCE_OPTIONS}
 
     # Under a launcher, every process would say the same.
     speaks = os.environ.get("RANK", "0") == "0"

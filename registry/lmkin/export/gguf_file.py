@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import gguf
 import numpy as np
@@ -12,31 +12,16 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 from tqdm import tqdm
 
-from lmkin.architecture import Rotary
+from lmkin.architecture import GGUF_NAMES, Rotary
 from lmkin.checkpoints.atomic import atomic_file, check_room
 from lmkin.errors import UsageError
 from lmkin.export import gguf_vocabulary, modelfile
-from lmkin.export.source import Source
-from lmkin.export.weights import Part, Read, joined_shape
-from lmkin.lowbit.block_format import BLOCK, BlockFormat, block_format
-from lmkin.lowbit.formats import quantize, quantize_scaled_integers
+from lmkin.export.model import ExportedModel, float_chunks, runs
+from lmkin.modeling.lowbit.formats import block_reader
+from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
+from lmkin.weights.tensor import LazyTensor
 
-_FOR_STOCK_TYPE = {"llama": "llama", "qwen2": "qwen2", "glm": "chatglm"}
-_TENSORS = {
-    "attention_norm": "attn_norm",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
-    "out": "attn_output",
-    "mlp_norm": "ffn_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-}
-_FUSED_TENSORS = {**_TENSORS, "q": "attn_qkv", "k": "attn_qkv", "v": "attn_qkv", "gate": "ffn_up"}
 _FLOAT_TYPES = {"float32": GgmlType.F32, "float16": GgmlType.F16, "bfloat16": GgmlType.BF16}
-# llama.cpp has one architecture with ALiBi, RMS norms and a gated MLP, and it takes this depth to mean ALiBi.
-_ALIBI_ARCHITECTURE, _ALIBI_LAYERS = "baichuan", 40
 
 
 @dataclass(frozen=True)
@@ -57,24 +42,25 @@ class _Tensor:
             file.write(chunk.contiguous().view(torch.uint8).numpy().data)
 
 
-def write_gguf(source: Source, target: Path, form: BlockFormat | None, *, overwrite: bool) -> list[Path]:
-    stored = source.weights.low_bit
+def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool) -> list[Path]:
+    stored = model.low_bit
     if stored and form not in (None, stored):
         raise UsageError(
-            f"{source.resolved.folder} is already {stored.name}, and rounding twice loses accuracy. Leave --low-bit "
+            f"{model.resolved.folder} is already {stored.name}, and rounding twice loses accuracy. Leave --low-bit "
             "out, or export the float model."
         )
-    name, length = _architecture_name(source), source.context_length()
-    writer = gguf.GGUFWriter(None, name)
-    _describe(writer, source, length, stored or form)
-    gguf_vocabulary.add_vocabulary(writer, source)
-    tensors = _tensors(source, name, form)
+    writer, length = gguf.GGUFWriter(None, model.target.name), model.context_length()
+    _describe(writer, model, length, stored or form)
+    gguf_vocabulary.add_vocabulary(writer, model)
+    # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
+    forms = {f"{GGUF_NAMES.embedding}.weight": TIED_FORMAT if form and model.weights.tied else None}
+    tensors = {name: _tensor(one, forms.get(name, form), model) for name, one in model.tensors(GGUF_NAMES).items()}
     for tensor_name, tensor in tensors.items():
         writer.add_tensor_info(tensor_name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.ggml_type)
     total = sum(tensor.nbytes for tensor in tensors.values())
     check_room(target, total)
-    recipe, recipe_path = modelfile.text(source, target, length), modelfile.path_beside(target)
-    inputs = [source.resolved.folder]
+    recipe, recipe_path = modelfile.text(model, target, length), modelfile.path_beside(target)
+    inputs = [model.resolved.folder]
     # The Modelfile appears last, so it never points at a file that is not there.
     with (
         atomic_file(recipe_path, overwrite=overwrite or modelfile.is_for(recipe_path, target)) as staged_recipe,
@@ -94,28 +80,9 @@ def write_gguf(source: Source, target: Path, form: BlockFormat | None, *, overwr
     return [target, recipe_path]
 
 
-def _architecture_name(source: Source) -> str:
-    architecture = source.architecture
-    is_square = architecture.num_heads * architecture.head_dim == architecture.hidden_size
-    if isinstance(architecture.positions, Rotary):
-        name = _FOR_STOCK_TYPE[source.stock_type()]
-    elif architecture.num_layers != _ALIBI_LAYERS or architecture.qkv_bias:
-        raise UsageError(
-            f"llama.cpp applies ALiBi to this kind of network only if it has {_ALIBI_LAYERS} layers and no biases. "
-            f"This {source.name} has {architecture.num_layers} layers, so llama.cpp would compute another model."
-        )
-    else:
-        name = _ALIBI_ARCHITECTURE
-    if name != "llama" and not is_square:
-        raise UsageError(
-            f"llama.cpp's {name} needs the heads to add up to the hidden size, and those of {source.name} do not."
-        )
-    return name
-
-
-def _describe(writer: gguf.GGUFWriter, source: Source, length: int, form: BlockFormat | None) -> None:
-    architecture, rotary = source.architecture, source.architecture.positions
-    writer.add_name(source.resolved.model_id or source.resolved.folder.name)
+def _describe(writer: gguf.GGUFWriter, model: ExportedModel, length: int, form: BlockFormat | None) -> None:
+    architecture, rotary = model.architecture, model.architecture.positions
+    writer.add_name(model.resolved.model_id or model.resolved.folder.name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{form.ggml_name if form else 'F16'}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(architecture.vocab_size)
@@ -134,53 +101,16 @@ def _describe(writer: gguf.GGUFWriter, source: Source, length: int, form: BlockF
         if rotary.position_divisor != 1:
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rotary.position_divisor)
+    for key, value in model.target.settings(architecture).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def _tensors(source: Source, architecture_name: str, form: BlockFormat | None) -> dict[str, _Tensor]:
-    weights = source.weights
-    names = _FUSED_TENSORS if architecture_name == "chatglm" else _TENSORS
-    grouped: dict[str, list[Part]] = {"token_embd.weight": [weights.embedding]}
-    for index, block in enumerate(weights.blocks(interleaved=architecture_name != "qwen2")):
-        for key, part in block.items():
-            role, kind = key.split(".")
-            grouped.setdefault(f"blk.{index}.{names[role]}.{kind}", []).append(part)
-    grouped["output_norm.weight"] = [weights.final_norm]
-    if not weights.tied or architecture_name == _ALIBI_ARCHITECTURE:
-        grouped["output.weight"] = [weights.head]
-    # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
-    forms = {"token_embd.weight": block_format("sym_int8") if form and weights.tied else None}
-    return {name: _tensor(parts, forms.get(name, form), source) for name, parts in grouped.items()}
-
-
-def _tensor(parts: list[Part], form: BlockFormat | None, source: Source) -> _Tensor:
-    shape, stored = joined_shape(parts), parts[0].form
-    fits_blocks = len(shape) == 2 and shape[1] % BLOCK == 0
-
-    def tensor(ggml_type: GgmlType, chunks: Callable[[Part], Iterator[torch.Tensor]]) -> _Tensor:
-        return _Tensor(shape, ggml_type, lambda: (chunk for part in parts for chunk in chunks(part)))
-
-    if source.weights.low_bit:  # Nothing is rounded again.
-        if stored and fits_blocks and all(part.form == stored for part in parts):
-            return tensor(GgmlType[stored.ggml_name], lambda part: part.chunks(cast(Read, part.blocks)))
-        is_plain = len(shape) == 2 and len(parts) == 1 and not stored
-        dtype = parts[0].dtype if is_plain and parts[0].dtype in _FLOAT_TYPES else "float32"
-    elif form and fits_blocks:
-        bits = source.architecture.packed_bits
-        return tensor(GgmlType[form.ggml_name], lambda part: part.chunks(_quantizing(part, form, bits)))
-    else:
-        dtype = "float16" if len(shape) == 2 else "float32"
-    return tensor(_FLOAT_TYPES[dtype], lambda part: part.floats(getattr(torch, dtype)))
-
-
-def _quantizing(part: Part, form: BlockFormat, packed_bits: int | None) -> Read:
-    read = part.open()
-
-    def read_blocks(rows: slice) -> torch.Tensor:
-        values, blocks = read(rows), None
-        if packed_bits and part.scales is not None:  # The vendor's integers go over as they are.
-            scales = part.scales(rows).float()
-            integers = (values / scales[:, None]).nan_to_num().round().to(torch.int8)
-            blocks = quantize_scaled_integers(integers, scales, packed_bits, form)
-        return quantize(values, form, name=part.name) if blocks is None else blocks
-
-    return read_blocks
+def _tensor(tensor: LazyTensor, form: BlockFormat | None, model: ExportedModel) -> _Tensor:
+    is_matrix = len(tensor.shape) == 2
+    form = tensor.form if model.low_bit else form  # Nothing is rounded again.
+    if form and is_matrix and tensor.shape[1] % BLOCK == 0:
+        return _Tensor(tensor.shape, GgmlType[form.ggml_name], lambda: map(block_reader(tensor, form), runs(tensor)))
+    dtype = "float16" if is_matrix and not model.low_bit else "float32"
+    if model.low_bit and is_matrix and not tensor.computed and tensor.dtype in _FLOAT_TYPES:
+        dtype = tensor.dtype
+    return _Tensor(tensor.shape, _FLOAT_TYPES[dtype], lambda: float_chunks(tensor, dtype))

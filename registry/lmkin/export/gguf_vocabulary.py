@@ -9,57 +9,47 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from lmkin import dispatch
 from lmkin.errors import UsageError
-from lmkin.export.source import Source
+from lmkin.export.model import ExportedModel
 
 logger = logging.getLogger(__name__)
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp has its splitting rules built in, under these names.
-_SPLITTERS = {
-    (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
-    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
-    ("Digits", "ByteLevel"): "smollm",
-    ("ByteLevel",): "gpt-2",
-}
 
-
-def respelled(text: str, source: Source) -> str:
+def respelled(text: str, model: ExportedModel) -> str:
     """`text` with the control tokens under the names that they have in the GGUF file."""
-    for old, new in source.mapping.gguf_spellings.items():
+    for old, new in model.mapping.gguf_spellings.items():
         text = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", new.replace("\\", r"\\"), text)
     return text
 
 
-def added_start_token(source: Source) -> int | None:
+def added_start_token(model: ExportedModel) -> int | None:
     """The token that llama.cpp should put before every text. It can put one, not several."""
-    ids = source.tokenizer.encode("a")
-    before = ids[: ids.index(source.tokenizer.encode("a", add_special_tokens=False)[0])]
+    ids = model.tokenizer.encode("a")
+    before = ids[: ids.index(model.tokenizer.encode("a", add_special_tokens=False)[0])]
     return before[0] if len(before) == 1 else None
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
-    tokenizer, spellings = source.tokenizer, source.mapping.gguf_spellings
+def add_vocabulary(writer: gguf.GGUFWriter, model: ExportedModel) -> None:
+    tokenizer, spellings = model.tokenizer, model.mapping.gguf_spellings
     backend = getattr(tokenizer, "backend_tokenizer", None)
     saved = json.loads(backend.to_str()) if backend else {"model": {}}
     if saved["model"].get("type") != "BPE":
-        raise UsageError(f"The tokenizer of {source.name} is not BPE, the only kind that lmkin writes to GGUF.")
+        raise UsageError(f"The tokenizer of {model.name} is not BPE, the only kind that lmkin writes to GGUF.")
     by_id = {index: text for text, index in tokenizer.get_vocab().items()}
-    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(source.architecture.vocab_size)]
+    tokens = [by_id.get(index, f"[PAD{index}]") for index in range(model.architecture.vocab_size)]
     types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(len(tokens))]
     if saved["model"].get("byte_fallback"):
         _add_sentencepiece(writer, backend, saved, tokens, types)
     else:
-        _add_byte_level(writer, saved, source)
+        _add_byte_level(writer, saved, model)
     for index, added in tokenizer.added_tokens_decoder.items():
         types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     types = [TokenType.CONTROL if text in spellings else kind for text, kind in zip(tokens, types, strict=True)]
     writer.add_token_list([spellings.get(text, text) for text in tokens])
     writer.add_token_types(types)
 
-    start = added_start_token(source)
+    start = added_start_token(model)
     named_start = tokenizer.bos_token_id if start is None else start
     writer.add_add_bos_token(start is not None)
     writer.add_add_eos_token(False)
@@ -70,13 +60,13 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
     writer.add_pad_token_id(tokenizer.pad_token_id)
     # llama.cpp stops at any of these three.
     for add, index in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), source.stop_ids, strict=False
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), model.stop_ids, strict=False
     ):
         add(index)
     if tokenizer.chat_template:
         # Not every Jinja engine knows transformers' tag for marking replies.
         template = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", tokenizer.chat_template)
-        writer.add_chat_template(respelled(template.replace("endgeneration", "endif"), source))
+        writer.add_chat_template(respelled(template.replace("endgeneration", "endif"), model))
 
 
 def _steps(node: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -124,18 +114,19 @@ def _user_defined(backend: Any, saved: dict[str, Any], tokens: list[str]) -> set
     }
 
 
-def _add_byte_level(writer: gguf.GGUFWriter, saved: dict[str, Any], source: Source) -> None:
+def _add_byte_level(writer: gguf.GGUFWriter, saved: dict[str, Any], model: ExportedModel) -> None:
     rules = []
     for step in _steps(saved["pre_tokenizer"]):
         if step["type"] == "Split" and step["behavior"] != "Removed":
             rules.append(step["pattern"].get("Regex"))
         elif step["type"] != "Split" and (step.get("use_regex", True) or step.get("add_prefix_space")):
             rules.append(step["type"] + (" with a prefix space" if step.get("add_prefix_space") else ""))
-    if tuple(rules) not in _SPLITTERS:
+    splitters = {tuple(steps): name for known in dispatch.ask_all("gguf_splitters") for name, steps in known.items()}
+    if tuple(rules) not in splitters:
         raise UsageError(
-            f"llama.cpp would give other ids: it has no rule that splits text as {source.name} does ({rules})."
+            f"llama.cpp would give other ids: it has no rule that splits text as {model.name} does ({rules})."
         )
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTERS[tuple(rules)])
+    writer.add_tokenizer_pre(splitters[tuple(rules)])
     # The loader wants at least one merge. Two bytes that never occur in UTF-8 make one that never applies.
     writer.add_token_merges([" ".join(pair) for pair in saved["model"]["merges"]] or ["ÿ ÿ"])

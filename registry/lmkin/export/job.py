@@ -5,8 +5,8 @@ from pathlib import Path
 from lmkin.checkpoints.atomic import check_target
 from lmkin.checkpoints.writer import parse_size
 from lmkin.errors import UsageError
-from lmkin.lowbit.block_format import block_format
 from lmkin.resolve import Location, resolve
+from lmkin.weights.block_formats import block_format
 
 
 def export_model(
@@ -26,7 +26,7 @@ def export_model(
     Args:
         model: A registered name, a hub id or a folder, which may be a low-bit one.
         out: A folder for `"transformers"`, a file for `"gguf"`.
-        to: `"transformers"` for a stock Llama, Qwen2 or GLM, or `"gguf"`, which puts an Ollama Modelfile beside `out`.
+        to: `"transformers"` for one of its own architectures, or `"gguf"`, which puts an Ollama Modelfile beside `out`.
         low_bit: For GGUF, one of the five low-bit types instead of 16 bits.
         max_shard_size: For transformers, the largest weight file.
         overwrite: Replace `out` if it is there.
@@ -41,13 +41,13 @@ def export_model(
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, ownerless_ids=False)
     target = check_target(Path(out), overwrite=overwrite, inputs=[resolved.folder], folder=to != "gguf")
 
-    from lmkin.export.source import open_source
+    from lmkin.export.model import open_model
 
-    source = open_source(resolved)
+    opened = open_model(resolved, to)
     if to == "gguf":
         from lmkin.export.gguf_file import write_gguf
 
-        return write_gguf(source, target, form, overwrite=overwrite)
+        return write_gguf(opened, target, form, overwrite=overwrite)
     from lmkin.export.stock import write_stock
 
-    return write_stock(source, target, shard_size, overwrite=overwrite)
+    return write_stock(opened, target, shard_size, overwrite=overwrite)

@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmkin.checkpoints.layout import INDEX_SUFFIX, MODEL_FILES, PEFT_FILES, read_index
+from lmkin.checkpoints.side_files import DOWNLOADED_FILES, SIDE_FOLDERS, matches
 from lmkin.errors import CheckpointError
-
-_SIDE_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*.spm", "*.codes", "*LICENSE*", "NOTICE*")
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,9 @@ class Selection:
         return sorted(
             name
             for name in self.names
-            if name.rpartition("/")[0] in ("", "additional_chat_templates")
-            and _matches(name, _SIDE_FILES)
+            if name.rpartition("/")[0] in ("", *SIDE_FOLDERS)
+            and matches(name, DOWNLOADED_FILES)
+            and not name.endswith(".py")
             and (not name.endswith(INDEX_SUFFIX) or name == self._weights_entry)
         )
 

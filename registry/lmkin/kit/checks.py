@@ -11,12 +11,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lmkin import dispatch
-from lmkin.chat.encoding import encode_conversation
+from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import UsageError
-from lmkin.loading import load_model, load_tokenizer
-from lmkin.lowbit.folder import is_low_bit
+from lmkin.modeling.loading import load_model
 from lmkin.resolve import ResolvedModel, resolve
-from lmkin.safe_imports import import_bitsandbytes
+from lmkin.text.encoding import encode_conversation
+from lmkin.text.loading import load_tokenizer
+from lmkin.weights.folder import is_low_bit
 
 _TEXTS = (
     "Hello, world.",
@@ -60,7 +61,7 @@ class Subject:
     def tolerance(self) -> float:
         """Quantised layers round their inputs, which turns the last bit of a float into a whole step."""
         config = self.resolved.config
-        return _EIGHT_BITS if is_low_bit(config) or config.get("quantization_config") else _EXACT
+        return _EIGHT_BITS if is_low_bit(self.resolved) or config.get("quantization_config") else _EXACT
 
     def load(self, resolved: ResolvedModel) -> PreTrainedModel:
         return load_model(resolved, torch.float32, device_map=None).eval()
@@ -234,7 +235,7 @@ def merge(subject: Subject) -> None:
 def low_bit(subject: Subject) -> None:
     """In 8 bits the model stays close, `generate` agrees with it, and it survives saving."""
     subject.require_float()
-    from lmkin.lowbit.loading import load_quantized
+    from lmkin.modeling.lowbit.loading import load_quantized
 
     subject.release()
     model = load_quantized(subject.resolved, "sym_int8")

@@ -5,12 +5,16 @@ from typing import Any, ClassVar
 import transformers
 from transformers import PreTrainedModel
 
+from lmkin.checkpoints.reader import Checkpoint
+from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import UsageError
-from lmkin.hubs import Access
-from lmkin.lowbit import loading
-from lmkin.lowbit.block_format import block_format
-from lmkin.lowbit.folder import folder_format, is_low_bit
-from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.modeling.config import DecoderConfig
+from lmkin.modeling.devices import as_torch_dtype
+from lmkin.modeling.loading import load_model
+from lmkin.modeling.lowbit import loading
+from lmkin.resolve import Location, ResolvedModel, resolve_keywords
+from lmkin.weights.block_formats import block_format
+from lmkin.weights.folder import is_low_bit
 
 # BigDL's switches for things that are always on here, or that concern its GPU back end.
 _WITHOUT_EFFECT = ("optimize_model", "cpu_embedding", "disk_embedding", "lightweight_bmm", "low_cpu_mem_usage")
@@ -51,21 +55,36 @@ class _LowBitAuto:
             return loading.load_quantized(
                 resolved, form, auto_class=cls._auto_class, left_in_float=left or (), tolerate_absent=True, **options
             )
-        load = loading.load_folder if is_low_bit(resolved.config) else loading.load_float
+        load = loading.load_folder if is_low_bit(resolved) else _load_float
         return load(resolved, auto_class=cls._auto_class, **options)
 
     @classmethod
     def load_low_bit(cls, pretrained_model_name_or_path: Location, **options: Any) -> PreTrainedModel:
         """Load what `save_low_bit` wrote, here or in bigdl-llm 2.4 or ipex-llm 2.2. Options are as above."""
         resolved = _resolve(pretrained_model_name_or_path, options)
-        saved = folder_format(resolved.folder, resolved.config)
+        if not is_low_bit(resolved):
+            raise UsageError(
+                f"{resolved.folder} holds a float model, not a low-bit one. Quantise it with "
+                "from_pretrained(..., load_in_4bit=True) or `lmkin quantize`."
+            )
         asked = options.pop("load_in_low_bit", None)
         if options.pop("load_in_4bit", False) and asked is None:
             asked = "sym_int4"
-        if asked is not None and block_format(asked) != saved:
-            raise UsageError(f"{resolved.folder} is {saved.name}. For {asked}, quantise the float model again.")
         options.pop("modules_to_not_convert", None)  # BigDL needs telling again; here each tensor's dtype says.
-        return loading.load_folder(resolved, auto_class=cls._auto_class, **options)
+        model = loading.load_folder(resolved, auto_class=cls._auto_class, **options)
+        if asked is not None and block_format(asked) != (saved := model._low_bit.origin.form):
+            raise UsageError(f"{resolved.folder} is {saved.name}. For {asked}, quantise the float model again.")
+        return model
+
+
+def _load_float(resolved: ResolvedModel, torch_dtype: Any = None, *, auto_class: Any, **options: Any) -> Any:
+    options.setdefault("device_map", "cpu")
+    is_causal = auto_class is transformers.AutoModelForCausalLM
+    build = None if is_causal else loading.Build(resolved, auto_class, dict(options))
+    if build is None or isinstance(build.config, DecoderConfig):
+        return load_model(resolved, torch_dtype, **options)
+    Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
+    return build.from_pretrained(readable_folder(resolved.folder), dtype=as_torch_dtype(torch_dtype) or "auto")
 
 
 def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
@@ -79,15 +98,8 @@ def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
             raise UsageError(f"lmkin does not have BigDL's option {name}. Leave it out.")
     if "dtype" in options:
         options["torch_dtype"] = options.pop("dtype")
-    access = Access.take_from(options)
-    return resolve(
-        model,
-        model_dir=options.pop("model_dir", None),
-        hub=options.pop("hub", options.pop("model_hub", None)),
-        revision=options.pop("revision", None),
-        trust_remote_code=bool(options.pop("trust_remote_code", False)),
-        access=access,
-    )
+    options.setdefault("hub", options.pop("model_hub", None))
+    return resolve_keywords(model, options)
 
 
 class AutoModel(_LowBitAuto):

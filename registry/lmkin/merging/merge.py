@@ -9,23 +9,26 @@ from pathlib import Path
 import torch
 
 from lmkin import hubs
-from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization, check_base, read_record
+from lmkin.adapters import lora_config
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.adapters.record import AdapterRecord, BaseQuantization, check_base, read_record, resolve_base
 from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target
-from lmkin.checkpoints.reader import Checkpoint
+from lmkin.checkpoints.config_edits import with_dtype
+from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES, parse_dtype
 from lmkin.checkpoints.writer import CheckpointWriter, parse_size
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.merging import options, paddle_adapter, peft_config
-from lmkin.merging.base import Base, open_base
+from lmkin.merging import options
 from lmkin.merging.companions import choose_companions
-from lmkin.merging.config_edits import with_dtype
-from lmkin.merging.engine import Tally, check_finite, write_plan
-from lmkin.merging.paddle_adapter import PaddleAdapter
-from lmkin.merging.paddle_plan import plan_paddle
-from lmkin.merging.peft_adapter import PeftAdapter
-from lmkin.merging.peft_model import plan_peft
-from lmkin.merging.recipe import Plan
+from lmkin.merging.paddle import adapter as paddle_adapter
+from lmkin.merging.paddle.adapter import PaddleAdapter
+from lmkin.merging.paddle.plan import plan_paddle
+from lmkin.merging.peft.model import plan_peft
+from lmkin.merging.recipe import MergePlan
 from lmkin.merging.report import MergeReport
-from lmkin.resolve import resolve_base
+from lmkin.merging.streaming import Tally, write_plan
+from lmkin.weights.encoding import Weights
+from lmkin.weights.folder import is_low_bit, open_weights
+from lmkin.weights.tensor import check_finite
 
 LARGE_ROUNDING_LOSS = 0.1
 
@@ -65,7 +68,7 @@ def merge_adapter(
         revision: Of the base. By default, the one that the adapter was trained from.
         model_dir: A folder to take the files of the named `base` from.
     """
-    shard_size, output_dtype = parse_size(max_shard_size), options.parse_dtype(dtype)
+    shard_size, output_dtype = parse_size(max_shard_size), parse_dtype(dtype)
     chosen_device, base_quant = options.parse_device(device), options.parse_base_quant(base_quant)
     target = os.fspath(save_dir)
     local = [path for path in (Path(base).expanduser(), Path(adapter).expanduser()) if os.path.isdir(path)]  # noqa: PTH112
@@ -78,21 +81,27 @@ def merge_adapter(
     resolved = resolve_base(base, record, model_dir=model_dir, hub=hub, revision=revision)
     inputs = (resolved.folder, folder)
     check_target(target, overwrite=overwrite, inputs=inputs)
-    checkpoint = Checkpoint(resolved.folder)
-    opened = open_base(resolved, checkpoint)
+    if is_low_bit(resolved):
+        raise UsageError(
+            f"{resolved.folder} is a low-bit folder. Merge into the float model, then run `lmkin quantize`. An adapter "
+            "that was trained on the low-bit folder itself has no exact merge: run it with `lmkin chat --adapter`"
+        )
+    opened = open_weights(resolved)
 
     quantization = BaseQuantization()
     if record:
-        check_base(record, checkpoint)
+        check_base(record, opened.checkpoint)
     if isinstance(loaded, PaddleAdapter):
         plan = plan_paddle(opened, loaded, base_quant)
     else:
         quantization = _training_quantization(opened, loaded, record, base_quant)
+        if quantization.method != "none" and quantization.dtype is None and resolved.dtype in COMPUTE_DTYPES:
+            quantization = dataclasses.replace(quantization, dtype=resolved.dtype)
         plan = plan_peft(opened, loaded, quantization)
     _set_dtype(plan, output_dtype, opened)
     plan.config = plan.config | resolved.config_updates
     same_framework = opened.is_paddle == isinstance(loaded, PaddleAdapter)
-    companions = choose_companions(resolved.folder, folder, plan, same_framework)
+    companions = choose_companions(resolved, folder, plan, same_framework)
     unrounded = _in_float32(plan) if verify else plan
     check_room(target, plan.size + companions.size + (0 if unrounded is plan else unrounded.size + companions.size))
     check_finite(loaded.tensors.values())
@@ -102,7 +111,7 @@ def merge_adapter(
         chosen_device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
     unsafe_name = "model_state.pdparams" if opened.is_paddle else "pytorch_model.bin"
 
-    def write(plan: Plan, place: Path) -> Tally:
+    def write(plan: MergePlan, place: Path) -> Tally:
         with CheckpointWriter(
             place,
             {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()},
@@ -118,8 +127,8 @@ def merge_adapter(
     # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
     with atomic_folder(target, overwrite=overwrite, inputs=inputs, sync=replacing) as staging:
         tally, verification = write(plan, staging), None
-        if verify and isinstance(loaded, PeftAdapter):
-            from lmkin.merging.verify import verify_merge
+        if verify and isinstance(loaded, LoraAdapter):
+            from lmkin.merging.peft.verify import verify_merge
 
             with tempfile.TemporaryDirectory(dir=staging) as scratch:
                 twin = staging if unrounded is plan else Path(scratch)
@@ -149,19 +158,19 @@ def merge_adapter(
     return report
 
 
-def _open_adapter(folder: Path) -> PeftAdapter | PaddleAdapter:
-    if (folder / peft_config.CONFIG_FILE).exists():
-        return PeftAdapter(folder)
+def _open_adapter(folder: Path) -> LoraAdapter | PaddleAdapter:
+    if (folder / lora_config.CONFIG_FILE).exists():
+        return LoraAdapter(folder)
     if (folder / paddle_adapter.CONFIG_FILE).exists():
         return PaddleAdapter(folder)
     hint = " It holds a model: the order is BASE ADAPTER OUT." if (folder / "config.json").exists() else ""
     raise CheckpointError(
-        f"{folder} is not an adapter: it has neither {peft_config.CONFIG_FILE} nor {paddle_adapter.CONFIG_FILE}.{hint}"
+        f"{folder} is not an adapter: it has neither {lora_config.CONFIG_FILE} nor {paddle_adapter.CONFIG_FILE}.{hint}"
     )
 
 
 def _training_quantization(
-    base: Base, adapter: PeftAdapter, record: AdapterRecord | None, asked: str
+    base: Weights, adapter: LoraAdapter, record: AdapterRecord | None, asked: str
 ) -> BaseQuantization:
     recorded = record.quantization if record else BaseQuantization()
     method = recorded.method if asked == "auto" else asked
@@ -182,7 +191,7 @@ def _training_quantization(
     return dataclasses.replace(recorded, method=method)
 
 
-def _set_dtype(plan: Plan, dtype: str | None, base: Base) -> None:
+def _set_dtype(plan: MergePlan, dtype: str | None, base: Weights) -> None:
     if dtype is None:
         return
     for name, recipe in plan.recipes.items():
@@ -191,7 +200,7 @@ def _set_dtype(plan: Plan, dtype: str | None, base: Base) -> None:
     plan.config = with_dtype(plan.config, dtype, "dtype" if base.is_paddle else "torch_dtype")
 
 
-def _in_float32(plan: Plan) -> Plan:
+def _in_float32(plan: MergePlan) -> MergePlan:
     """`plan` itself if it rounds nothing."""
     narrow = {name: recipe for name, recipe in plan.recipes.items() if recipe.dtype in ("float16", "bfloat16")}
     widened = {name: dataclasses.replace(recipe, dtype="float32") for name, recipe in narrow.items()}

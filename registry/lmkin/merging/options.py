@@ -4,22 +4,10 @@ import re
 
 import torch
 
-from lmkin.checkpoints.tensor_info import dtype_name
+from lmkin.adapters.record import QUANT_METHODS
 from lmkin.errors import UsageError
 
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
-    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
-BASE_QUANTS = ("auto", "none", "nf4", "fp4", "int8")
-
-
-def parse_dtype(dtype: torch.dtype | str | None) -> str | None:
-    name = dtype_name(dtype or "auto").strip().lower()
-    if name != "auto" and name not in _DTYPES:
-        raise UsageError(f"the dtype must be float32, float16 or bfloat16, not {dtype}")
-    return _DTYPES.get(name)
+BASE_QUANTS = ("auto", *QUANT_METHODS)
 
 
 def parse_base_quant(base_quant: str | None) -> str:

@@ -10,7 +10,8 @@ import torch
 
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.checkpoints.tensor_info import byte_count
-from lmkin.merging.sources import Rows, Source, bounds
+from lmkin.errors import CheckpointError
+from lmkin.weights.tensor import LazyTensor, Rows, bounds
 
 CHUNK_ELEMENTS = 2**19
 """Few enough to stay in the processor's cache between the steps of a merge."""
@@ -45,21 +46,21 @@ Update = Callable[[torch.device], Delta]
 class Recipe:
     """`source` plus `updates`, then rescaled to `magnitude`, then with some rows replaced."""
 
-    source: Source
+    source: LazyTensor
     dtype: str
-    replaces: Source | None = None
+    replaces: LazyTensor | None = None
     """The base's tensor, where the adapter brings `source` in its place."""
     is_new: bool = False
     updates: list[Update] = field(default_factory=list)
-    magnitude: Source | None = None
+    magnitude: LazyTensor | None = None
     """DoRA: the norm that each output's weights get."""
     outputs_are_columns: bool = False
-    token_rows: tuple[list[int], Source] | None = None
+    token_rows: tuple[list[int], LazyTensor] | None = None
     whole: bool = False
     """An update needs memory in proportion to the whole tensor."""
 
     @classmethod
-    def of(cls, source: Source) -> "Recipe":
+    def of(cls, source: LazyTensor) -> "Recipe":
         return cls(source, source.dtype)
 
     @property
@@ -154,7 +155,7 @@ def same_values(first: Recipe, second: Recipe) -> bool:
 
 
 @dataclass
-class Plan:
+class MergePlan:
     recipes: dict[str, Recipe]
     config: dict[str, Any]
     base_quant: str = "none"
@@ -175,3 +176,11 @@ class Plan:
             if recipe.source.is_float and (recipe.changed or not changed_only):
                 sizes[recipe.dtype] = sizes.get(recipe.dtype, 0) + math.prod(recipe.source.shape)
         return max(sizes, key=sizes.__getitem__, default="float32")
+
+
+def principal_factors(matrix: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two factors of the best approximation of that rank."""
+    if not matrix.isfinite().all():
+        raise CheckpointError("a weight of the base holds NaN or infinite values, so PiSSA's start cannot be rebuilt")
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left[:, :rank] * values[:rank], right[:rank].clone()

@@ -3,9 +3,9 @@
 from lmkin.modeling.config import DecoderConfig
 from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.pretrained import load_pretrained
-from lmkin.modeling.sentencepiece_bpe import convert_sentencepiece
-from lmkin.modeling.tiktoken_bpe import convert_tiktoken
-from lmkin.modeling.tokenization import build_tokenizer
+from lmkin.text.sentencepiece_bpe import convert_sentencepiece
+from lmkin.text.tiktoken_bpe import convert_tiktoken
+from lmkin.text.tokenization import build_tokenizer
 
 __all__ = [
     "DecoderConfig",

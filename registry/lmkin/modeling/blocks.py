@@ -9,9 +9,9 @@ from torch.nn import functional
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from lmkin.architecture import Architecture
+from lmkin.compat.transformers import eager_attention_forward
 from lmkin.errors import PluginError
 from lmkin.modeling.config import DecoderConfig
 from lmkin.modeling.layers import PackedLinear, RMSNorm
@@ -41,9 +41,9 @@ def below_parent(path: str) -> str:
     return path.partition(".")[2]
 
 
-def _place_linear(parent: nn.Module, path: str, architecture: Architecture, bias: bool = False) -> attrgetter:
-    rows, columns = architecture.block_shapes()[path]
-    bits = architecture.packed_bits
+def _place_linear(parent: nn.Module, path: str, architecture: Architecture) -> attrgetter:
+    layer = next(layer for layer in architecture.block_layers() if layer.path == path)
+    rows, columns, bias, bits = layer.rows, layer.columns or 0, layer.bias, architecture.packed_bits
     linear = PackedLinear(columns, rows, bias, bits) if bits else nn.Linear(columns, rows, bias)
     return place(parent, below_parent(path), linear)
 
@@ -59,7 +59,7 @@ class DecoderAttention(nn.Module):
         self.head_dim = architecture.head_dim
         self.head_counts = (architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads)
         self.dropout = architecture.attention_dropout
-        self._qkv = [_place_linear(self, path, architecture, architecture.qkv_bias) for path in architecture.names.qkv]
+        self._qkv = [_place_linear(self, path, architecture) for path in architecture.names.qkv]
         self._out = _place_linear(self, architecture.names.attention_out, architecture)
 
     def forward(

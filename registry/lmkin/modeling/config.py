@@ -1,12 +1,16 @@
 """The config of a family on the shared decoder: the vendor's keys, read through the plugin's description."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
 from lmkin.architecture import NAME_KEY, Architecture
 from lmkin.errors import CheckpointError
+
+DECODED_KEY = "_lmkin_weights_are_decoded"
+"""Set on a config whose model gets its weights from `lmkin.weights`, and so needs no packed layers."""
 
 # What transformers and peft ask any config for, and where an Architecture has it.
 _STANDARD_KEYS = {
@@ -55,7 +59,8 @@ class DecoderConfig(PreTrainedConfig):
                 f"This {self.model_type} config does not say which model it describes. Load it through lmkin, or set "
                 f"its {NAME_KEY} to a name from `lmkin list`."
             )
-        return type(self).describe(keys[NAME_KEY], keys)
+        described = type(self).describe(keys[NAME_KEY], keys)
+        return replace(described, packed_bits=None) if keys.get(DECODED_KEY) else described
 
     def __getattr__(self, name: str) -> Any:
         if name in _STANDARD_KEYS and NAME_KEY in vars(self):

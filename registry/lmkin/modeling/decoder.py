@@ -8,14 +8,11 @@ from torch import nn
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
-from transformers.utils.deprecation import deprecate_kwarg
-from transformers.utils.generic import merge_with_config_defaults
-from transformers.utils.output_capturing import capture_outputs
 
 from lmkin.architecture import Alibi, Architecture
-from lmkin.errors import UsageError
+from lmkin.compat.transformers import capture_outputs, deprecate_kwarg, merge_with_config_defaults, slice_logits_to_keep
+from lmkin.errors import PluginError, UsageError
 from lmkin.modeling import positions
 from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, place
 from lmkin.modeling.config import DecoderConfig
@@ -23,6 +20,10 @@ from lmkin.modeling.layers import NormalizedHead, PackedLinear, RMSNorm
 
 logger = logging.getLogger(__name__)
 
+_FEATURES = (
+    *("alibi", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length", "own_head_dim"),
+    *("qkv_bias", "tied_head", "normalized_head", "packed_bits", "attention_dropout", "z_loss_weight"),
+)
 _also_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
 
@@ -48,6 +49,8 @@ class Decoder(_DecoderPreTrainedModel):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         self.architecture = architecture = config.architecture
+        if lacking := architecture.unimplemented(_FEATURES):
+            raise PluginError(f"The shared decoder does not implement {lacking}. Give this family a class of its own.")
         names, size = architecture.names, architecture.hidden_size
         blocks = (DecoderBlock(config, architecture, index) for index in range(architecture.num_layers))
         self._embedding = place(self, below_parent(names.embedding), nn.Embedding(architecture.vocab_size, size))
@@ -106,11 +109,8 @@ class Decoder(_DecoderPreTrainedModel):
                 raise UsageError("A model with ALiBi needs attn_implementation 'sdpa' or 'eager'.")
             mask = positions.alibi_mask(scheme, self.architecture.num_heads, mask, padding, past, hidden.dtype)
         else:
-            bases = [scheme.base]
-            if scheme.ntk_length is not None and not self.training:
-                bases = positions.rotary_bases(scheme, (position_ids.amax(-1) + 1).tolist(), cache)
             rotation = positions.rotation(
-                scheme, self.architecture.head_dim, position_ids, bases, hidden.dtype, training=self.training
+                scheme, self.architecture.head_dim, position_ids, cache, hidden.dtype, training=self.training
             )
 
         for block in self._blocks(self):

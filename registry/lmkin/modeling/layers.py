@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lmkin.weights import row_scaled
+
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
@@ -50,9 +52,7 @@ class NormalizedHead(nn.Linear):
 
 
 def unpack(packed: torch.Tensor, scale: torch.Tensor, bits: int, dtype: torch.dtype) -> torch.Tensor:
-    if bits == 4:
-        packed = torch.stack((packed >> 4, (packed << 4) >> 4), dim=-1).flatten(1)
-    return packed.to(dtype) * scale.to(dtype)[:, None]
+    return row_scaled.unpack(packed, bits).to(dtype) * scale.to(dtype)[:, None]
 
 
 class _PackedProduct(torch.autograd.Function):

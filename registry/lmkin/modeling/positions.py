@@ -1,8 +1,10 @@
 """Rotary angles and ALiBi biases, made once for each pass and only for the positions in it."""
 
+import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from transformers import Cache
 
@@ -26,25 +28,35 @@ class Rotation(NamedTuple):
         return torch.addcmul(heads * self.cos, partners, self.signed_sin)
 
 
-def rotary_bases(rotary: Rotary, prompt_lengths: list[int], cache: Cache | None) -> list[float]:
-    """One base, or one for each row. Cached keys were turned with the first pass's base, so the cache keeps it."""
-    if cache is not None and cache.get_seq_length() > 0 and hasattr(cache, "rotary_bases"):
-        return list(cache.rotary_bases)
-    bases = [rotary.base_for(length) for length in prompt_lengths]
-    bases = bases[:1] if len(set(bases)) == 1 else bases
-    if cache is not None:
-        cache.rotary_bases = bases
-    return bases
+@functools.lru_cache(maxsize=64)
+def _frequencies(rotary: Rotary, prompt_lengths: tuple[int, ...]) -> np.ndarray:
+    return np.stack([rotary.frequencies(length) for length in prompt_lengths])[:, None, :]
+
+
+def angles(rotary: Rotary, positions: torch.Tensor, cache: Cache | None, *, training: bool) -> torch.Tensor:
+    """`[batch, length, pairs]`. Cached keys were turned with the first pass's frequencies, so the cache keeps them."""
+    lengths: tuple[int, ...] = (0,)
+    if rotary.ntk_length is not None and not training:
+        lengths = tuple((positions.amax(-1) + 1).tolist())
+        lengths = lengths[:1] if len(set(map(rotary.base_for, lengths))) == 1 else lengths
+        if cache is not None:
+            lengths = getattr(cache, "prompt_lengths", lengths) if cache.get_seq_length() else lengths
+            cache.prompt_lengths = lengths
+    return positions.float()[:, :, None] * torch.from_numpy(_frequencies(rotary, lengths)).to(positions.device)
+
+
+def query_scales(rotary: Rotary, positions: torch.Tensor) -> torch.Tensor | None:
+    if rotary.logn_length is None:
+        return None
+    return ((positions + 1).float().log() / math.log(rotary.logn_length)).clamp_min(1.0)
 
 
 def rotation(
-    rotary: Rotary, head_dim: int, positions: torch.Tensor, bases: list[float], dtype: torch.dtype, *, training: bool
+    rotary: Rotary, head_dim: int, positions: torch.Tensor, cache: Cache | None, dtype: torch.dtype, *, training: bool
 ) -> Rotation:
     device, half = positions.device, rotary.dims // 2
-    exponents = torch.arange(0, rotary.dims, 2, device=device, dtype=torch.float32) / rotary.dims
-    frequencies = 1.0 / torch.tensor(bases, device=device, dtype=torch.float32)[:, None] ** exponents
-    angles = (positions.float() / rotary.position_divisor)[:, None, :, None] * frequencies[:, None, None, :]
-    cos, sin = angles.cos(), angles.sin()
+    turns = angles(rotary, positions, cache, training=training)[:, None]
+    cos, sin = turns.cos(), turns.sin()
     if rotary.interleaved:
         cos, sin = cos.repeat_interleave(2, dim=-1), torch.stack((-sin, sin), dim=-1).flatten(-2)
     else:
@@ -55,10 +67,8 @@ def rotation(
         cos, sin = torch.nn.functional.pad(cos, rest, value=1.0), torch.nn.functional.pad(sin, rest)
         dims = torch.arange(head_dim, device=device)
         partners = dims ^ 1 if rotary.interleaved else (dims + half) % rotary.dims
-    query_scale = None
-    if rotary.logn_length is not None and not training:
-        scale = (positions + 1).float().log() / math.log(rotary.logn_length)
-        query_scale = scale.clamp_min(1.0)[:, None, :, None].to(dtype)
+    scales = None if training else query_scales(rotary, positions)
+    query_scale = None if scales is None else scales[:, None, :, None].to(dtype)
     return Rotation(cos.to(dtype), sin.to(dtype), partners, query_scale)
 
 

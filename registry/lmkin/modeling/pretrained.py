@@ -1,6 +1,7 @@
 """transformers' `from_pretrained`, made to refuse a checkpoint that does not fill the model exactly."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,69 +9,21 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, pre_tokenizers
 from transformers import (
-    CONFIG_MAPPING,
     AutoConfig,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
 )
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
-from lmkin.checkpoints.side_files import TOKENIZER_FILES
-from lmkin.errors import CheckpointError, LmkinError, UsageError
-from lmkin.modeling.bnb_repair import repair_4bit_layers
-from lmkin.modeling.clean_folder import clean_folder
-from lmkin.safe_imports import import_bitsandbytes
-from lmkin.textfiles import read_text
+from lmkin.compat.bitsandbytes import import_bitsandbytes, repair_4bit_layers
+from lmkin.compat.readable_folder import readable_folder
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.modeling.classes import stock_class
 
-
-def has_tokenizer_files(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-
-
-def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
-    if not has_tokenizer_files(folder):
-        raise CheckpointError(f"{folder} has no tokenizer files. Copy them in from the model that it was made from.")
-    # Left to read a config of a type that it does not know, AutoTokenizer warns of it.
-    is_known = trust_remote_code or read_optional_json(folder / "config.json").get("model_type") in CONFIG_MAPPING
-    options = {"trust_remote_code": trust_remote_code, "config": None if is_known else PreTrainedConfig()}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(clean_folder(folder), **options)
-    except LmkinError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
-    # Without its vocabulary file, a tokenizer class quietly starts from its special tokens alone.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise CheckpointError(f"{folder} lacks its tokenizer's vocabulary, such as tokenizer.json or tokenizer.model.")
-    _restore_pre_tokenizer(tokenizer, folder / "tokenizer.json")
-    tokenizer.name_or_path = str(folder)
-    return tokenizer
-
-
-def _restore_pre_tokenizer(tokenizer: PreTrainedTokenizerBase, saved: Path) -> None:
-    """`GPT2Tokenizer` replaces the saved splitting rules by GPT-2's, so SmolLM2, for one, gets other ids."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is not None and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and saved.is_file():
-        own = Tokenizer.from_str(read_text(saved)).pre_tokenizer
-        if isinstance(own, pre_tokenizers.Sequence):
-            backend.pre_tokenizer = own
-
-
-def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """transformers' class for a checkpoint: the causal language model if there is one, else what it was saved from."""
-    if not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    for name in config.architectures or ():
-        saved_from = getattr(transformers, name, None)
-        if isinstance(saved_from, type) and issubclass(saved_from, PreTrainedModel):
-            return saved_from
-    raise UsageError(f"transformers has no language model for the model type {config.model_type!r}.")
+logger = logging.getLogger(__name__)
 
 
 def load_pretrained(
@@ -85,40 +38,58 @@ def load_pretrained(
     `model_class` defaults to the class that goes with the `config` keyword, or with the folder's config.json.
     """
     model_dir = Path(model_dir)
-    with Checkpoint(model_dir) as checkpoint:
-        stored = checkpoint.tensors
-    readable = clean_folder(model_dir)
+    stored = Checkpoint(model_dir).tensors
+    readable = readable_folder(model_dir)
     if model_kwargs.get("quantization_config") is not None:
         model_kwargs["quantization_config"] = copy.deepcopy(model_kwargs["quantization_config"])
     if "quantization_config" in model_kwargs or "quantization_config" in read_optional_json(model_dir / "config.json"):
         import_bitsandbytes()
-    options = {"trust_remote_code": False, **model_kwargs, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options = {"trust_remote_code": False, **model_kwargs}
     if options["trust_remote_code"]:
         model_class = transformers.AutoModelForCausalLM
     else:
         config = options.get("config") or AutoConfig.from_pretrained(readable, trust_remote_code=False)
         model_class = model_class or stock_class(config)
         if type(config) is getattr(model_class, "config_class", None):
-            options["config"] = config = _with_overrides(config, options)
+            options["config"] = config = with_overrides(config, options)
             _check_headers(model_dir, model_class, config, stored)
-    try:
-        model, report = model_class.from_pretrained(readable, dtype=torch_dtype or "auto", **options)
-    except TypeError as error:
-        keyword = next((key for key in model_kwargs if f"unexpected keyword argument '{key}'" in str(error)), None)
-        if keyword is None:
-            raise
-        way_out = " Use lmkin.lowbit, or a quantization_config." if keyword.startswith("load_in_") else ""
-        raise UsageError(f"from_pretrained takes no keyword {keyword!r}.{way_out}") from error
-    except ImportError as error:
-        raise UsageError(f"Loading {model_dir} this way needs another package: {error}") from error
-    misshapen = [_misshapen(name, found, wanted) for name, found, wanted in report["mismatched_keys"]]
-    refuse_if_any(model_dir, model_class, report["missing_keys"], report["unexpected_keys"], misshapen)
+    model = load_strictly(model_class, model_dir, readable, dtype=torch_dtype or "auto", **options)
     repair_4bit_layers(model)
-    model.name_or_path = model.config.name_or_path = str(model_dir)
     return model
 
 
-def _with_overrides(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedConfig:
+def load_strictly(model_class: Any, folder: Path, source: Path | None, /, **options: Any) -> PreTrainedModel:
+    """The one call of `from_pretrained`. `source` is a readable `folder`, or `None` with a `state_dict`."""
+    checked = {**options, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        model, report = model_class.from_pretrained(source, **checked)
+    except TypeError as error:
+        # transformers hands the keywords that it does not know to the model's constructor.
+        keyword = next((key for key in options if f"unexpected keyword argument '{key}'" in str(error)), None)
+        if keyword is None:
+            raise
+        way_out = (
+            f" For {keyword!r}, use lmkin.lowbit or a quantization_config." if keyword.startswith("load_in_") else ""
+        )
+        raise UsageError(
+            f"{keyword} is not an option of lmkin, of transformers or of this model's config.{way_out}"
+        ) from None
+    except ImportError as error:
+        raise UsageError(f"Loading {folder} this way needs another package: {error}") from error
+    extra = set(report["unexpected_keys"])
+    if model.base_model is model and not model.can_generate():
+        inside = {model.base_model_prefix, *dict(model.named_children())}
+        if head := {name for name in extra if name.partition(".")[0] not in inside}:
+            unused = ", ".join(sorted(head))
+            logger.warning("%s has no head, so these tensors are not used: %s.", model_class.__name__, unused)
+        extra -= head
+    misshapen = [_misshapen(name, found, wanted) for name, found, wanted in report["mismatched_keys"]]
+    refuse_if_any(folder, model_class, report["missing_keys"], extra, misshapen)
+    model.name_or_path = model.config.name_or_path = str(folder)
+    return model
+
+
+def with_overrides(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedConfig:
     """Moves keywords such as `use_cache` into the config, as `from_pretrained` does only when it reads one itself."""
     config = copy.deepcopy(config)
     for key in [key for key in options if key != "quantization_config" and hasattr(config, key)]:
@@ -165,8 +136,7 @@ def _unfilled(model: torch.nn.Module, stored: Mapping[str, Any]) -> set[str]:
 def refuse_unfilled(model: torch.nn.Module, folder: Path) -> None:
     """The check that is still possible on a model that a plugin loaded in its own way."""
     if isinstance(model, torch.nn.Module) and entry_file(folder) is not None:
-        with Checkpoint(folder) as checkpoint:
-            refuse_if_any(folder, type(model), _unfilled(model, checkpoint.tensors), (), ())
+        refuse_if_any(folder, type(model), _unfilled(model, Checkpoint(folder).tensors), (), ())
 
 
 def _misshapen(name: str, found: Iterable[int], wanted: Iterable[int]) -> str:

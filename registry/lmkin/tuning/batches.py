@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lmkin.tuning.tokens import UNTRAINED, TokenizedExample
+from lmkin.data.tokens import UNTRAINED, TokenizedExample
 
 # What one more forward pass costs, counted in tokens of padding. A GPU pays more for a pass and less for a token.
 _PASS_COST = {"cpu": 96}

@@ -9,20 +9,18 @@ from peft import LoraConfig, PeftConfig, TaskType, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lmkin.checkpoints.adapter_record import BaseQuantization
+from lmkin.adapters.record import BaseQuantization
+from lmkin.compat.bitsandbytes import import_bitsandbytes, prepare_layers
 from lmkin.errors import LmkinError, UsageError
-from lmkin.hubs import Access
-from lmkin.loading import load_model, load_tokenizer, parse_dtype
-from lmkin.lowbit.layers import LowBitLinear
+from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.layers import NormalizedHead
-from lmkin.resolve import Location, resolve
-from lmkin.safe_imports import import_bitsandbytes
-from lmkin.tuning.bnb import bnb_config, prepare_layers
+from lmkin.modeling.loading import load_model
+from lmkin.modeling.token_rows import check_token_rows
+from lmkin.resolve import Location, resolve_keywords
+from lmkin.text.loading import load_tokenizer
 from lmkin.tuning.settings import ALL_LINEAR
 
 logger = logging.getLogger(__name__)
-
-_SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
 
 
 def build_model(model_name_or_path: Location, return_tokenizer: bool = True, **load_options: Any) -> Any:
@@ -79,10 +77,8 @@ def build_qlora_model(
 def _load(name: Location, with_tokenizer: bool, options: dict[str, Any]) -> tuple[Any, Any, list[str]]:
     """The model, its tokenizer and its plugin's targets. A folder needs a tokenizer only if one is wanted."""
     options = dict(options)
-    dtype, with_weights = parse_dtype(options.pop("torch_dtype", None)), options.pop("load_model", True)
-    source = {key: options.pop(key) for key in _SOURCE_OPTIONS if key in options}
-    access = Access.take_from(options)
-    resolved = resolve(name, weights=with_weights, access=access, **source)
+    dtype, with_weights = options.pop("torch_dtype", None), options.pop("load_model", True)
+    resolved = resolve_keywords(name, options, weights=with_weights)
     tokenizer = load_tokenizer(resolved) if with_tokenizer else None
     if options.get("quantization_config") is not None:
         import_bitsandbytes()
@@ -113,20 +109,6 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
     if isinstance(getattr(model.get_output_embeddings(), "base_layer", None), NormalizedHead):
         logger.warning("This head normalises its rows, so an adapter that targets it runs live but cannot be merged.")
     return adapted
-
-
-def can_replace_rows(model: Any, layer: nn.Module) -> bool:
-    """peft's trainable tokens bypass a linear layer's own `forward`, so a normalised head would be wrong."""
-    if isinstance(layer, LowBitLinear):
-        return not getattr(getattr(model, "architecture", None), "normalized_head", False)
-    return isinstance(layer, nn.Embedding) or type(layer).forward is nn.Linear.forward
-
-
-def check_token_rows(model: Any, config: PeftConfig) -> None:
-    layers = getattr(config, "trainable_token_indices", None)
-    for name, module in model.named_modules() if isinstance(layers, dict) else ():
-        if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(model, module):
-            raise UsageError(f"peft's trainable_token_indices bypass what {name}, a {type(module).__name__}, computes")
 
 
 def _check_targets(model: Any, targets: Any) -> None:

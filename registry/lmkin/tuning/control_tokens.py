@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lmkin.tuning.builders import can_replace_rows
-from lmkin.tuning.chat_setup import ChatSetup
+from lmkin.data.chat_setup import ChatSetup
+from lmkin.modeling.token_rows import can_replace_rows
 
 logger = logging.getLogger(__name__)
 

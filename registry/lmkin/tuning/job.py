@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lmkin.checkpoints.layout import weight_files
+from lmkin.data.examples import read_examples
 from lmkin.errors import LmkinError, UsageError
 from lmkin.resolve import Location, ResolvedModel, resolve
-from lmkin.tuning.examples import read_examples
 from lmkin.tuning.run_folder import RunFolder
 from lmkin.tuning.settings import TuneSettings
 

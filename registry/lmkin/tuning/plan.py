@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from lmkin.architecture import Rotary
+from lmkin.data.chat_setup import ChatSetup, set_up_chat
+from lmkin.data.examples import Example
+from lmkin.data.tokens import TokenizedExample, tokenize
 from lmkin.errors import UsageError
-from lmkin.loading import load_tokenizer
-from lmkin.lowbit.folder import is_low_bit
 from lmkin.resolve import ResolvedModel
-from lmkin.tuning.chat_setup import ChatSetup, set_up_chat
-from lmkin.tuning.examples import Example
+from lmkin.text.loading import load_tokenizer
 from lmkin.tuning.settings import TuneSettings
-from lmkin.tuning.tokens import TokenizedExample, tokenize
+from lmkin.weights.folder import is_quantized
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     tokenizer: Any
     chat: ChatSetup | None
     """None if all examples are plain text."""
@@ -46,12 +46,10 @@ class Plan:
         return digest.hexdigest()
 
 
-def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, settings: TuneSettings) -> Plan:
+def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, settings: TuneSettings) -> RunPlan:
     if resolved.config.get("is_encoder_decoder"):
         raise not_causal(resolved)
-    architecture = resolved.architecture
-    is_quantized = resolved.config.get("quantization_config") or is_low_bit(resolved.config)
-    if settings.quantization and (is_quantized or (architecture and architecture.packed_bits)):
+    if settings.quantization and is_quantized(resolved):
         raise UsageError("the model is stored quantised already, and trains as it is; leave out --qlora and --quant")
     max_length = _max_length(resolved, settings.max_length)
     tokenizer = load_tokenizer(resolved)
@@ -60,7 +58,7 @@ def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, sett
     _warn_beyond_training_length(resolved, tokenized.examples)
     training, held_out = _split(tokenized.examples, settings.held_out, settings.seed)
     steps_per_epoch = math.ceil(len(training) / settings.batch_size)
-    return Plan(
+    return RunPlan(
         tokenizer=tokenizer,
         chat=chat,
         training=training,

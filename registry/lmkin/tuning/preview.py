@@ -6,15 +6,15 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from lmkin.tuning.plan import Plan
-from lmkin.tuning.tokens import UNTRAINED, TokenizedExample
+from lmkin.data.tokens import UNTRAINED, TokenizedExample
+from lmkin.tuning.plan import RunPlan
 
 _CONTEXT, _TRAINED, _STOP = "context", "TRAINED", "STOP"
 _WIDTH = 110
 _MOST_PARTS = 8
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: RunPlan) -> str:
     examples = [*plan.training, *plan.held_out]
     lengths = [len(example) + 1 for example in examples]
     marked = list(_marked_tokens(plan.first))

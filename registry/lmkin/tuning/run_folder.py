@@ -10,9 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lmkin.checkpoints.atomic import atomic_file
+from lmkin.checkpoints.atomic import atomic_file, move_into
 from lmkin.checkpoints.jsonfile import read_json, write_json
-from lmkin.checkpoints.side_files import TOKENIZER_FILES, matches
+from lmkin.checkpoints.side_files import GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matches
 from lmkin.errors import CheckpointError, StorageError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -21,9 +21,8 @@ RUN_FILE = "lmkin_run.json"
 FORMAT_VERSION = 1
 # Written last, so a checkpoint that a kill cut short never has it.
 _WHOLE = ".complete"
-# peft takes a folder with this file for an adapter, so it leaves first and arrives last.
 _ADAPTER_CONFIG = "adapter_config.json"
-_OPTIONAL_FILES = ("chat_template.jinja", "generation_config.json", *TOKENIZER_FILES)
+_ADAPTER_FILES = (_ADAPTER_CONFIG, GENERATION_CONFIG, *TEMPLATE_FILES, *TOKENIZER_FILES)
 _STAGING = ".staging"
 _LOCK = ".lock"
 
@@ -117,12 +116,7 @@ class RunFolder:
         self._remove([staging])
         staging.mkdir()
         write_adapter(staging)
-        (self.path / _ADAPTER_CONFIG).unlink(missing_ok=True)
-        for file in self.path.iterdir():
-            if file.is_file() and matches(file.name, _OPTIONAL_FILES):
-                file.unlink()
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == _ADAPTER_CONFIG):
-            file.replace(self.path / file.name)
+        move_into(staging, self.path, lambda file: matches(file.name, _ADAPTER_FILES), _ADAPTER_CONFIG)
         self._remove([staging, *self.checkpoints()[:-1]])
 
     def _checkpoint_folders(self) -> list[Path]:

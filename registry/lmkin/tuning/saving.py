@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkin.checkpoints.adapter_record import AdapterRecord, write_record
+from lmkin.adapters.record import AdapterRecord, write_record
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.errors import UsageError
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.errors import UsageError
 
 ALL_LINEAR = "all-linear"
 FAMILY_TARGETS = "family"
 QUANTIZATIONS = ("nf4", "fp4", "int8")
-DTYPES = ("float32", "bfloat16", "float16")
 SCHEDULES = ("cosine", "linear", "constant")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adafactor", "sgd")
 
@@ -59,10 +59,11 @@ class TuneSettings:
         for name in ("dropout", "warmup", "held_out"):
             self._require(name, 0 <= getattr(self, name) < 1, "a share from 0 up to 1, such as 0.1")
         self._require("seed", 0 <= self.seed < 2**32, f"between 0 and {2**32 - 1}")
-        choices = {"quant": QUANTIZATIONS, "dtype": DTYPES, "schedule": SCHEDULES, "optimizer": OPTIMIZERS}
+        object.__setattr__(self, "dtype", parse_dtype(self.dtype))
+        choices = {"quant": QUANTIZATIONS, "schedule": SCHEDULES, "optimizer": OPTIMIZERS}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, str(value).lower().removeprefix("torch."))
+                object.__setattr__(self, name, str(value).lower())
                 self._require(name, getattr(self, name) in allowed, f"one of {', '.join(allowed)}")
         self._require("targets", bool(self.target_names), f"{ALL_LINEAR}, {FAMILY_TARGETS}, or module names")
 

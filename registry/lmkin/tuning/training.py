@@ -9,23 +9,22 @@ import torch
 from peft import LoraConfig, TaskType
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback, set_seed
 
-from lmkin.checkpoints import side_files
-from lmkin.checkpoints.adapter_record import AdapterRecord, BaseQuantization
+from lmkin.adapters.record import AdapterRecord, BaseQuantization
 from lmkin.checkpoints.atomic import check_room
 from lmkin.checkpoints.fingerprint import fingerprint
-from lmkin.devices import fast_dtype
+from lmkin.checkpoints.side_files import TOKENIZER_FILES, copy_files, side_files
+from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import UsageError
-from lmkin.loading import load_model
+from lmkin.modeling.bnb import bnb_config, float_modules
+from lmkin.modeling.devices import fast_dtype
+from lmkin.modeling.loading import load_model
 from lmkin.resolve import ResolvedModel
-from lmkin.safe_imports import import_bitsandbytes
-from lmkin.token_ids import as_ids
+from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 from lmkin.tuning import distributed
 from lmkin.tuning.batches import Splitter, Steps
-from lmkin.tuning.bnb import bnb_config, float_modules
 from lmkin.tuning.builders import add_lora
-from lmkin.tuning.chat_setup import stored_generation_config
 from lmkin.tuning.control_tokens import rows_to_train
-from lmkin.tuning.plan import Plan, not_causal
+from lmkin.tuning.plan import RunPlan, not_causal
 from lmkin.tuning.progress import Progress
 from lmkin.tuning.run_folder import RunFolder
 from lmkin.tuning.saving import Description, save_adapter
@@ -42,7 +41,7 @@ _FIXED = (
 
 
 def train(
-    resolved: ResolvedModel, plan: Plan, settings: TuneSettings, folder: RunFolder, *, resume: bool
+    resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, folder: RunFolder, *, resume: bool
 ) -> list[dict[str, float]]:
     """Returns Trainer's log."""
     import_bitsandbytes()
@@ -98,7 +97,7 @@ def _is_sharded(settings: TuneSettings, launcher_shards: bool, world_size: int) 
     return sharded
 
 
-def _identity(settings: TuneSettings, dtype: str, base: str, plan: Plan) -> dict[str, Any]:
+def _identity(settings: TuneSettings, dtype: str, base: str, plan: RunPlan) -> dict[str, Any]:
     return {
         "the base model": base,
         "the examples or their tokens": plan.digest(),
@@ -110,7 +109,9 @@ def _identity(settings: TuneSettings, dtype: str, base: str, plan: Plan) -> dict
     }
 
 
-def _load_base(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantization, args: Any, *, sharded: bool) -> Any:
+def _load_base(
+    resolved: ResolvedModel, plan: RunPlan, quantization: BaseQuantization, args: Any, *, sharded: bool
+) -> Any:
     options: dict[str, Any] = {}
     if quantization.method != "none":
         options["quantization_config"] = bnb_config(quantization, shardable=sharded)
@@ -138,7 +139,7 @@ def _load_base(resolved: ResolvedModel, plan: Plan, quantization: BaseQuantizati
 
 
 def _describe(
-    resolved: ResolvedModel, plan: Plan, model: Any, base: str, quantization: BaseQuantization
+    resolved: ResolvedModel, plan: RunPlan, model: Any, base: str, quantization: BaseQuantization
 ) -> Description:
     if quantization.method != "none":
         quantization = dataclasses.replace(quantization, float_modules=float_modules(model))
@@ -152,11 +153,12 @@ def _describe(
     )
     if plan.chat is None:
         return Description(record, None, None)
-    stops = list(dict.fromkeys([*plan.chat.stop_ids, *as_ids(model.generation_config.eos_token_id)]))
-    return Description(record, plan.chat.template, {**stored_generation_config(resolved), "eos_token_id": stops})
+    profile = chat_profile(resolved, plan.tokenizer)
+    stops = as_ids(plan.chat.stop_ids, profile.stop_ids)
+    return Description(record, plan.chat.template, with_stop_ids(profile.settings, stops))
 
 
-def _adapt(model: Any, resolved: ResolvedModel, plan: Plan, settings: TuneSettings) -> Any:
+def _adapt(model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings) -> Any:
     names = settings.target_names
     config = LoraConfig(
         task_type=TaskType.CAUSAL_LM,
@@ -183,7 +185,7 @@ def _check_room(model: Any, folder: RunFolder, *, is_resumed: bool) -> None:
     check_room(folder.path, (1 if is_resumed else 3) * 3 * 4 * model.get_nb_trainable_parameters()[0])
 
 
-def _trainer(model: Any, args: Any, plan: Plan, settings: TuneSettings, *, sharded: bool) -> AdapterTrainer:
+def _trainer(model: Any, args: Any, plan: RunPlan, settings: TuneSettings, *, sharded: bool) -> AdapterTrainer:
     splitter = Splitter(
         max_tokens=settings.micro_batch_tokens,
         device_type=args.device.type,
@@ -222,10 +224,7 @@ def _run(trainer: AdapterTrainer, checkpoint: Path | None) -> None:
 def _save(model: Any, resolved: ResolvedModel, description: Description, folder: Path) -> None:
     save_adapter(model, folder)
     description.write(folder)
-    files = side_files.side_files(resolved.folder)
-    side_files.copy_files(
-        {name: file for name, file in files.items() if side_files.matches(name, side_files.TOKENIZER_FILES)}, folder
-    )
+    copy_files(side_files(resolved.folder, TOKENIZER_FILES), folder)
 
 
 class _Checkpoints(TrainerCallback):

@@ -1,0 +1,78 @@
+"""The chat format that a run teaches: its template, how a reply ends, and whether the model has seen it before."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from lmkin.data.tokens import opening_ids, reply_spans
+from lmkin.errors import UsageError
+from lmkin.resolve import ResolvedModel
+from lmkin.text.encoding import encode_conversation
+from lmkin.text.profile import chat_profile
+
+logger = logging.getLogger(__name__)
+
+# For a model with no format of its own. It needs no token that the model does not know.
+PLAIN_TEMPLATE = """\
+{{- bos_token or '' -}}
+{%- for message in messages -%}
+    {%- if message['role'] == 'assistant' -%}
+        {{- 'Assistant:\\n' + message['content'] + eos_token + '\\n' -}}
+    {%- else -%}
+        {{- message['role'] | capitalize + ':\\n' + message['content'] + '\\n' -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- 'Assistant:\\n' -}}
+{%- endif -%}
+"""
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSetup:
+    template: str
+    stop_ids: tuple[int, ...]
+    """The first is the one that is taught."""
+    control_ids: tuple[int, ...]
+    """The special tokens that the format needs, apart from those that open every text."""
+    is_new_to_model: bool
+    """Pre-training on plain text has not shown the model all of them."""
+
+    @property
+    def taught_stop_id(self) -> int:
+        return self.stop_ids[0]
+
+
+def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
+    """Work the format out from the template itself, after giving `tokenizer` one if it has none."""
+    family = resolved.chat_format
+    had_template = bool(tokenizer.chat_template)
+    if not had_template and family is None:
+        logger.warning("the model has no chat template; teaching it a plain 'User:' and 'Assistant:' format")
+    template = tokenizer.get_chat_template() if had_template else family.template if family else PLAIN_TEMPLATE
+    tokenizer.chat_template = template
+
+    profile = chat_profile(resolved, tokenizer)
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    ids, reply_end = _sample(tokenizer)
+    closing = [ids[reply_end - 1]] if ids[reply_end - 1] in special else []
+    stop_ids = tuple(dict.fromkeys([*closing, *profile.closing_ids]))
+
+    control = {*(token for token in ids if token in special), stop_ids[0]}
+    control -= {*opening_ids(tokenizer), tokenizer.bos_token_id} - {stop_ids[0]}
+    # Plugins give their base models no template. Others ship their chat sibling's, but don't stop at its closing token.
+    is_new = not had_template or (family is None and stop_ids[0] not in profile.stored_stop_ids)
+    is_new &= bool(control - {tokenizer.eos_token_id})
+    return ChatSetup(template=template, stop_ids=stop_ids, control_ids=tuple(sorted(control)), is_new_to_model=is_new)
+
+
+def _sample(tokenizer: Any) -> tuple[list[int], int]:
+    """The ids of a short conversation with every role that the format has, and where its last reply ends."""
+    try:
+        encoded = encode_conversation(tokenizer, [{"role": "system", "content": "Hello"}, *_EXCHANGE * 2])
+    except UsageError:
+        encoded = encode_conversation(tokenizer, _EXCHANGE)
+    if not (spans := reply_spans(encoded.assistant_mask)):
+        raise UsageError("the model's chat template leaves the assistant's replies out, so there is nothing to train")
+    return list(encoded.ids), spans[-1][1]

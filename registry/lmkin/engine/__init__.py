@@ -1,0 +1,1 @@
+"""The C kernels. Nothing here imports torch or transformers."""

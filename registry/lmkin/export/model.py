@@ -1,0 +1,107 @@
+"""The model being exported, with everything that both formats need from it."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from lmkin.architecture import Architecture, ModuleNames, Rotary
+from lmkin.checkpoints.reader import row_chunks
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.export.targets import choose_target
+from lmkin.hookspecs import ExportMapping, ExportTarget
+from lmkin.resolve import ResolvedModel
+from lmkin.text.loading import load_tokenizer
+from lmkin.text.profile import chat_profile
+from lmkin.weights.block_formats import BlockFormat
+from lmkin.weights.folder import open_weights
+from lmkin.weights.roles import DecoderWeights
+from lmkin.weights.tensor import LazyTensor, Rows
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_ELEMENTS = 2**22
+# What stock tools understand of a generation config. The rest is for the vendors' own chat().
+_GENERATION_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    resolved: ResolvedModel
+    architecture: Architecture
+    mapping: ExportMapping
+    target: ExportTarget
+    weights: DecoderWeights
+    low_bit: BlockFormat | None
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: list[int]
+    """The one that usually ends a reply comes first."""
+    sampling: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.resolved.model_type)
+
+    def tensors(self, usual_names: ModuleNames) -> dict[str, LazyTensor]:
+        target = self.target
+        return self.weights.arranged(
+            target.names or usual_names, interleaved=target.interleaved, separate_head=target.separate_head
+        )
+
+    def context_length(self) -> int:
+        """How far other tools compute the same, since none has the corrections beyond the training length."""
+        length, rotary = self.architecture.max_positions, self.architecture.positions
+        corrected = [rotary.ntk_length, rotary.logn_length] if isinstance(rotary, Rotary) else []
+        if limits := [limit for limit in corrected if limit is not None]:
+            length = min(length, *limits)
+            logger.warning(
+                "The export is capped at %d tokens, the training length of %s. Beyond it the model rescales its "
+                "attention (dynamic NTK and log-n), which other tools do not.",
+                length,
+                self.name,
+            )
+        return length
+
+
+def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
+    architecture = resolved.architecture
+    if resolved.entry is None or architecture is None:
+        raise UsageError(
+            f"No plugin describes the network in {resolved.model_id or resolved.folder} (describe_decoder), so lmkin "
+            "cannot export it. If transformers knows it, its folder already is a stock one, which llama.cpp's own "
+            "converter takes."
+        )
+    mapping = resolved.entry.ask("export_mapping") or ExportMapping()
+    target = choose_target(architecture, mapping, to, resolved.entry.name)
+    stored = open_weights(resolved)
+    weights, tokenizer = DecoderWeights(stored, architecture), load_tokenizer(resolved)
+    if len(tokenizer) > architecture.vocab_size:
+        raise UsageError(
+            f"The tokenizer has {len(tokenizer)} tokens, but the model only {architecture.vocab_size} rows."
+        )
+    if tokenizer.chat_template:
+        template = tokenizer.get_chat_template()
+        for old, new in mapping.template_edits.items():
+            template = template.replace(old, new)
+        tokenizer.chat_template = template
+    profile = chat_profile(resolved, tokenizer)
+    sampling = {key: profile.settings[key] for key in _GENERATION_KEYS if profile.settings.get(key) is not None}
+    return ExportedModel(
+        resolved, architecture, mapping, target, weights, stored.form, tokenizer, profile.stop_ids, sampling
+    )
+
+
+def runs(tensor: LazyTensor) -> Iterator[Rows]:
+    return row_chunks(tensor.shape, _CHUNK_ELEMENTS)
+
+
+def float_chunks(tensor: LazyTensor, dtype: str) -> Iterator[torch.Tensor]:
+    for chunk in map(tensor.open("cpu"), runs(tensor)):
+        converted = chunk.to(getattr(torch, dtype))
+        if not converted.isfinite().all():
+            cause = f"values too large for {dtype}" if chunk.isfinite().all() else "NaN or infinity"
+            raise CheckpointError(f"{tensor.label.replace(' in ', ' holds ' + cause + ', in ', 1)}.")
+        yield converted

@@ -1,0 +1,42 @@
+"""Choosing, among the plugins' export targets, one that computes what a model does."""
+
+from lmkin import dispatch
+from lmkin.architecture import Architecture
+from lmkin.errors import PluginError, UsageError
+from lmkin.hookspecs import ExportMapping, ExportTarget
+
+# Export takes care of these for every target: in the weights, in the context length, or since they concern training.
+_ALWAYS = (
+    *("tied_head", "normalized_head", "packed_bits", "interleaved", "ntk_length", "logn_length"),
+    *("attention_dropout", "z_loss_weight"),
+)
+_TITLES = {"transformers": "stock transformers", "gguf": "llama.cpp"}
+
+
+def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, name: str) -> ExportTarget:
+    """The one that the family names, else the general one that can do least."""
+    named = mapping.gguf_type if to == "gguf" else mapping.stock_type
+    targets = [target for answer in dispatch.ask_all("export_targets") for target in answer if target.to == to]
+    targets = [target for target in targets if target.general or target.name == named]
+    targets.sort(key=lambda target: (target.name != named, len({*target.features, *target.needs})))
+    able = [target for target in targets if _has_features(target, architecture)]
+    possible = [target for target in able if target.refusal(architecture) is None]
+    if possible and named in (None, possible[0].name):
+        return possible[0]
+    if possible:
+        raise PluginError(
+            f"The plugin of {name} maps it to {named!r}, which cannot compute it. These can: "
+            f"{', '.join(target.name for target in possible)}."
+        )
+    if able:
+        raise UsageError(f"{name} cannot be exported: {able[0].refusal(architecture)}")
+    features = architecture.unimplemented(_ALWAYS).replace("alibi", "ALiBi") or "a plain decoder"
+    raise UsageError(
+        f"No architecture of {_TITLES[to]} that a plugin offers computes what {name} has ({features}), so an export "
+        "would be another model. Run it with lmkin, or try the other format."
+    )
+
+
+def _has_features(target: ExportTarget, architecture: Architecture) -> bool:
+    lacking = architecture.unimplemented((*_ALWAYS, *target.features, *target.needs))
+    return not lacking and architecture.features().issuperset(target.needs)

@@ -1,0 +1,1 @@
+"""Planning the merge of a PaddleNLP adapter."""

@@ -1,0 +1,1 @@
+"""Planning and verifying the merge of a peft adapter."""

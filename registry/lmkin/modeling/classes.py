@@ -1,0 +1,54 @@
+"""The transformers config and classes of a model."""
+
+import transformers
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from lmkin.architecture import NAME_KEY
+from lmkin.errors import CheckpointError, LmkinError, PluginError, UsageError
+from lmkin.modeling.config import DecoderConfig
+from lmkin.resolve import ResolvedModel
+
+
+def family_class(resolved: ResolvedModel) -> type[PreTrainedModel] | None:
+    model_class: type[PreTrainedModel] | None = resolved.entry.ask("model_class") if resolved.entry else None
+    if model_class is not None and not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
+        raise PluginError(f"model_class() for {resolved.model_type} must give a PreTrainedModel class: {model_class!r}")
+    return model_class
+
+
+def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """transformers' class for a checkpoint: the causal language model if there is one, else what it was saved from."""
+    if not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    for name in config.architectures or ():
+        saved_from = getattr(transformers, name, None)
+        if isinstance(saved_from, type) and issubclass(saved_from, PreTrainedModel):
+            return saved_from
+    raise UsageError(f"transformers has no language model for the model type {config.model_type!r}.")
+
+
+def _config_class(resolved: ResolvedModel) -> type[PreTrainedConfig]:
+    if model_class := family_class(resolved):
+        # Pipelines and `from_config` look here. It is keyed by our own config class, so no other load is affected.
+        if model_class.config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            AutoModelForCausalLM.register(model_class.config_class, model_class)
+        return model_class.config_class
+    resolved.require_known_type()
+    return transformers.CONFIG_MAPPING[resolved.config["model_type"]]
+
+
+def load_config(resolved: ResolvedModel) -> PreTrainedConfig:
+    """The transformers config, which records the model's name wherever the files alone might not tell it."""
+    if resolved.needs_remote_code():
+        return transformers.AutoConfig.from_pretrained(resolved.folder, trust_remote_code=True)
+    config_class = _config_class(resolved)
+    keys = {key: value for key, value in resolved.config.items() if key != "auto_map"} | resolved.config_updates
+    if resolved.entry is not None and issubclass(config_class, DecoderConfig):
+        keys[NAME_KEY] = resolved.entry.spec.name
+        _ = resolved.architecture  # Refuses a config that the family's network cannot follow.
+    try:
+        return config_class.from_dict(keys, name_or_path=str(resolved.folder))
+    except LmkinError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{resolved.folder / 'config.json'} is no valid config: {error}") from error

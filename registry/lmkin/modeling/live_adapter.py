@@ -1,0 +1,110 @@
+"""Putting a saved adapter on its base with peft, to run it."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+
+from lmkin.adapters.lora_config import REBUILT_STARTS
+from lmkin.adapters.peft_adapter import PeftAdapter, bare_key
+from lmkin.compat.bitsandbytes import import_bitsandbytes, prepare_layers
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.modeling.token_rows import check_token_rows, replace_token_rows
+from lmkin.weights.tensor import check_finite
+
+
+def attach_for_inference(base: Any, adapter: PeftAdapter) -> Any:
+    """Like `attach`, but the vocabulary grows as needed, and trained token rows go into the base."""
+    config, tensors = _config(adapter), _tensors(adapter)
+    prepare_layers(base, training=False)
+    embedding = base.get_input_embeddings()
+    path = next(name for name, module in base.named_modules() if module is embedding)
+    for name in (f"{path}.weight", f"{path}.base_layer.weight"):
+        if name in tensors and len(tensors[name]) != embedding.num_embeddings:
+            base.resize_token_embeddings(len(tensors[name]), mean_resizing=False)
+    if getattr(config, "trainable_token_indices", None) is not None:
+        check_token_rows(base, config)
+        replace_token_rows(base, config.trainable_token_indices, tensors)
+        config.trainable_token_indices = None
+    return _wrap(base, config, tensors, adapter)
+
+
+def attach(base: Any, adapter: PeftAdapter) -> Any:
+    """peft's own model, in eval mode. A missing, extra or misshapen tensor is an error."""
+    return _wrap(base, _config(adapter, task_type=None), _tensors(adapter), adapter)
+
+
+def _config(adapter: PeftAdapter, **changes: Any) -> Any:
+    import_bitsandbytes()
+    from peft import PeftConfig
+
+    fields = {**adapter.settings.fields, "base_model_name_or_path": None, "inference_mode": True, **changes}
+    # With these, peft would import a module or load other folders that the file names.
+    if fields.get("megatron_config") or fields.get("peft_type") == "XLORA":
+        raise UsageError(f"{adapter.folder} is a Megatron or X-LoRA adapter, which lmkin does not load")
+    if "init_lora_weights" in fields:  # Only these outlast the loading of the tensors, and others may ask for data.
+        fields["init_lora_weights"] = adapter.start if adapter.start in REBUILT_STARTS else True
+    try:
+        config = PeftConfig.from_peft_type(**fields)
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{adapter.settings.path} is no valid adapter config: {error}") from error
+    if type(config) is PeftConfig or config.is_prompt_learning:
+        kind = fields.get("peft_type")
+        raise UsageError(f"{adapter.folder} is a {kind} adapter; lmkin runs LoRA and others that change weights")
+    return config
+
+
+def _tensors(adapter: PeftAdapter) -> dict[str, torch.Tensor]:
+    """By the model's own names, without the adapter's."""
+    check_finite(adapter.tensors.values())
+    named = {
+        re.sub(r"\.default(?=\.|$)|(?<=vector)(\.default)?\.weight$", "", bare_key(key)): one
+        for key, one in adapter.tensors.items()
+    }
+    if len(named) < len(adapter.tensors):
+        raise CheckpointError(f"{adapter.folder} holds the same tensor under two names")
+    # Asked to save the embeddings, peft also writes the two halves of a saved module's wrapper, which it never reads.
+    saved = {name.replace(".modules_to_save.", "."): one for name, one in named.items()} | named
+    halves = (
+        name
+        for name in saved
+        if (bare := re.sub(r"\.(modules_to_save|original_module)\.", ".", name)) != name and bare in saved
+    )
+    return {name: saved[name].load() for name in saved.keys() - halves}
+
+
+def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: PeftAdapter) -> Any:
+    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="peft")  # Its advice is for whoever trains or merges.
+            model = get_peft_model(base, config)
+    except (ValueError, KeyError, RuntimeError, TypeError) as error:
+        raise CheckpointError(f"the adapter in {adapter.folder} does not fit this model: {error}") from error
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    # An adapter may also bring whole tensors of the base, such as a grown embedding.
+    known = {**model.state_dict(), **needed}
+    # A head that is tied to the embedding shares its trained rows, which some saves repeat under the head's name.
+    known |= {key.removesuffix(".default"): value for key, value in known.items() if "trainable_tokens_delta" in key}
+    keys = {bare_key(key): key for key in known}
+    tensors = {_live_key(name, keys): tensor for name, tensor in tensors.items()}
+    faults = {
+        "missing": sorted(needed.keys() - tensors.keys()),
+        "not in the model": sorted(tensors.keys() - known.keys()),
+        "of another shape": sorted(key for key in tensors.keys() & known if tensors[key].shape != known[key].shape),
+    }
+    if any(faults.values()):
+        found = "; ".join(f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names)
+        raise CheckpointError(
+            f"the tensors in {adapter.folder} do not fit this model: {found}. Is it the adapter's base?"
+        )
+    set_peft_model_state_dict(model, tensors)
+    return model.eval()
+
+
+def _live_key(name: str, keys: dict[str, str]) -> str:
+    """The spelling that today's peft loads, where it differs only in its prefix or in a wrapper."""
+    spellings = (name, name.partition(".")[2], f"model.{name}", re.sub(r"\.(weight|bias)$", r".base_layer.\1", name))
+    return next((keys[found] for found in spellings if found in keys), f"base_model.model.{name}")

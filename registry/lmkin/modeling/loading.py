@@ -1,0 +1,59 @@
+"""A model's weights in its transformers class, through its plugin."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lmkin.errors import UsageError
+from lmkin.modeling.classes import family_class, load_config
+from lmkin.modeling.devices import as_torch_dtype
+from lmkin.modeling.lowbit.loading import load_folder
+from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
+from lmkin.resolve import ResolvedModel
+from lmkin.text.loading import add_stop_tokens
+from lmkin.weights.folder import is_low_bit
+
+
+def load_model(
+    resolved: ResolvedModel,
+    torch_dtype: torch.dtype | str | None = None,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    **model_kwargs: Any,
+) -> PreTrainedModel:
+    """The model alone. Passing its `tokenizer` saves loading that again for the stop tokens."""
+    model_kwargs.pop("trust_remote_code", None)
+    asked = model_kwargs.pop("dtype", torch_dtype)
+    if is_low_bit(resolved):
+        return load_folder(resolved, asked, **model_kwargs)
+    dtype = as_torch_dtype(asked or (resolved.dtype if resolved.entry and resolved.entry.spec.dtype else None))
+    if model_kwargs.keys().isdisjoint(("tp_plan", "distributed_config")):
+        model_kwargs.setdefault("device_map", _default_device_map())
+    bits = resolved.architecture.packed_bits if resolved.architecture else None
+    if bits and model_kwargs.get("quantization_config") is not None:
+        raise UsageError(f"{resolved.folder} is already stored in {bits} bits: leave quantization_config out.")
+    loaded_by_host = False
+
+    def default(**overrides: Any) -> PreTrainedModel:
+        nonlocal loaded_by_host
+        loaded_by_host = True
+        options = {**model_kwargs, **overrides}
+        if resolved.needs_remote_code():
+            return load_pretrained(resolved.folder, dtype, trust_remote_code=True, **options)
+        options["config"] = options.get("config") or load_config(resolved)
+        return load_pretrained(resolved.folder, dtype, model_class=family_class(resolved), **options)
+
+    model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=model_kwargs, default=default)
+    if not loaded_by_host:
+        refuse_unfilled(model, resolved.folder)
+    add_stop_tokens(model, resolved, tokenizer)
+    return model
+
+
+def _default_device_map() -> str | dict[str, str]:
+    if int(os.environ.get("WORLD_SIZE", "1")) <= 1:
+        return "auto"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return {"": f"{accelerator.type}:{os.environ.get('LOCAL_RANK', '0')}" if accelerator else "cpu"}

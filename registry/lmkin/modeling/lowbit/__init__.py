@@ -1,0 +1,1 @@
+"""A transformers model whose linear layers hold blocks."""

@@ -1,0 +1,85 @@
+"""The low-bit linear layer."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmkin.errors import UsageError
+from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.weight import CompactWeight, content_of
+
+
+class _PackedProduct(torch.autograd.Function):
+    """Keeps nothing for the backward pass, which dequantises a few rows at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
+        ctx.matrix = matrix
+        return matrix.multiply(inputs, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        matrix, for_inputs = ctx.matrix, None
+        if ctx.needs_input_grad[0]:
+            for_inputs = gradient.new_zeros(len(gradient), matrix.columns)
+            for run in matrix.runs():
+                for_inputs.addmm_(gradient[:, run], matrix.float_rows(run))
+        return for_inputs, None, gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
+
+
+class LowBitLinear(nn.Linear):
+    """Multiplies by packed weights. The output has the input's dtype.
+
+    `transposed` says that the layer it replaces held its weight as `[in, out]`.
+    """
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, *, transposed: bool = False) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        self.weight, self.transposed = weight, transposed
+        self.register_parameter("bias", bias)
+        give_plain_state(self)
+
+    @property
+    def matrix(self) -> PackedMatrix | None:
+        """None once something has written to the weight, which makes it float."""
+        content = content_of(self.weight)
+        return content if isinstance(content, PackedMatrix) else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix, bias = self.matrix, self.bias
+        if matrix is None or (self.weight.requires_grad and torch.is_grad_enabled()):
+            return nn.functional.linear(input.to(self.weight.dtype), self.weight, bias).to(input.dtype)
+        if input.shape[-1] != matrix.columns:
+            raise ValueError(f"the input has {input.shape[-1]} features, but this layer takes {matrix.columns}")
+        tokens = input.reshape(-1, matrix.columns)
+        out = _PackedProduct.apply(tokens, matrix, bias) if torch.is_grad_enabled() else matrix.multiply(tokens, bias)
+        return out.view(*input.shape[:-1], matrix.rows).to(input.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, low_bit={self.matrix and self.matrix.form.name}"
+
+
+def give_plain_state(module: nn.Module) -> None:
+    """Make the module's state dict hold its compact weight as a plain tensor, which costs no copy and can be saved."""
+    module.register_state_dict_post_hook(_to_plain_state)
+    module.register_load_state_dict_pre_hook(_from_plain_state)
+
+
+def _to_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    if not isinstance(state[prefix + "weight"], nn.Parameter):  # Unless keep_vars asked for the parameters.
+        content = content_of(state[prefix + "weight"])
+        state[prefix + "weight"] = content.data if isinstance(content, PackedMatrix) else content
+
+
+def _from_plain_state(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    given, weight = state.get(prefix + "weight"), module.weight
+    if given is None or given.dtype != torch.uint8:
+        return
+    matrix = copy.copy(content_of(weight))
+    if not isinstance(matrix, PackedMatrix) or given.shape != matrix.data.shape:
+        raise UsageError(f"{prefix}weight is packed for a layer of another size or type")
+    matrix.data = given.clone(memory_format=torch.contiguous_format)
+    state[prefix + "weight"] = CompactWeight(matrix, weight.shape, weight.dtype)

@@ -1,0 +1,1 @@
+"""Tokenizers, the chat profile, and conversations as ids."""

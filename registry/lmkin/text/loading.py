@@ -1,0 +1,65 @@
+"""A model's tokenizer, from its plugin or from transformers."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from lmkin.checkpoints.jsonfile import read_optional_json
+from lmkin.checkpoints.side_files import has_tokenizer_files
+from lmkin.compat.readable_folder import readable_folder
+from lmkin.compat.tokenizers import restore_pre_tokenizer
+from lmkin.errors import CheckpointError, LmkinError, PluginError
+from lmkin.resolve import ResolvedModel
+from lmkin.text.profile import chat_profile
+
+
+def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
+    if resolved.needs_remote_code():
+        tokenizer = load_auto_tokenizer(resolved.folder, trust_remote_code=True)
+    else:
+        if resolved.entry is None:
+            resolved.require_known_type()
+        tokenizer = resolved.call("get_tokenizer", default=lambda: load_auto_tokenizer(resolved.folder))
+    if resolved.entry and resolved.chat_format and not resolved.entry.implements("get_tokenizer"):
+        tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template
+    for attribute, token in ((resolved.entry and resolved.entry.ask("special_tokens")) or {}).items():
+        if isinstance(token, str) and token not in tokenizer.get_vocab():
+            raise PluginError(f"The plugin of {resolved.model_type} sets {attribute} to {token!r}, which is no token.")
+        setattr(tokenizer, attribute, token)
+    if tokenizer.eos_token_id is None:
+        raise CheckpointError(
+            f"The tokenizer in {resolved.folder} has no end token. Name one as eos_token in its tokenizer_config.json, "
+            "or in its plugin's special_tokens(). An encoder has none: load it with lmkin.lowbit.AutoModel."
+        )
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    if not has_tokenizer_files(folder):
+        raise CheckpointError(f"{folder} has no tokenizer files. Copy them in from the model that it was made from.")
+    # Left to read a config of a type that it does not know, AutoTokenizer warns of it.
+    is_known = trust_remote_code or read_optional_json(folder / "config.json").get("model_type") in CONFIG_MAPPING
+    options = {"trust_remote_code": trust_remote_code, "config": None if is_known else PreTrainedConfig()}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(readable_folder(folder), **options)
+    except LmkinError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+    # Without its vocabulary file, a tokenizer class quietly starts from its special tokens alone.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise CheckpointError(f"{folder} lacks its tokenizer's vocabulary, such as tokenizer.json or tokenizer.model.")
+    restore_pre_tokenizer(tokenizer, folder / "tokenizer.json")
+    tokenizer.name_or_path = str(folder)
+    return tokenizer
+
+
+def add_stop_tokens(model: Any, resolved: ResolvedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    """Without its `tokenizer`, only a family's own format is worth loading that for."""
+    if tokenizer is None and resolved.chat_format is not None and has_tokenizer_files(resolved.folder):
+        tokenizer = load_tokenizer(resolved)
+    if tokenizer is not None and getattr(model, "generation_config", None) is not None:
+        chat_profile(resolved, tokenizer).apply_to(model.generation_config)

@@ -1,0 +1,88 @@
+"""A decoder's tensors by the part they play, and under the names and row order of another layout."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lmkin.architecture import Architecture, Layer, ModuleNames, Rotary
+from lmkin.errors import CheckpointError
+from lmkin.weights.encoding import Weights
+from lmkin.weights.tensor import LazyTensor, Reader, chosen_rows, joined
+
+ByRole = dict[str, LazyTensor]
+"""Keys such as `q.weight`."""
+
+
+class DecoderWeights:
+    """Checks that the folder holds exactly the tensors that the architecture needs. The head comes normalised."""
+
+    def __init__(self, weights: Weights, architecture: Architecture) -> None:
+        self.architecture, self._folder = architecture, weights.checkpoint.folder
+        self._left = left = {name: one for name, one in weights.tensors.items() if not name.endswith(".inv_freq")}
+        embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        self.tied = architecture.tied_head and head not in left and not architecture.normalized_head
+        for absent, twin in ((head, embedding), (embedding, head)):
+            if architecture.tied_head and absent not in left and twin in left:
+                left[absent] = left[twin]
+        self.outer = self._take("", architecture.outer_layers())
+        self.blocks = [
+            self._take(f"{architecture.names.blocks}.{index}.", architecture.block_layers())
+            for index in range(architecture.num_layers)
+        ]
+        if left:
+            raise CheckpointError(f"{self._folder} has {min(left)}, which its config.json has no place for.")
+        stored = self.outer["head.weight"]
+        if architecture.normalized_head and stored.form is None:  # A low-bit head is stored normalised.
+            self.outer["head.weight"] = normalized(stored)
+
+    def arranged(self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False) -> dict[str, LazyTensor]:
+        """Every tensor for a runtime that has these names, and pairs rotary dimensions in this way."""
+        target = replace(self.architecture, names=names)
+        embedding, *last = target.outer_layers()
+        tensors = _named("", [embedding], self.outer)
+        for index, block in enumerate(self.blocks):
+            turned = {key: self._paired(one, interleaved) for key, one in block.items() if key[:2] in ("q.", "k.")}
+            tensors |= _named(f"{names.blocks}.{index}.", target.block_layers(), block | turned)
+        return tensors | _named("", last[:-1] if self.tied and not separate_head else last, self.outer)
+
+    def _paired(self, heads: LazyTensor, interleaved: bool) -> LazyTensor:
+        rotary = self.architecture.positions
+        if not isinstance(rotary, Rotary) or rotary.interleaved == interleaved:
+            return heads
+        rows = np.arange(heads.shape[0]).reshape(-1, self.architecture.head_dim)
+        order = np.arange(rotary.dims).reshape((2, -1) if interleaved else (-1, 2)).T.flatten()
+        return chosen_rows(heads, np.hstack([rows[:, order], rows[:, rotary.dims :]]).flatten())
+
+    def _take(self, prefix: str, layers: list[Layer]) -> ByRole:
+        found = {}
+        for layer in layers:
+            for kind, shape in layer.shapes.items():
+                name, start = f"{prefix}{layer.path}.{kind}", 0
+                if (tensor := self._left.pop(name, None)) is None:
+                    raise CheckpointError(f"{self._folder} lacks {name}.")
+                if tensor.shape != shape:
+                    raise CheckpointError(f"{name} in {self._folder} is {list(tensor.shape)}, not {list(shape)}.")
+                for role, count in layer.roles.items():
+                    found[f"{role}.{kind}"], start = chosen_rows(tensor, np.arange(start, start + count)), start + count
+        return found
+
+
+def _named(prefix: str, layers: list[Layer], tensors: ByRole) -> dict[str, LazyTensor]:
+    return {
+        f"{prefix}{layer.path}.{kind}": joined([tensors[f"{role}.{kind}"] for role in layer.roles])
+        for layer in layers
+        for kind in layer.shapes
+    }
+
+
+def normalized(head: LazyTensor) -> LazyTensor:
+    """In float32, which keeps the rounding for whoever chooses the dtype."""
+
+    def open_normalized(device: Any) -> Reader:
+        from torch.nn.functional import normalize
+
+        read = head.open(device)
+        return lambda rows: normalize(read(rows).float())
+
+    return head.with_values(open_normalized, dtype="float32")

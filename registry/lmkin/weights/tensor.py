@@ -1,0 +1,202 @@
+"""Tensors that are read or computed only when their rows are asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lmkin.checkpoints.reader import Checkpoint, row_chunks
+from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
+from lmkin.errors import CheckpointError
+from lmkin.weights.block_formats import BlockFormat
+from lmkin.weights.blocks import dequantize, scales_are_finite
+
+if TYPE_CHECKING:
+    import torch
+
+Rows = slice | None
+Reader = Callable[[Rows], "torch.Tensor"]
+Opener = Callable[[Any], Reader]
+BlockReader = Callable[[BlockFormat, Rows], np.ndarray | None]
+
+
+def _no_blocks(form: BlockFormat, rows: Rows) -> None:
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    shape: tuple[int, ...]
+    """Of the values, not of the bytes that hold them."""
+    dtype: str
+    """What it is written as by default. Its reader may give wider values."""
+    label: str
+    """Names it in messages."""
+    open: Opener
+    """Takes a torch device. Each tensor that the reader gives is the caller's to modify."""
+    whole: bool = False
+    """An open reader holds the entire tensor."""
+    computed: bool = False
+    """Its values are not simply those of a file. A decoded weight is `[out, in]`, however its layer holds it."""
+    form: BlockFormat | None = None
+    """The block type that it is stored in."""
+    exact_blocks: BlockReader = _no_blocks
+    """Rows as uint8 `[rows, bytes]` blocks of a type, or `None` where that would take a rounding."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_DTYPES
+
+    def load(self, device: Any = "cpu") -> torch.Tensor:
+        return self.open(device)(None)
+
+    def floats(self, device: Any = "cpu") -> torch.Tensor:
+        return self.load(device).float()
+
+    def with_values(self, opener: Opener, **changes: Any) -> LazyTensor:
+        """Under the same label, a tensor with other values."""
+        return replace(self, **{"open": opener, "computed": True, "form": None, "exact_blocks": _no_blocks, **changes})
+
+
+def stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    def tensor(name: str) -> LazyTensor:
+        info = checkpoint.tensors[name]
+        plain = LazyTensor(
+            info.shape,
+            info.dtype,
+            f"{name} in {info.file}",
+            lambda device: lambda rows: checkpoint.read(name, rows).to(device),
+        )
+        # Reading any row of these costs as much as reading them all.
+        return derived(plain, plain.load, computed=False) if info.pieces or info.strides else plain
+
+    return {name: tensor(name) for name in checkpoint.tensors}
+
+
+def in_blocks(label: str, shape: tuple[int, int], form: BlockFormat, read: Callable[[Rows], np.ndarray]) -> LazyTensor:
+    """A matrix whose rows `read` gives as GGML blocks."""
+
+    def blocks(wanted: BlockFormat, rows: Rows) -> np.ndarray | None:
+        return require_finite_scales(read(rows), form, label) if wanted == form else None
+
+    def open_floats(device: Any) -> Reader:
+        import torch
+
+        return lambda rows: torch.from_numpy(
+            dequantize(require_finite_scales(read(rows), form, label), form)[:, : shape[1]]
+        ).to(device)
+
+    return LazyTensor(shape, "float16", label, open_floats, computed=True, form=form, exact_blocks=blocks)
+
+
+def require_finite_scales(blocks: np.ndarray, form: BlockFormat, label: str) -> np.ndarray:
+    if not scales_are_finite(blocks, form):
+        raise CheckpointError(f"{label} is damaged: a block's scale is NaN or infinite")
+    return blocks
+
+
+def derived(
+    like: LazyTensor,
+    compute: Callable[[Any], torch.Tensor],
+    shape: tuple[int, ...] | None = None,
+    computed: bool = True,
+) -> LazyTensor:
+    """A tensor that `compute` makes in one piece."""
+
+    def open_whole(device: Any) -> Reader:
+        tensor = compute(device).contiguous()
+        return lambda rows: (tensor if rows is None else tensor[rows]).clone()
+
+    return like.with_values(open_whole, shape=like.shape if shape is None else shape, whole=True, computed=computed)
+
+
+def transposed(tensor: LazyTensor) -> LazyTensor:
+    return derived(tensor, lambda device: tensor.load(device).T, tensor.shape[::-1], tensor.computed)
+
+
+def chosen_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
+    """The rows with these numbers. Rows move only whole, so blocks are never opened."""
+    if np.array_equal(order, np.arange(tensor.shape[0])):
+        return tensor
+
+    def pick(read: Callable[[Rows], Any], rows: Rows) -> Any:
+        wanted = order[rows or slice(None)]
+        found = read(slice(int(wanted.min()), int(wanted.max()) + 1))
+        return found if found is None or (np.diff(wanted) == 1).all() else found[wanted - wanted.min()]
+
+    return replace(
+        tensor,
+        shape=(len(order), *tensor.shape[1:]),
+        open=lambda device: partial(pick, tensor.open(device)),
+        exact_blocks=lambda form, rows: pick(partial(tensor.exact_blocks, form), rows),
+    )
+
+
+def joined(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """The rows of each, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def shares(rows: Rows) -> list[tuple[int, slice]]:
+        start, stop = bounds(rows, starts[-1])
+        spans = [(max(start, first) - first, min(stop, last) - first) for first, last in pairwise(starts)]
+        return [(index, slice(*span)) for index, span in enumerate(spans) if span[0] < span[1]]
+
+    def open_joined(device: Any) -> Reader:
+        import torch
+
+        readers = [part.open(device) for part in parts]
+        return lambda rows: torch.cat([readers[index](share) for index, share in shares(rows)])
+
+    def blocks(form: BlockFormat, rows: Rows) -> np.ndarray | None:
+        found: list[Any] = [parts[index].exact_blocks(form, share) for index, share in shares(rows)]
+        return None if any(share is None for share in found) else np.concatenate(found)
+
+    return parts[0].with_values(
+        open_joined,
+        shape=(starts[-1], *parts[0].shape[1:]),
+        computed=any(part.computed for part in parts),
+        form=parts[0].form if len({part.form for part in parts}) == 1 else None,
+        exact_blocks=blocks,
+    )
+
+
+def zeros(shape: tuple[int, ...], dtype: str, label: str) -> LazyTensor:
+    import torch
+
+    def open_zeros(device: Any) -> Reader:
+        return lambda rows: torch.zeros(shape, device=device)[rows or slice(None)]
+
+    return LazyTensor(shape, dtype, label, open_zeros, computed=True)
+
+
+def resized(tensor: LazyTensor, row_count: int) -> LazyTensor:
+    """`tensor` cut to `row_count` rows, or filled up to that many with zeros."""
+    more = zeros((max(row_count - tensor.shape[0], 0), *tensor.shape[1:]), tensor.dtype, tensor.label)
+    return chosen_rows(joined([tensor, more]), np.arange(row_count))
+
+
+def check_finite(tensors: Iterable[LazyTensor]) -> None:
+    for tensor in tensors:
+        read = tensor.open("cpu")
+        if tensor.is_float and not all(math.isfinite(peak(read(rows))) for rows in row_chunks(tensor.shape)):
+            raise CheckpointError(f"{tensor.label} holds NaN or infinite values: training diverged, or it is damaged")
+
+
+def peak(tensor: torch.Tensor) -> float:
+    """The largest magnitude; NaN if there is one."""
+    if not tensor.numel():
+        return 0.0
+    low, high = tensor.aminmax()
+    return max(-low.item(), high.item())
+
+
+def bounds(rows: Rows, row_count: int) -> tuple[int, int]:
+    return (rows or slice(None)).indices(row_count)[:2]
