@@ -13,6 +13,10 @@ class CheckpointError(LmkinError, ValueError):
     """Model or adapter files that are broken, unsafe, or not what they claim to be."""
 
 
+class UnknownSwitch(CheckpointError):
+    """A config that describes another network than its plugin knows."""
+
+
 class PluginError(LmkinError, ValueError):
     """A plugin that is broken, or that clashes with another."""
 

@@ -38,7 +38,7 @@ class DecoderWeights:
 
     def arranged(self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False) -> dict[str, LazyTensor]:
         """Every tensor for a runtime that has these names, and pairs rotary dimensions in this way."""
-        target = replace(self.architecture, names=names)
+        target = replace(self.architecture, names=names, grouped_qkv=False)
         embedding, *last = target.outer_layers()
         tensors = _named("", [embedding], self.outer)
         for index, block in enumerate(self.blocks):
@@ -55,16 +55,15 @@ class DecoderWeights:
         return chosen_rows(heads, np.hstack([rows[:, order], rows[:, rotary.dims :]]).flatten())
 
     def _take(self, prefix: str, layers: list[Layer]) -> ByRole:
-        found = {}
+        found: ByRole = {}
         for layer in layers:
             for kind, shape in layer.shapes.items():
-                name, start = f"{prefix}{layer.path}.{kind}", 0
+                name = f"{prefix}{layer.path}.{kind}"
                 if (tensor := self._left.pop(name, None)) is None:
                     raise CheckpointError(f"{self._folder} lacks {name}.")
                 if tensor.shape != shape:
                     raise CheckpointError(f"{name} in {self._folder} is {list(tensor.shape)}, not {list(shape)}.")
-                for role, count in layer.roles.items():
-                    found[f"{role}.{kind}"], start = chosen_rows(tensor, np.arange(start, start + count)), start + count
+                found |= {f"{role}.{kind}": chosen_rows(tensor, rows) for role, rows in layer.row_numbers().items()}
         return found
 
 

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from lmkin.architecture import Alibi, Architecture, Rotary
 from lmkin.compat.torch import has_global_hooks, has_hooks
 from lmkin.engine import native
+from lmkin.engine.step import NotCovered
 from lmkin.modeling import positions
 from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.layers import NormalizedHead
@@ -29,10 +30,6 @@ _FEATURES = (
 )
 # What the kernels take as one argument, in their order.
 _ROLE_GROUPS = ({"attention_norm"}, {"q", "k", "v"}, {"out"}, {"mlp_norm"}, {"gate", "up"}, {"down"})
-
-
-class NotCovered(Exception):
-    """Says why the ordinary path has to run."""
 
 
 def module_types(model: nn.Module) -> dict[str, type]:

@@ -1,0 +1,28 @@
+"""A decoder described as data.
+
+A plugin answers `describe_decoder` with an `Architecture`. The shared decoder is built from it, and merging, the
+engine and export read it instead of knowing any family. Nothing here imports torch.
+"""
+
+from lmkin.architecture.configs import NAME_KEY, llama_style, require, size
+from lmkin.architecture.decoder import Architecture, Experts, Layer
+from lmkin.architecture.names import GGUF_NAMES, ModuleNames
+from lmkin.architecture.positions import Alibi, DynamicNtk, Llama3Scaling, LongRope, Rotary, Yarn
+
+__all__ = [
+    "GGUF_NAMES",
+    "NAME_KEY",
+    "Alibi",
+    "Architecture",
+    "DynamicNtk",
+    "Experts",
+    "Layer",
+    "Llama3Scaling",
+    "LongRope",
+    "ModuleNames",
+    "Rotary",
+    "Yarn",
+    "llama_style",
+    "require",
+    "size",
+]

@@ -1,0 +1,121 @@
+"""How a decoder knows where its tokens are: rotary frequencies, or ALiBi."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """Pairs that turn under `low` times within `length` are slowed by `factor`, and those over `high` not at all."""
+
+    factor: float
+    length: int
+    low: float = 1.0
+    high: float = 4.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """The same, with a ramp that is linear in the pair's number. It usually comes with a `Rotary.amplitude`."""
+
+    factor: float
+    length: int
+    low: float = 1.0
+    high: float = 32.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRope:
+    """Each pair is slowed by its own factor: `short` up to `length` tokens, and `long`, for all tokens, beyond."""
+
+    length: int
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicNtk:
+    """Beyond `length` tokens the base grows with every pass, and cached keys keep the turn that they were given."""
+
+    factor: float
+    length: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary:
+    """Pair i of the first `dims` dimensions of a head turns by `position / position_divisor * base ** (-2i / dims)`."""
+
+    dims: int
+    base: float = 10000.0
+    interleaved: bool = False
+    """Pairs are (2i, 2i + 1) instead of (i, i + dims / 2)."""
+    position_divisor: float = 1.0
+    ntk_length: int | None = None
+    """Outside training, a prompt longer than this raises the base, which then stays for the life of its cache."""
+    logn_length: int | None = None
+    """Outside training, the query at 1-based position m beyond this is multiplied by `log(m, logn_length)`."""
+    llama3: Llama3Scaling | None = None
+    yarn: Yarn | None = None
+    long_rope: LongRope | None = None
+    dynamic: DynamicNtk | None = None
+    amplitude: float = 1.0
+    """Multiplies the cosines and sines."""
+
+    def base_for(self, prompt_length: int) -> float:
+        """The base for a row whose first pass holds `prompt_length` real tokens."""
+        if self.ntk_length is None or prompt_length <= self.ntk_length:
+            return self.base
+        alpha = 2 ** (math.ceil(math.log2(prompt_length / self.ntk_length)) + 1) - 1
+        return float(self.base * alpha ** (self.dims / (self.dims - 2)))
+
+    def frequencies(self, prompt_length: int = 0, length: int = 0) -> np.ndarray:
+        """Radians a position for each pair, in a pass after which the row holds `length` tokens.
+
+        They are rounded to float32 at the steps at which the vendors' code rounds.
+        """
+        import numpy as np
+
+        base = self.base_for(prompt_length)
+        if self.dynamic and length > self.dynamic.length:
+            growth = self.dynamic.factor * (length / self.dynamic.length - 1) + 1
+            base *= growth ** (self.dims / (self.dims - 2))
+        exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
+        periods = (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
+        return 1 / periods / self.slowdowns(length) / np.float32(self.position_divisor)
+
+    def slowdowns(self, length: int = 0) -> np.ndarray:
+        """What `llama3`, `yarn` or `long_rope` divides each pair's frequency by."""
+        import numpy as np
+
+        pairs = np.arange(self.dims // 2)
+        if self.long_rope:
+            return np.array(self.long_rope.long if length > self.long_rope.length else self.long_rope.short, np.float32)
+        if (scaling := self.llama3 or self.yarn) is None:
+            return np.ones(len(pairs), np.float32)
+        if isinstance(scaling, Llama3Scaling):
+            turns = scaling.length / (2 * math.pi) * self.base ** (-2 * pairs / self.dims)
+            slowed = (scaling.high - turns) / (scaling.high - scaling.low)
+        else:
+            fast, slow = (
+                self.dims / 2 * math.log(scaling.length / (2 * math.pi * turns), self.base)
+                for turns in (scaling.high, scaling.low)
+            )
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.dims - 1)
+            slowed = (pairs - first) / ((last - first) or 0.001)
+        return (1 / (1 - slowed.clip(0, 1) * (1 - 1 / scaling.factor))).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alibi:
+    """Head h adds `slopes[h] * (key position - query position)` to its scaled scores."""
+
+    def slopes(self, num_heads: int) -> list[float]:
+        power = 2 ** int(math.log2(num_heads))
+        first = [2 ** (-8 * k / power) for k in range(1, power + 1)]
+        return first + [2 ** (-4 * k / power) for k in range(1, 2 * (num_heads - power), 2)]
