@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lmkin._version import __version__
 from lmkin.dispatch import list_models
 from lmkin.errors import LmkinError
-from lmkin.hookspecs import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.hookspecs import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ __all__ = [
     "LmkinError",
     "ModelSource",
     "ModelSpec",
+    "ToolCallFormat",
     "__version__",
     "build_lora_model",
     "build_model",

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
@@ -51,6 +51,21 @@ class ModelSource:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCallFormat:
+    """How a family writes a call of a tool in its reply."""
+
+    start: str = ""
+    """What opens a call, such as `<tool_call>`. If nothing does, a call is the whole reply."""
+    end: str = ""
+    """What closes it. If nothing does, it runs to the next `start` or to the end of the reply."""
+    syntax: Literal["json", "name_then_json", "name_then_python"] = "json"
+    """`json` is an object with `name` and `arguments` or `parameters`, or a list of those. In the other two, the name
+    has a line of its own, and the arguments follow as a JSON object or as the keywords of a Python call."""
+    opens_reply: bool = False
+    """A call may also be the first thing in a reply, without `start`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatFormat:
     """How a family's chat models converse. Tuning teaches the same format to its base models."""
 
@@ -59,6 +74,10 @@ class ChatFormat:
     """The tokens that end a reply. The first is the one that tuning teaches."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """`generate` options for `lmkin chat`, where the checkpoint has no generation_config.json."""
+    tool_calls: ToolCallFormat | None = None
+    """The template then takes `tools`, messages with `tool_calls`, and the role `tool`, as transformers passes them."""
+    reasoning: tuple[str, str] | None = None
+    """What opens and what closes the reasoning before an answer, such as `("<think>", "</think>")`."""
 
 
 @dataclass(frozen=True, kw_only=True)
