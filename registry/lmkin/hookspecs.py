@@ -74,6 +74,8 @@ class ChatFormat:
     """The tokens that end a reply. The first is the one that tuning teaches."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """`generate` options for `lmkin chat`, where the checkpoint has no generation_config.json."""
+    stop_strings: Sequence[str] = ()
+    """Texts that end a reply, in a format whose end is no single token."""
     tool_calls: ToolCallFormat | None = None
     """The template then takes `tools`, messages with `tool_calls`, and the role `tool`, as transformers passes them."""
     reasoning: tuple[str, str] | None = None
