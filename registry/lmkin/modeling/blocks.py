@@ -1,5 +1,7 @@
 """One block of the shared decoder, with its layers under the vendor's names."""
 
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,12 +12,18 @@ from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from lmkin.architecture import Architecture
+from lmkin.architecture import Architecture, Experts
 from lmkin.compat.transformers import eager_attention_forward
 from lmkin.errors import PluginError
 from lmkin.modeling.config import DecoderConfig
-from lmkin.modeling.layers import PackedLinear, RMSNorm
+from lmkin.modeling.layers import OffsetRMSNorm, PackedLinear, RMSNorm
 from lmkin.modeling.positions import Rotation
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def place(root: nn.Module, path: str, module: nn.Module) -> attrgetter:
@@ -41,15 +49,31 @@ def below_parent(path: str) -> str:
     return path.partition(".")[2]
 
 
-def _place_linear(parent: nn.Module, path: str, architecture: Architecture) -> attrgetter:
-    layer = next(layer for layer in architecture.block_layers() if layer.path == path)
-    rows, columns, bias, bits = layer.rows, layer.columns or 0, layer.bias, architecture.packed_bits
-    linear = PackedLinear(columns, rows, bias, bits) if bits else nn.Linear(columns, rows, bias)
-    return place(parent, below_parent(path), linear)
+def make_norm(architecture: Architecture, size: int) -> nn.Module:
+    if architecture.layer_norm:
+        return nn.LayerNorm(size, architecture.norm_eps)
+    return (OffsetRMSNorm if architecture.offset_norms else RMSNorm)(size, architecture.norm_eps)
+
+
+def _place_layers(parent: nn.Module, prefix: str, architecture: Architecture, *roles: str) -> list[attrgetter]:
+    """Make the block's layers that have these roles, under `parent`, whose own path in the block is `prefix`."""
+    placed = []
+    for layer in architecture.block_layers():
+        if layer.roles.keys().isdisjoint(roles):
+            continue
+        module: nn.Module
+        if layer.columns is None:
+            module = make_norm(architecture, layer.rows)
+        elif architecture.packed_bits:
+            module = PackedLinear(layer.columns, layer.rows, layer.bias, architecture.packed_bits)
+        else:
+            module = nn.Linear(layer.columns, layer.rows, layer.bias)
+        placed.append(place(parent, layer.path.removeprefix(f"{prefix}."), module))
+    return placed
 
 
 class DecoderAttention(nn.Module):
-    def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int) -> None:
+    def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int, path: str) -> None:
         super().__init__()
         # transformers' attention functions read these four.
         self.config = config
@@ -58,9 +82,28 @@ class DecoderAttention(nn.Module):
         self.num_key_value_groups = architecture.num_heads // architecture.num_kv_heads
         self.head_dim = architecture.head_dim
         self.head_counts = (architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads)
+        self.is_grouped = architecture.grouped_qkv
         self.dropout = architecture.attention_dropout
-        self._qkv = [_place_linear(self, path, architecture) for path in architecture.names.qkv]
-        self._out = _place_linear(self, architecture.names.attention_out, architecture)
+        self.options: dict[str, Any] = {"scaling": architecture.attention_scale or self.head_dim**-0.5}
+        if architecture.attention_softcap:
+            self.options["softcap"] = architecture.attention_softcap
+        if architecture.window(layer_idx):
+            self.options["sliding_window"] = architecture.window(layer_idx)
+        self._qkv = _place_layers(self, path, architecture, "q", "k", "v")
+        self._norms = _place_layers(self, path, architecture, "q_norm", "k_norm")
+        (self._out,) = _place_layers(self, path, architecture, "out")
+
+    def _project(self, hidden: torch.Tensor) -> list[torch.Tensor]:
+        """Queries, keys and values, each `[batch, heads, length, head_dim]`."""
+        parts = [linear(self)(hidden).unflatten(-1, (-1, self.head_dim)) for linear in self._qkv]
+        if len(parts) == 1 and self.is_grouped:
+            groups = parts[0].unflatten(2, (self.head_counts[1], -1))
+            parts = [part.flatten(2, 3) for part in groups.split((self.num_key_value_groups, 1, 1), dim=3)]
+        elif len(parts) == 1:
+            parts = list(parts[0].split(self.head_counts, dim=2))
+        for index, norm in enumerate(self._norms):
+            parts[index] = norm(self)(parts[index])
+        return [part.transpose(1, 2) for part in parts]
 
     def forward(
         self,
@@ -70,44 +113,81 @@ class DecoderAttention(nn.Module):
         cache: Cache | None,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        heads = [linear(self)(hidden).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for linear in self._qkv]
-        query, key, value = heads if len(heads) == 3 else heads[0].split(self.head_counts, dim=1)
+        query, key, value = self._project(hidden)
         if rotation is not None:
             query, key = rotation.apply(query), rotation.apply(key)
             if rotation.query_scale is not None:
                 query = query * rotation.query_scale
-            # Under autocast, float32 angles widen the two that were turned.
-            query, key = query.to(value.dtype), key.to(value.dtype)
+        # Under autocast, float32 angles and norms widen these two.
+        query, key = query.to(value.dtype), key.to(value.dtype)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         dropout = self.dropout if self.training else 0.0
-        output, weights = attend(self, query, key, value, mask, dropout=dropout, scaling=self.head_dim**-0.5, **kwargs)
+        output, weights = attend(self, query, key, value, mask, dropout=dropout, **self.options, **kwargs)
         return self._out(self)(output.flatten(2)), weights
 
 
 class DecoderMLP(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, path: str, expert: int | None = None) -> None:
         super().__init__()
-        self._gate_up = [_place_linear(self, path, architecture) for path in architecture.names.gate_up]
-        self._down = _place_linear(self, architecture.names.down, architecture)
+        gate, up, down = (role if expert is None else f"{role}.{expert}" for role in ("gate", "up", "down"))
+        self.activation, self.is_gated = _ACTIVATIONS[architecture.activation], not architecture.ungated_mlp
+        self._gate_up = _place_layers(self, path, architecture, gate, up)
+        (self._down,) = _place_layers(self, path, architecture, down)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         parts = [linear(self)(hidden) for linear in self._gate_up]
-        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
-        output: torch.Tensor = self._down(self)(functional.silu(gate) * up)
+        if self.is_gated:
+            gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
+            inner = self.activation(gate) * up
+        else:
+            inner = self.activation(parts[0])
+        output: torch.Tensor = self._down(self)(inner)
         return output
+
+
+class DecoderExperts(nn.Module):
+    def __init__(self, architecture: Architecture, experts: Experts, path: str) -> None:
+        super().__init__()
+        self.routing, listed = experts, architecture.names.experts
+        (self._router,) = _place_layers(self, path, architecture, "router")
+        mlps = (DecoderMLP(architecture, f"{listed}.{expert}", expert) for expert in range(experts.count))
+        self._experts = place(self, below_parent(listed), nn.ModuleList(mlps))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        tokens = hidden.flatten(0, 1)
+        weights, chosen = self._router(self)(tokens).float().softmax(-1).topk(self.routing.chosen)
+        if self.routing.renormalized:
+            weights = weights / weights.sum(-1, keepdim=True)
+        output = torch.zeros_like(tokens)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            weighed = self._experts(self)[expert](tokens[rows]) * weights[rows, places, None]
+            output.index_add_(0, rows, weighed.to(output.dtype))
+        return output.view_as(hidden)
 
 
 class DecoderBlock(GradientCheckpointingLayer):
     def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int) -> None:
         super().__init__()
-        names, size, eps = architecture.names, architecture.hidden_size, architecture.norm_eps
-        attention = DecoderAttention(config, architecture, layer_idx)
-        self._attention_norm = place(self, names.attention_norm, RMSNorm(size, eps))
-        self._attention = place(self, common_parent(*names.qkv, names.attention_out), attention)
-        self._mlp_norm = place(self, names.mlp_norm, RMSNorm(size, eps))
-        self._mlp = place(self, common_parent(*names.gate_up, names.down), DecoderMLP(architecture))
+        names, self.residual_scale = architecture.names, architecture.residual_scale
+        (self._attention_norm,) = _place_layers(self, "", architecture, "attention_norm")
+        path = common_parent(*names.qkv, names.attention_out)
+        self._attention = place(self, path, DecoderAttention(config, architecture, layer_idx, path))
+        (self._mlp_norm,) = _place_layers(self, "", architecture, "mlp_norm")
+        if architecture.experts:
+            path = common_parent(names.router, names.experts)
+            self._mlp = place(self, path, DecoderExperts(architecture, architecture.experts, path))
+        else:
+            path = common_parent(*names.gate_up, names.down)
+            self._mlp = place(self, path, DecoderMLP(architecture, path))
+        self._post_norms = _place_layers(self, "", architecture, "attention_post_norm", "mlp_post_norm")
+
+    def _join(self, residual: torch.Tensor, branch: torch.Tensor, index: int) -> torch.Tensor:
+        if self._post_norms:
+            branch = self._post_norms[index](self)(branch)
+        return residual.add(branch, alpha=self.residual_scale)
 
     def forward(
         self,
@@ -118,5 +198,5 @@ class DecoderBlock(GradientCheckpointingLayer):
         **kwargs: Any,
     ) -> torch.Tensor:
         attended, _ = self._attention(self)(self._attention_norm(self)(hidden), mask, rotation, cache, **kwargs)
-        hidden = hidden + attended
-        return hidden + self._mlp(self)(self._mlp_norm(self)(hidden))
+        hidden = self._join(hidden, attended, 0)
+        return self._join(hidden, self._mlp(self)(self._mlp_norm(self)(hidden)), 1)

@@ -24,6 +24,10 @@ _STANDARD_KEYS = {
 }
 
 
+def layer_type(window: int | None) -> str:
+    return "sliding_attention" if window else "full_attention"
+
+
 class DecoderConfig(PreTrainedConfig):
     """A subclass sets `model_type`, and `describe` to its plugin's `describe_decoder`."""
 
@@ -50,10 +54,19 @@ class DecoderConfig(PreTrainedConfig):
         if self.tie_word_embeddings is None:
             del self.tie_word_embeddings  # So that the plugin's default applies.
         self.tie_word_embeddings = self.architecture.tied_head if NAME_KEY in kwargs else bool(self.tie_word_embeddings)
+        if NAME_KEY in kwargs:
+            self._state_windows(self.architecture)
+
+    def _state_windows(self, architecture: Architecture) -> None:
+        """transformers' caches and masks go by these two keys, whatever the vendor meant by them."""
+        if any(architecture.windows):
+            self.sliding_window = max(filter(None, architecture.windows))
+        if getattr(self, "sliding_window", None):
+            self.layer_types = [layer_type(architecture.window(index)) for index in range(architecture.num_layers)]
 
     @property
     def architecture(self) -> Architecture:
-        keys = vars(self)
+        keys = {key: value for key, value in vars(self).items() if not key.endswith("_internal")}  # transformers' own
         if NAME_KEY not in keys:
             raise CheckpointError(
                 f"This {self.model_type} config does not say which model it describes. Load it through lmkin, or set "

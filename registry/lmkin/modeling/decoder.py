@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
-from transformers.masking_utils import create_causal_mask
+from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel, initialization
+from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -14,15 +14,19 @@ from lmkin.architecture import Alibi, Architecture
 from lmkin.compat.transformers import capture_outputs, deprecate_kwarg, merge_with_config_defaults, slice_logits_to_keep
 from lmkin.errors import PluginError, UsageError
 from lmkin.modeling import positions
-from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, place
-from lmkin.modeling.config import DecoderConfig
-from lmkin.modeling.layers import NormalizedHead, PackedLinear, RMSNorm
+from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, make_norm, place
+from lmkin.modeling.config import DecoderConfig, layer_type
+from lmkin.modeling.layers import NormalizedHead, OffsetRMSNorm, PackedLinear
 
 logger = logging.getLogger(__name__)
 
 _FEATURES = (
     *("alibi", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length", "own_head_dim"),
     *("qkv_bias", "tied_head", "normalized_head", "packed_bits", "attention_dropout", "z_loss_weight"),
+    *("llama3", "yarn", "long_rope", "dynamic", "amplitude", "windows", "window_positions"),
+    *("out_bias", "mlp_bias", "head_bias", "layer_norm", "offset_norms", "qk_norms", "post_norms"),
+    *("grouped_qkv", "attention_scale", "attention_softcap", "activation", "ungated_mlp", "experts"),
+    *("embedding_scale", "residual_scale", "logit_scale", "logit_softcap"),
 )
 _also_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
@@ -39,23 +43,35 @@ class _DecoderPreTrainedModel(PreTrainedModel):
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"\.inv_freq$"]
 
     def _init_weights(self, module: nn.Module) -> None:
-        if not isinstance(module, PackedLinear):
+        if isinstance(module, OffsetRMSNorm):
+            initialization.zeros_(module.weight)
+        elif not isinstance(module, PackedLinear):
             super()._init_weights(module)
 
 
+def _unsupported(architecture: Architecture) -> str:
+    clashes = {
+        "layer_norm with offset_norms": architecture.layer_norm and architecture.offset_norms,
+        "normalized_head with head_bias": architecture.normalized_head and architecture.head_bias,
+        "windows of several sizes": len(set(architecture.windows) - {None}) > 1,
+        "alibi with windows": isinstance(architecture.positions, Alibi) and any(architecture.windows),
+    }
+    return architecture.unimplemented(_FEATURES) or ", ".join(name for name, holds in clashes.items() if holds)
+
+
 class Decoder(_DecoderPreTrainedModel):
-    """Everything but the head."""
+    """Everything but the head. Its output is what the head takes, so it includes `Architecture.logit_scale`."""
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         self.architecture = architecture = config.architecture
-        if lacking := architecture.unimplemented(_FEATURES):
+        if lacking := _unsupported(architecture):
             raise PluginError(f"The shared decoder does not implement {lacking}. Give this family a class of its own.")
         names, size = architecture.names, architecture.hidden_size
         blocks = (DecoderBlock(config, architecture, index) for index in range(architecture.num_layers))
         self._embedding = place(self, below_parent(names.embedding), nn.Embedding(architecture.vocab_size, size))
         self._blocks = place(self, below_parent(names.blocks), nn.ModuleList(blocks))
-        self._final_norm = place(self, below_parent(names.final_norm), RMSNorm(size, architecture.norm_eps))
+        self._final_norm = place(self, below_parent(names.final_norm), make_norm(architecture, size))
         self.gradient_checkpointing = False
         self.unnormalized_heads: list[NormalizedHead] = []
         self.post_init()
@@ -91,31 +107,58 @@ class Decoder(_DecoderPreTrainedModel):
             for head in self.unnormalized_heads:
                 head.normalize_in_place()
             self.unnormalized_heads = []
+        architecture = self.architecture
         hidden = self._embedding(self)(input_ids) if inputs_embeds is None else inputs_embeds
+        if inputs_embeds is None and architecture.embedding_scale != 1:
+            hidden = hidden * architecture.embedding_scale
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         past = cache.get_seq_length() if cache is not None else 0
-        padding = attention_mask if attention_mask is not None and attention_mask.ndim == 2 else None
+        padding = attention_mask if isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 2 else None
         if position_ids is None:
             position_ids = _count_positions(padding, past, hidden)
 
-        scheme, rotation = self.architecture.positions, None
-        is_alibi = isinstance(scheme, Alibi)
-        mask = create_causal_mask(
-            self.config, hidden, attention_mask, cache, position_ids, allow_is_causal_skip=not is_alibi
-        )
-        if isinstance(scheme, Alibi):
-            if self.config._attn_implementation not in ("eager", "sdpa"):
-                raise UsageError("A model with ALiBi needs attn_implementation 'sdpa' or 'eager'.")
-            mask = positions.alibi_mask(scheme, self.architecture.num_heads, mask, padding, past, hidden.dtype)
-        else:
-            rotation = positions.rotation(
-                scheme, self.architecture.head_dim, position_ids, cache, hidden.dtype, training=self.training
-            )
-
-        for block in self._blocks(self):
+        # Made for one block of each kind, before any block has added to the cache.
+        kinds = {architecture.window(index): index for index in range(architecture.num_layers)}
+        views = {
+            window: self._view(index, hidden, attention_mask, padding, position_ids, cache)
+            for window, index in kinds.items()
+        }
+        for index, block in enumerate(self._blocks(self)):
+            mask, rotation = views[architecture.window(index)]
             hidden = block(hidden, mask=mask, rotation=rotation, cache=cache, position_ids=position_ids, **kwargs)
-        return BaseModelOutputWithPast(last_hidden_state=self._final_norm(self)(hidden), cache=cache)
+        hidden = self._final_norm(self)(hidden)
+        if architecture.logit_scale != 1:
+            hidden = hidden * architecture.logit_scale
+        return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
+
+    def _view(
+        self,
+        block: int,
+        hidden: torch.Tensor,
+        given_mask: Any,
+        padding: torch.Tensor | None,
+        position_ids: torch.Tensor,
+        cache: Cache | None,
+    ) -> tuple[torch.Tensor | None, positions.Rotation | None]:
+        """What a block's queries see, and how they are turned."""
+        architecture, attention = self.architecture, self.config._attn_implementation
+        scheme, window = architecture.positions_in(block), architecture.window(block)
+        if architecture.attention_softcap and attention == "sdpa":
+            raise UsageError("A model that caps its attention scores needs attn_implementation 'eager'.")
+        if isinstance(given_mask, dict):  # As `generate` makes them for a static cache.
+            given_mask = given_mask[layer_type(window)]
+        create = create_sliding_window_causal_mask if window else create_causal_mask
+        is_alibi = isinstance(scheme, Alibi)
+        mask = create(self.config, hidden, given_mask, cache, position_ids, allow_is_causal_skip=not is_alibi)
+        if isinstance(scheme, Alibi):
+            if attention not in ("eager", "sdpa"):
+                raise UsageError("A model with ALiBi needs attn_implementation 'sdpa' or 'eager'.")
+            past = cache.get_seq_length() if cache is not None else 0
+            return positions.alibi_mask(scheme, architecture.num_heads, mask, padding, past, hidden.dtype), None
+        return mask, positions.rotation(
+            scheme, architecture.head_dim, position_ids, cache, hidden.dtype, training=self.training
+        )
 
 
 def _count_positions(padding: torch.Tensor | None, past: int, hidden: torch.Tensor) -> torch.Tensor:
@@ -130,13 +173,16 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
     base_model_prefix = "model"
 
     def __init__(self, config: DecoderConfig) -> None:
-        super().__init__(config)
         architecture = config.architecture
+        if architecture.attention_softcap and config._attn_implementation in (None, "sdpa"):
+            config._attn_implementation = "eager"  # torch's fused attention cannot cap scores.
+        super().__init__(config)
         names = architecture.names
         self.base_model_prefix = common_parent(names.embedding, names.blocks, names.final_norm)
         self.add_module(self.base_model_prefix, Decoder(config))
         head_class = NormalizedHead if architecture.normalized_head else nn.Linear
-        self._head = place(self, names.head, head_class(architecture.hidden_size, architecture.vocab_size, bias=False))
+        head = head_class(architecture.hidden_size, architecture.vocab_size, bias=architecture.head_bias)
+        self._head = place(self, names.head, head)
         self._tied_weights_keys = {f"{names.head}.weight": f"{names.embedding}.weight"}
         self.loss_type = "ForCausalLM"
         self.post_init()
@@ -201,6 +247,8 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
             **kwargs,
         )
         logits = head(slice_logits_to_keep(body.last_hidden_state, logits_to_keep))
+        if architecture.logit_softcap:
+            logits = (logits / architecture.logit_softcap).tanh() * architecture.logit_softcap
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)

@@ -16,11 +16,21 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.weight * self._normed(hidden).to(hidden.dtype)
+
+    def _normed(self, hidden: torch.Tensor) -> torch.Tensor:
         wide = hidden.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(hidden.dtype)
+        return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.weight.numel()}, eps={self.eps}"
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Multiplies by 1 + its weight, in float32, since 16 bits would lose most of a small weight in the sum."""
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return ((1 + self.weight.float()) * self._normed(hidden)).to(hidden.dtype)
 
 
 class NormalizedHead(nn.Linear):

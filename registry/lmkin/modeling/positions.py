@@ -29,20 +29,24 @@ class Rotation(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _frequencies(rotary: Rotary, prompt_lengths: tuple[int, ...]) -> np.ndarray:
-    return np.stack([rotary.frequencies(length) for length in prompt_lengths])[:, None, :]
+def _frequencies(rotary: Rotary, lengths: tuple[tuple[int, int], ...]) -> np.ndarray:
+    return np.stack([rotary.frequencies(prompt_length, length) for prompt_length, length in lengths])[:, None, :]
 
 
 def angles(rotary: Rotary, positions: torch.Tensor, cache: Cache | None, *, training: bool) -> torch.Tensor:
-    """`[batch, length, pairs]`. Cached keys were turned with the first pass's frequencies, so the cache keeps them."""
-    lengths: tuple[int, ...] = (0,)
+    """`[batch, length, pairs]`. What depends on a length takes each row's own, so that a batch changes no row."""
+    prompts: tuple[int, ...] = (0,)
     if rotary.ntk_length is not None and not training:
-        lengths = tuple((positions.amax(-1) + 1).tolist())
-        lengths = lengths[:1] if len(set(map(rotary.base_for, lengths))) == 1 else lengths
-        if cache is not None:
-            lengths = getattr(cache, "prompt_lengths", lengths) if cache.get_seq_length() else lengths
-            cache.prompt_lengths = lengths
-    return positions.float()[:, :, None] * torch.from_numpy(_frequencies(rotary, lengths)).to(positions.device)
+        prompts = tuple((positions.amax(-1) + 1).tolist())
+        prompts = prompts[:1] if len(set(map(rotary.base_for, prompts))) == 1 else prompts
+        if cache is not None:  # Its keys were turned with the first pass's frequencies.
+            prompts = getattr(cache, "prompt_lengths", prompts) if cache.get_seq_length() else prompts
+            cache.prompt_lengths = prompts
+    lengths = [0]
+    if scaling := rotary.dynamic or rotary.long_rope:
+        lengths = (positions.amax(-1) + 1).clamp_min(scaling.length).tolist()
+    rows = tuple(zip(*(part.tolist() for part in np.broadcast_arrays(prompts, lengths)), strict=True))
+    return positions.float()[:, :, None] * torch.from_numpy(_frequencies(rotary, rows)).to(positions.device)
 
 
 def query_scales(rotary: Rotary, positions: torch.Tensor) -> torch.Tensor | None:
@@ -57,6 +61,8 @@ def rotation(
     device, half = positions.device, rotary.dims // 2
     turns = angles(rotary, positions, cache, training=training)[:, None]
     cos, sin = turns.cos(), turns.sin()
+    if rotary.amplitude != 1:
+        cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
     if rotary.interleaved:
         cos, sin = cos.repeat_interleave(2, dim=-1), torch.stack((-sin, sin), dim=-1).flatten(-2)
     else:
