@@ -14,12 +14,22 @@ from lmkin.modeling.lowbit import reference
 from lmkin.modeling.lowbit.formats import quantize
 from lmkin.modeling.lowbit.reference import dequantize
 from lmkin.weights.block_formats import FORMATS, block_format
-from lmkin.weights.blocks import scaled_integers
+from lmkin.weights.blocks import join_fields, scaled_integers
 from tests.lowbit.support import TYPES
 
 
 def ggml_type(low_bit):
     return gguf.GGMLQuantizationType[FORMATS[low_bit].ggml_name]
+
+
+def plainly_rounded(values, low_bit):
+    if low_bit != "iq4_nl":
+        return torch.from_numpy(gguf.quantize(values.numpy(), ggml_type(low_bit)))
+    # The gguf package reads this type but does not write it.
+    blocks = values.view(-1, 32)
+    scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -127
+    integers = ((blocks / scales)[..., None] - torch.tensor(gguf.quants.IQ4_NL.kvalues)).abs().argmin(2)
+    return torch.from_numpy(join_fields(scales.numpy(), integers.numpy(), FORMATS[low_bit])).view(len(values), -1)
 
 
 def weights(seed=0, shape=(48, 256)):
@@ -30,7 +40,7 @@ def weights(seed=0, shape=(48, 256)):
 @pytest.mark.parametrize("low_bit", TYPES)
 def test_gguf_and_lmkin_read_each_others_blocks(low_bit):
     ours = quantize(weights(), low_bit)
-    theirs = torch.from_numpy(gguf.quantize(weights().numpy(), ggml_type(low_bit)))
+    theirs = plainly_rounded(weights(), low_bit)
     assert ours.shape == theirs.shape
     for blocks in (ours, theirs):
         assert dequantize(blocks, low_bit).tolist() == gguf.dequantize(blocks.numpy(), ggml_type(low_bit)).tolist()
@@ -39,7 +49,7 @@ def test_gguf_and_lmkin_read_each_others_blocks(low_bit):
 @pytest.mark.parametrize("low_bit", TYPES)
 def test_the_search_beats_plain_rounding(low_bit):
     values = weights()
-    plain = torch.from_numpy(gguf.quantize(values.numpy(), ggml_type(low_bit)))
+    plain = plainly_rounded(values, low_bit)
     ours, theirs = (
         (dequantize(blocks, low_bit) - values).square().mean() for blocks in (quantize(values, low_bit), plain)
     )
@@ -72,7 +82,7 @@ def test_values_that_blocks_cannot_hold_are_refused(low_bit, value):
         quantize(values, low_bit, name="layer.weight")
 
 
-@pytest.mark.parametrize("low_bit", TYPES)
+@pytest.mark.parametrize("low_bit", [name for name in TYPES if not FORMATS[name].levels])
 def test_scaled_integers_are_kept_exactly_where_they_fit(low_bit):
     integers, scales = (torch.arange(3 * 40) % 16 - 8).view(3, 40).to(torch.int8), torch.tensor([0.5, 0.0123, 3]).half()
     arrays = integers.numpy(), scales.float().numpy()

@@ -149,6 +149,7 @@ class Network:
         (TYPES[2], False, 2, 3),
         (TYPES[3], True, 1, 5),
         (TYPES[4], False, 0, 2),
+        (TYPES[5], True, 0, 2),
     ],
 )
 def test_decoder_steps_match_torch(low_bit, fused, cache_type, thread_count, instruction_set):

@@ -1,24 +1,27 @@
-"""The five block types. Nothing here imports torch or NumPy."""
+"""The block types. Nothing here imports torch or NumPy."""
 
 from dataclasses import dataclass
 
 from lmkin.errors import CheckpointError, UsageError
 
 BLOCK = 32
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """A weight is `scale * (integer - zero_point)`, or `scale * integer + minimum`, in blocks of 32."""
+    """A weight is `scale * (integer - zero_point)`, `scale * integer + minimum` or `scale * levels[integer]`."""
 
     name: str
     ggml_name: str
     bits: int
     has_minimum: bool
+    levels: tuple[int, ...] = ()
+    """What each stored integer stands for, where the steps are uneven."""
 
     @property
     def zero_point(self) -> int:
-        return 0 if self.has_minimum or self.bits == 8 else 2 ** (self.bits - 1)
+        return 0 if self.has_minimum or self.levels or self.bits == 8 else 2 ** (self.bits - 1)
 
     @property
     def header_bytes(self) -> int:
@@ -29,9 +32,9 @@ class BlockFormat:
         return self.header_bytes + BLOCK * self.bits // 8
 
     @property
-    def code(self) -> tuple[int, bool]:
+    def code(self) -> tuple[int, bool, bool]:
         """What the kernels know it by."""
-        return self.bits, self.has_minimum
+        return self.bits, self.has_minimum, bool(self.levels)
 
     def row_bytes(self, columns: int) -> int:
         return blocks_in(columns) * self.block_bytes
@@ -45,6 +48,7 @@ FORMATS = {
         BlockFormat("sym_int5", "Q5_0", 5, has_minimum=False),
         BlockFormat("asym_int5", "Q5_1", 5, has_minimum=True),
         BlockFormat("sym_int8", "Q8_0", 8, has_minimum=False),
+        BlockFormat("iq4_nl", "IQ4_NL", 4, has_minimum=False, levels=IQ4_LEVELS),
     )
 }
 

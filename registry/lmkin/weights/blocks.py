@@ -31,7 +31,8 @@ def join_fields(header: np.ndarray, integers: np.ndarray, form: BlockFormat) -> 
 def dequantize(blocks: np.ndarray, form: BlockFormat) -> np.ndarray:
     """Uint8 `[rows, bytes]` to float32, with all the columns that the blocks hold."""
     header, integers = split_fields(blocks.reshape(-1, form.block_bytes), form)
-    values = (integers.astype(np.float32) - form.zero_point) * header[:, :1].astype(np.float32)
+    steps = np.array(form.levels, np.float32)[integers] if form.levels else integers.astype(np.float32)
+    values = (steps - form.zero_point) * header[:, :1].astype(np.float32)
     if form.has_minimum:
         values += header[:, 1:]
     return values.reshape(len(blocks), blocks.shape[1] // form.block_bytes * BLOCK)
@@ -49,6 +50,8 @@ def whole_blocks(rows: np.ndarray) -> np.ndarray:
 
 def scaled_integers(integers: np.ndarray, scales: np.ndarray, bits: int, form: BlockFormat) -> np.ndarray | None:
     """Blocks that hold exactly these signed `bits`-bit integers times each row's scale, or None if none can."""
+    if form.levels:
+        return None
     offset = 0 if form.bits == 8 else 2 ** (form.bits - 1)
     header = np.stack([scales, scales * -offset][: 1 + form.has_minimum], axis=1)
     with np.errstate(over="ignore"):

@@ -34,6 +34,10 @@ INLINE void store_bytes(int8_t *out, Ints value) {
     _mm_storel_epi64((void *)out, _mm_packs_epi16(halves, halves));
 }
 
+INLINE Words look_up_levels(Words indices) {
+    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LOAD(__m128i, LEVELS)), (__m256i)indices);
+}
+
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
     /* How many groups fit in a 16-bit sum: 8 * 2 * 15 * 127, 4 * 2 * 31 * 127 and 2 * 128 * 127 are below 2^15. */
     int run = bits == 4 ? 8 : bits == 5 ? 4 : 1;

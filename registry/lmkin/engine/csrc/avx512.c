@@ -30,6 +30,11 @@ INLINE void store_bytes(int8_t *out, Ints value) {
 INLINE Floats maximum_of(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
+INLINE Words look_up_levels(Words indices) {
+    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(LOAD(__m128i, LEVELS) ^ _mm_set1_epi8(-128)),
+                                      (__m512i)indices);
+}
+
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
     __m512i sum = (__m512i)start;
     UNROLL for (int group = 0; group < 8; group++) {

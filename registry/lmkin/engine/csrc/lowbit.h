@@ -13,16 +13,19 @@
 #define MAX_QUERIES 8  /* queries that attention handles per pass over a head's cache */
 #define MAX_THREADS 256
 
-/* The five block types. A weight is scale * (integer - zero point), or scale * integer + minimum. */
+/* A weight is scale * (integer - zero point), scale * integer + minimum or, if uneven, scale * LEVELS[integer]. */
 typedef struct {
     int bits;
-    bool has_minimum;
+    bool has_minimum, uneven;
 } Format;
+
+static const int8_t LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 /* Calls an inline function with the format as a constant, so that the compiler makes a version for each. */
 #define SPECIALISED(format, function, ...)                                                                             \
     do {                                                                                                               \
         if ((format).bits == 8) function((Format){8, false}, __VA_ARGS__);                                             \
+        else if ((format).uneven) function((Format){4, false, true}, __VA_ARGS__);                                     \
         else if ((format).bits == 5 && (format).has_minimum) function((Format){5, true}, __VA_ARGS__);                 \
         else if ((format).bits == 5) function((Format){5, false}, __VA_ARGS__);                                        \
         else if ((format).has_minimum) function((Format){4, true}, __VA_ARGS__);                                       \

@@ -1,4 +1,4 @@
-/* Matrix products on tiles: one kernel, which the compiler specialises for each of the five formats. */
+/* Matrix products on tiles: one kernel, which the compiler specialises for each format. */
 
 #define PREFETCH_BYTES 4096
 
@@ -36,7 +36,8 @@ INLINE void round_block(Format format, const float *values, InputBlock *out) {
     float sum = peak < INFINITY ? sum_lanes(sums) : 0;
     out->scale = peak / 127;
     if (format.has_minimum) out->sum = out->scale * sum;
-    else out->zero_term = (int32_t)sum * -(format.bits == 8 ? BYTE_ZERO_POINT : 1 << (format.bits - 1));
+    else
+        out->zero_term = (int32_t)sum * -(format.bits == 8 || format.uneven ? BYTE_ZERO_POINT : 1 << (format.bits - 1));
 }
 
 static void round_row(Format format, const float *row, Inputs inputs, size_t token) {
@@ -67,6 +68,7 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
         }
         Words nibbles = LOAD(Words, words + (group % 4 + (format.bits == 5)) * 4 * BLOCK);
         out.groups[group] = (group < 4 ? nibbles : nibbles >> 4) & 0x0F0F0F0F;
+        if (format.uneven) out.groups[group] = look_up_levels(out.groups[group]);
         if (format.bits == 5) {
             Words fifth = LOAD(Words, words);
             out.groups[group] |= (group < 4 ? fifth << (4 - group) : fifth >> (group - 4)) & 0x10101010;
@@ -77,7 +79,7 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
 
 INLINE void add_product(Format format, const Unpacked *weights, const InputBlock *input, float *sums) {
     Ints start = (Ints){0} + (format.has_minimum ? 0 : input->zero_term);
-    Floats dots = CONVERT(block_dot(format.bits, start, weights->groups, input->values), Floats);
+    Floats dots = CONVERT(block_dot(format.uneven ? 8 : format.bits, start, weights->groups, input->values), Floats);
     Floats sum = load(sums) + dots * (weights->scale * input->scale);
     store(sums, format.has_minimum ? sum + weights->minimum * input->sum : sum);
 }

@@ -33,10 +33,11 @@ static int as_threads(PyObject *object, int *threads) {
 }
 
 static int as_format(PyObject *object, Format *format) {
-    int bits, has_minimum;
-    if (!PyArg_ParseTuple(object, "ip", &bits, &has_minimum)) return false;
-    *format = (Format){bits, has_minimum};
-    return require(bits == 4 || bits == 5 || (bits == 8 && !has_minimum), "unknown block format");
+    int bits, has_minimum, uneven;
+    if (!PyArg_ParseTuple(object, "ipp", &bits, &has_minimum, &uneven)) return false;
+    *format = (Format){bits, has_minimum, uneven};
+    return require(uneven ? bits == 4 && !has_minimum : bits == 4 || bits == 5 || (bits == 8 && !has_minimum),
+                   "unknown block format");
 }
 
 static int as_kernels(PyObject *object, const Kernels **kernels) {
@@ -190,7 +191,9 @@ static size_t pin_group(Pin **pins, PyObject *tuple, size_t parts, size_t rows, 
         if (PyErr_Occurred()) return 0;
         total += out[index].rows;
         require(out[index].columns == columns, "a matrix has the wrong number of columns");
-        require(block_bytes(out[index].format) == block_bytes(out->format), "matrices with one input differ in format");
+        require(block_bytes(out[index].format) == block_bytes(out->format) &&
+                    out[index].format.uneven == out->format.uneven,
+                "matrices with one input differ in format");
     }
     require(total == rows, "a matrix has the wrong number of rows");
     return count;

@@ -31,6 +31,13 @@ INLINE Floats load_float16(const void *address) {
     return (Floats)((Words)value | ((Words)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
 }
 
+INLINE Words look_up_levels(Words indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t index = 0; index < sizeof bytes; index++) bytes[index] = LEVELS[bytes[index]];
+    return LOAD(Words, bytes);
+}
+
 INLINE Shorts even_bytes(Words four) { return (Shorts)((UnsignedShorts)four << 8) >> 8; }
 INLINE Shorts odd_bytes(Words four) { return (Shorts)four >> 8; }
 

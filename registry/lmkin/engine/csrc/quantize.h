@@ -9,6 +9,8 @@
 
 /* Added to the number of steps that a block's range is cut into. The first is GGML's plain rounding. */
 static const float EXTRA_STEPS[] = {0, -1, -0.75f, -0.5f, -0.25f, 0.25f, 0.5f, 0.75f};
+/* The same for uneven levels, where the largest weight may go to either end. */
+static const float UNEVEN_EXTRA_STEPS[] = {0, -6, 6, -18, -240, -234, -246, -224};
 
 typedef struct {
     Floats scale, minimum;
@@ -16,7 +18,15 @@ typedef struct {
 
 INLINE Floats inverse_or_zero(Floats value) { return choose(value * value > 0, 1 / value, (Floats){0}); }
 
+INLINE Ints is_above_level(Floats value, int index) { return value > (LEVELS[index] + LEVELS[index + 1]) / 2.0f; }
+
 INLINE Floats level(Format format, Floats value, Floats minimum, Floats inverse) {
+    if (format.uneven) {
+        Floats found = splat(LEVELS[0]);
+        UNROLL for (int index = 0; index < 15; index++) found =
+            choose(is_above_level(value * inverse, index), splat(LEVELS[index + 1]), found);
+        return found;
+    }
     float lowest = format.has_minimum ? 0 : format.bits == 8 ? -127 : -(1 << (format.bits - 1));
     float highest = (1 << (format.bits - !format.has_minimum)) - 1;
     return nearest(minimum_of(splat(highest), maximum_of(splat(lowest), (value - minimum) * inverse)));
@@ -39,15 +49,16 @@ static Fit search(Format format, const Floats *values) {
     }
     Floats peak = choose(-low > high, low, high);
     Floats range = format.has_minimum ? high - low : format.bits == 8 ? maximum_of(high, -low) : -peak;
-    float steps = format.has_minimum ? (1 << format.bits) - 1 : format.bits == 8 ? 127 : 1 << (format.bits - 1);
+    float steps = format.has_minimum                  ? (1 << format.bits) - 1
+                  : format.bits == 8 || format.uneven ? 127
+                                                      : 1 << (format.bits - 1);
 
     Fit best = {range / steps, origin};
     Floats best_gain = {0};
     for (size_t trial = 0; trial < sizeof EXTRA_STEPS / sizeof *EXTRA_STEPS; trial++) {
-        Floats inverse = inverse_or_zero(range) * (steps + EXTRA_STEPS[trial]), sum_wq = {0}, sum_wqq = {0},
-               sum_wqx = {0};
-        Floats start =
-            format.has_minimum ? low + range * (EXTRA_STEPS[trial] / (2 * (steps + EXTRA_STEPS[trial]))) : origin;
+        float extra = (format.uneven ? UNEVEN_EXTRA_STEPS : EXTRA_STEPS)[trial];
+        Floats inverse = inverse_or_zero(range) * (steps + extra), sum_wq = {0}, sum_wqq = {0}, sum_wqx = {0};
+        Floats start = format.has_minimum ? low + range * (extra / (2 * (steps + extra))) : origin;
         for (int index = 0; index < BLOCK; index++) {
             Floats integer = level(format, values[index], start, inverse), weighted = weights[index] * integer;
             sum_wq += weighted;
@@ -84,6 +95,11 @@ static void quantize_lanes(Format format, const float *source, size_t count, uin
     Words words[8] = {0}, *low_bits = words + (format.bits == 5);
     for (int index = 0; index < BLOCK; index++) {
         Words integer = (Words)round_to_ints(level(format, values[index], minimum, inverse)) + zero_point;
+        if (format.uneven) {
+            integer = (Words){0};
+            UNROLL for (int step = 0; step < 15; step++) integer -=
+                (Words)is_above_level(values[index] * inverse, step);
+        }
         if (format.bits == 8) low_bits[index / 4] |= (integer & 255) << index % 4 * 8;
         else low_bits[index % 16 / 4] |= (integer & 15) << (index % 4 * 8 + index / 16 * 4);
         if (format.bits == 5) words[0] |= integer >> 4 << index;

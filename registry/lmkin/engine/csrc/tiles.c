@@ -79,6 +79,7 @@ INLINE void expand_block(Format format, const uint8_t *block, float *restrict ou
     }
     for (int index = 0; format.bits == 5 && index < BLOCK; index++)
         integers[index] |= (body[index / 8] >> index % 8 & 1) << 4;
+    for (int index = 0; format.uneven && index < BLOCK; index++) integers[index] = LEVELS[integers[index]] + zero_point;
     for (int index = 0; index < BLOCK; index++) out[index] = scale * (integers[index] - zero_point) + minimum;
 }
 

@@ -76,7 +76,7 @@ class FastDecoder:
         if isinstance(head, NormalizedHead):
             head.forget_norms()
         self._vocabulary = head.out_features if packed_head else 0
-        no_head = ((8, False), 0, architecture.hidden_size, b"", None)
+        no_head = ((8, False, False), 0, architecture.hidden_size, b"", None)
         sizes = (architecture.hidden_size, architecture.num_heads, architecture.num_kv_heads, architecture.head_dim)
         slopes = torch.tensor(scheme.slopes(architecture.num_heads)) if isinstance(scheme, Alibi) else None
         try:

@@ -10,6 +10,8 @@ from lmkin.weights.block_formats import BLOCK, BlockFormat, block_format
 
 # Added to the number of steps that a block's range is cut into. The first is GGML's plain rounding.
 _EXTRA_STEPS = (0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75)
+# The same for uneven levels, where the largest weight may go to either end.
+_UNEVEN_EXTRA_STEPS = (0, -6, 6, -18, -240, -234, -246, -224)
 
 
 def dequantize(blocks: Tensor, form: str | BlockFormat, columns: int | None = None) -> Tensor:
@@ -21,6 +23,8 @@ def quantize(values: Tensor, form: BlockFormat) -> Tensor:
     columns = values.reshape(-1, BLOCK).T.contiguous()
     scale, minimum = (field.to(torch.float16).float() for field in _search(columns, form))
     integers = _levels(columns, minimum, _inverse_or_zero(scale), form).T + form.zero_point
+    if form.levels:
+        integers = torch.bucketize(integers.contiguous(), torch.tensor(form.levels, dtype=torch.float32))
     header = torch.stack([scale, minimum] if form.has_minimum else [scale], dim=1)
     blocks = torch.from_numpy(fields.join_fields(header.numpy(), integers.numpy(), form))
     return blocks.view(len(values), form.row_bytes(values.shape[1]))
@@ -45,10 +49,10 @@ def _search(values: Tensor, form: BlockFormat) -> tuple[Tensor, Tensor]:
     elif form.bits == 8:
         span, steps = torch.where(high > -low, high, -low), 127
     else:
-        span, steps = -torch.where(-low > high, low, high), form.zero_point
+        span, steps = -torch.where(-low > high, low, high), 127 if form.levels else form.zero_point
 
     best_scale, best_minimum, best_gain = span / steps, origin, torch.zeros_like(low)
-    for extra in _EXTRA_STEPS:
+    for extra in _UNEVEN_EXTRA_STEPS if form.levels else _EXTRA_STEPS:
         start = low + span * (extra / (2 * (steps + extra))) if form.has_minimum else origin
         integers = _levels(values, start, _inverse_or_zero(span) * (steps + extra), form)
         weighted = weights * integers
@@ -64,6 +68,9 @@ def _search(values: Tensor, form: BlockFormat) -> tuple[Tensor, Tensor]:
 
 
 def _levels(values: Tensor, minimum: Tensor, inverse: Tensor, form: BlockFormat) -> Tensor:
+    if form.levels:
+        levels = torch.tensor(form.levels, dtype=torch.float32)
+        return levels[torch.bucketize(values * inverse, (levels[1:] + levels[:-1]) / 2)]
     lowest = -127 if form.bits == 8 else -form.zero_point
     highest = 2 ** (form.bits - (not form.has_minimum)) - 1
     return ((values - minimum) * inverse).clamp_(lowest, highest).round_()
