@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-__all__ = ["Checkpoint", "TensorInfo", "read_header", "row_chunks"]
+__all__ = ["Checkpoint", "TensorInfo", "mapped_rows", "read_header", "row_chunks"]
 
 
 class Checkpoint:
@@ -73,6 +73,21 @@ class Checkpoint:
         raw = np.empty(info.nbytes, np.uint8)
         _fill(raw.data, info, name)
         return raw.reshape(info.shape[0], byte_count(info.shape[1:], info.dtype))
+
+
+def mapped_rows(info: TensorInfo, rows: slice | None = None) -> "np.ndarray":
+    """A read-only map of a tensor that is stored row after row. uint16 stands for bfloat16."""
+    import numpy as np
+
+    info, dtype = _rows_of(info, rows) if rows else info, "uint16" if info.dtype == "bfloat16" else info.dtype
+    if not info.nbytes:
+        return np.empty(info.shape, dtype)
+    try:
+        return np.asarray(np.memmap(info.file, dtype, "r", info.offset, info.shape))
+    except OSError as error:
+        raise StorageError(f"cannot read {info.file}: {error.strerror}") from error
+    except ValueError:
+        raise CheckpointError(f"{info.file} is truncated") from None
 
 
 def row_chunks(shape: tuple[int, ...], elements: int = 2**21) -> Iterator[slice | None]:

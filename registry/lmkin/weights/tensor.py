@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkin.checkpoints.reader import Checkpoint, row_chunks
+from lmkin.checkpoints.reader import Checkpoint, mapped_rows, row_chunks
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat
@@ -48,6 +48,8 @@ class LazyTensor:
     """The block type that it is stored in."""
     exact_blocks: BlockReader = _no_blocks
     """Rows as uint8 `[rows, bytes]` blocks of a type, or `None` where that would take a rounding."""
+    read_array: Callable[[Rows], np.ndarray] | None = None
+    """Rows in any float dtype, without torch. uint16 stands for bfloat16. It may be a read-only map of a file."""
 
     @property
     def is_float(self) -> bool:
@@ -59,9 +61,25 @@ class LazyTensor:
     def floats(self, device: Any = "cpu") -> torch.Tensor:
         return self.load(device).float()
 
+    def narrow_array(self, rows: Rows = None) -> np.ndarray:
+        """As `read_array`. Imports torch only if there is no other way."""
+        return self.read_array(rows) if self.read_array else self.open("cpu")(rows).float().numpy()
+
+    def array(self, rows: Rows = None) -> np.ndarray:
+        """The same as a fresh float32 array."""
+        return widened(self.narrow_array(rows))
+
     def with_values(self, opener: Opener, **changes: Any) -> LazyTensor:
         """Under the same label, a tensor with other values."""
-        return replace(self, **{"open": opener, "computed": True, "form": None, "exact_blocks": _no_blocks, **changes})
+        cleared: dict[str, Any] = {"computed": True, "form": None, "exact_blocks": _no_blocks, "read_array": None}
+        return replace(self, open=opener, **cleared | changes)
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """A float32 copy. uint16 stands for bfloat16."""
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32)
 
 
 def stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
@@ -72,6 +90,7 @@ def stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
             info.dtype,
             f"{name} in {info.file}",
             lambda device: lambda rows: checkpoint.read(name, rows).to(device),
+            read_array=partial(mapped_rows, info) if info.is_float else None,
         )
         # Reading any row of these costs as much as reading them all.
         return derived(plain, plain.load, computed=False) if info.pieces or info.strides else plain
@@ -85,14 +104,17 @@ def in_blocks(label: str, shape: tuple[int, int], form: BlockFormat, read: Calla
     def blocks(wanted: BlockFormat, rows: Rows) -> np.ndarray | None:
         return require_finite_scales(read(rows), form, label) if wanted == form else None
 
+    def values(rows: Rows) -> np.ndarray:
+        return dequantize(require_finite_scales(read(rows), form, label), form)[:, : shape[1]]
+
     def open_floats(device: Any) -> Reader:
         import torch
 
-        return lambda rows: torch.from_numpy(
-            dequantize(require_finite_scales(read(rows), form, label), form)[:, : shape[1]]
-        ).to(device)
+        return lambda rows: torch.from_numpy(values(rows)).to(device)
 
-    return LazyTensor(shape, "float16", label, open_floats, computed=True, form=form, exact_blocks=blocks)
+    return LazyTensor(
+        shape, "float16", label, open_floats, computed=True, form=form, exact_blocks=blocks, read_array=values
+    )
 
 
 def require_finite_scales(blocks: np.ndarray, form: BlockFormat, label: str) -> np.ndarray:
@@ -135,6 +157,7 @@ def chosen_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
         shape=(len(order), *tensor.shape[1:]),
         open=lambda device: partial(pick, tensor.open(device)),
         exact_blocks=lambda form, rows: pick(partial(tensor.exact_blocks, form), rows),
+        read_array=tensor.read_array and partial(pick, tensor.read_array),
     )
 
 
@@ -159,12 +182,16 @@ def joined(parts: Sequence[LazyTensor]) -> LazyTensor:
         found: list[Any] = [parts[index].exact_blocks(form, share) for index, share in shares(rows)]
         return None if any(share is None for share in found) else np.concatenate(found)
 
+    def values(rows: Rows) -> np.ndarray:
+        return np.concatenate([parts[index].array(share) for index, share in shares(rows)])
+
     return parts[0].with_values(
         open_joined,
         shape=(starts[-1], *parts[0].shape[1:]),
         computed=any(part.computed for part in parts),
         form=parts[0].form if len({part.form for part in parts}) == 1 else None,
         exact_blocks=blocks,
+        read_array=values if all(part.read_array for part in parts) else None,
     )
 
 
