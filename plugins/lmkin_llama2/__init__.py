@@ -1,4 +1,4 @@
-"""Llama-2 and OpenBuddy on transformers' own Llama, and the generic name `llama` for other models of that shape."""
+"""Llama 2 and 3 and OpenBuddy on transformers' own Llama, and the generic name `llama` for others of that shape."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, Rotary, size
+from lmkin.architecture import Architecture, llama_style
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,6 +17,22 @@ _GENERIC, _OPENBUDDY = "llama", "openbuddy-llama2-13b"
 _PARAMETERS = {"7b": 6.7e9, "13b": 13.0e9, "70b": 69.0e9}
 _SHAPES: dict[tuple[Any, ...], str] = {(4096, 32, 11008): "7b", (5120, 40, 13824): "13b", (8192, 80, 28672): "70b"}
 _MODELSCOPE_REVISIONS = {"llama2-7b": "v1.0.2", "llama2-13b": "v1.0.2", _OPENBUDDY: "v1.0.0"}
+# Each name's title on Hugging Face, and its billions of parameters.
+_LLAMA3 = {
+    f"llama{version}-{scale}b{ending.lower()}": (f"{prefix}Llama-{version}-{scale}B{ending}", billions)
+    for prefix, version, sizes, endings in (
+        ("Meta-", "3", {8: 8.03, 70: 70.6}, ("", "-Instruct")),
+        ("", "3.1", {8: 8.03, 70: 70.6}, ("", "-Instruct")),
+        ("", "3.2", {1: 1.24, 3: 3.21}, ("", "-Instruct")),
+        ("", "3.3", {70: 70.6}, ("-Instruct",)),
+    )
+    for scale, billions in sizes.items()
+    for ending in endings
+}
+
+
+def _is_llama2(model_type: str) -> bool:
+    return model_type != _GENERIC and model_type not in _LLAMA3
 
 
 @hookimpl
@@ -34,6 +50,10 @@ def model_specs() -> list[ModelSpec]:
             )
             for name, text, count in rows
         ),
+        *(
+            ModelSpec(name=name, description=title, parameters=billions * 1e9, family="Llama 3", config_type="llama")
+            for name, (title, billions) in _LLAMA3.items()
+        ),
         ModelSpec(
             name=_GENERIC, description="Any other Llama-shaped model", family="Llama", config_type="llama", generic=True
         ),
@@ -44,6 +64,10 @@ def model_specs() -> list[ModelSpec]:
 def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
     if model_type == _GENERIC:
         return None
+    if model_type in _LLAMA3:
+        title = _LLAMA3[model_type][0]
+        mirrored = f"LLM-Research/{'Meta-' if '3.1' in title else ''}{title}"
+        return ModelSource(model_id=mirrored if hub == "modelscope" else f"meta-llama/{title}")
     variant = model_type.removeprefix("llama2-")
     if model_type == _OPENBUDDY:
         model_id = "OpenBuddy/openbuddy-llama2-13b-v8.1-fp16"
@@ -77,7 +101,7 @@ def lora_targets() -> list[str]:
 
 @hookimpl
 def chat_format(model_type: str) -> ChatFormat | None:
-    if model_type == _GENERIC:
+    if not _is_llama2(model_type):
         return None
     template = files(__name__) / ("openbuddy.jinja" if model_type == _OPENBUDDY else "llama2.jinja")
     return ChatFormat(template=template.read_text("utf-8"), stop_tokens=("</s>",))
@@ -87,41 +111,15 @@ def chat_format(model_type: str) -> ChatFormat | None:
 def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase | None:
     from lmkin_llama2.tokenizer import is_sentencepiece_llama, llama_tokenizer
 
-    if not is_sentencepiece_llama(model_dir, named=model_type != _GENERIC):
+    if not is_sentencepiece_llama(model_dir, named=_is_llama2(model_type)):
         return None
     own_format = chat_format(model_type) if model_type.endswith("-chat") or model_type == _OPENBUDDY else None
     return llama_tokenizer(model_dir, own_format.template if own_format else None)
 
 
 @hookimpl
-def describe_decoder(config: Mapping[str, Any]) -> Architecture | None:
-    """`None` for the variants that transformers' Llama runs but an `Architecture` cannot express."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    if scaling not in ("default", "linear") or config.get("hidden_act", "silu") != "silu":
-        return None
-    if config.get("attention_bias") or config.get("mlp_bias"):
-        return None
-    hidden_size, num_heads = size(config, "hidden_size"), size(config, "num_attention_heads")
-    head_dim = config.get("head_dim") or hidden_size // num_heads
-    return Architecture(
-        vocab_size=size(config, "vocab_size"),
-        hidden_size=hidden_size,
-        num_layers=size(config, "num_hidden_layers"),
-        num_heads=num_heads,
-        num_kv_heads=size(config, "num_key_value_heads", "num_attention_heads"),
-        head_dim=head_dim,
-        mlp_size=size(config, "intermediate_size"),
-        norm_eps=config.get("rms_norm_eps", 1e-6),
-        max_positions=config.get("max_position_embeddings", 2048),
-        positions=Rotary(
-            dims=head_dim,
-            base=float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
-            position_divisor=float(rope["factor"]) if scaling == "linear" else 1.0,
-        ),
-        tied_head=bool(config.get("tie_word_embeddings")),
-        attention_dropout=config.get("attention_dropout") or 0.0,
-    )
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    return llama_style(config, windows=())
 
 
 @hookimpl

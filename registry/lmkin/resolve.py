@@ -52,8 +52,20 @@ class ResolvedModel:
         return listed or own
 
     @cached_property
+    def description(self) -> Architecture | str:
+        """The network as its plugin describes it, or why there is no description."""
+        described = None
+        try:
+            described = self.entry.ask("describe_decoder", config=self.config) if self.entry else None
+        except CheckpointError as error:
+            if self.entry and self.entry.implements("model_class"):
+                raise
+            return str(error).removesuffix(".")  # transformers' class decides whether it can follow this config.
+        return described or "no plugin describes this model as a plain decoder"
+
+    @property
     def architecture(self) -> Architecture | None:
-        return self.entry.ask("describe_decoder", config=self.config) if self.entry else None
+        return None if isinstance(self.description, str) else self.description
 
     @cached_property
     def chat_format(self) -> ChatFormat | None:

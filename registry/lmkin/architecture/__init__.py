@@ -4,7 +4,7 @@ A plugin answers `describe_decoder` with an `Architecture`. The shared decoder i
 engine and export read it instead of knowing any family. Nothing here imports torch.
 """
 
-from lmkin.architecture.configs import NAME_KEY, llama_style, require, size
+from lmkin.architecture.configs import NAME_KEY, llama_style, read_rotary, require, size
 from lmkin.architecture.decoder import Architecture, Experts, Layer
 from lmkin.architecture.names import GGUF_NAMES, ModuleNames
 from lmkin.architecture.positions import Alibi, DynamicNtk, Llama3Scaling, LongRope, Rotary, Yarn
@@ -23,6 +23,7 @@ __all__ = [
     "Rotary",
     "Yarn",
     "llama_style",
+    "read_rotary",
     "require",
     "size",
 ]

@@ -42,15 +42,17 @@ def require(config: Mapping[str, Any], **expected: Any) -> None:
         if config.get(key) not in (None, value):
             raise UnknownSwitch(
                 f"config.json has {key}={config[key]!r}, which describes another network than this family's "
-                f"({key}={value!r}). lmkin cannot load it correctly."
+                f"({key}={value!r})."
             )
 
 
-def llama_style(config: Mapping[str, Any], known: Collection[str] = (), **differences: Any) -> Architecture:
+def llama_style(
+    config: Mapping[str, Any], known: Collection[str] = (), *, interleaved: bool = False, **differences: Any
+) -> Architecture:
     """The network of a config with Llama's keys, as transformers 4 or 5 spells them.
 
-    `differences` are fields of `Architecture`. `known` are further keys that the caller has accounted for: any other
-    switch that is set raises `UnknownSwitch`.
+    `differences` are fields of `Architecture`, and `interleaved` is that of `Rotary`. `known` are further keys that the
+    caller has accounted for: any other switch that is set raises `UnknownSwitch`.
     """
     for key, value in config.items():
         if _SWITCH.search(key) and key not in (*_READ, *known) and value not in (None, False, 0, [], {}):
@@ -70,7 +72,7 @@ def llama_style(config: Mapping[str, Any], known: Collection[str] = (), **differ
         "mlp_size": differences.get("mlp_size") or size(config, "intermediate_size"),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "max_positions": size({"max_position_embeddings": 2048, **config}, "max_position_embeddings"),
-        "positions": differences.get("positions") or read_rotary(config, head_dim),
+        "positions": differences.get("positions") or read_rotary(config, head_dim, interleaved=interleaved),
         "windows": differences["windows"] if "windows" in differences else _windows(config),
         "activation": _ACTIVATIONS.get(str(activation)),
         "qkv_bias": bool(config.get("attention_bias")),

@@ -66,6 +66,11 @@ def described_skeleton(base: Weights) -> Skeleton | None:
     architecture = base.architecture
     if architecture is None or f"{architecture.names.embedding}.weight" not in base.tensors:
         return None
+    family = base.resolved.entry
+    if (architecture.experts or architecture.embedding_scale != 1) and not (
+        family and family.implements("model_class")
+    ):
+        return None  # transformers' classes stack the experts, and scale within the embedding's module.
     names = architecture.names
     embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
     slots = {name: Slot(source.shape, stored=name) for name, source in base.tensors.items()}

@@ -1,0 +1,98 @@
+"""Gemma 2 and the text models of Gemma 3 on transformers' own classes: four norms a block, and windows by layer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size
+
+_GENERIC = {"gemma2": ("gemma2", "Gemma 2"), "gemma3_text": ("gemma3", "Gemma 3")}
+# Each name's config type and billions of parameters. Gemma 3 from 4B up also sees images, and is another type.
+_MODELS = {
+    **{f"gemma-2-2b{ending}": ("gemma2", 2.61) for ending in ("", "-it")},
+    **{f"gemma-2-9b{ending}": ("gemma2", 9.24) for ending in ("", "-it")},
+    **{f"gemma-2-27b{ending}": ("gemma2", 27.2) for ending in ("", "-it")},
+    **{f"gemma-3-270m{ending}": ("gemma3_text", 0.268) for ending in ("", "-it")},
+    **{f"gemma-3-1b{ending}": ("gemma3_text", 1.0) for ending in ("-pt", "-it")},
+}
+_NAMES = ModuleNames(
+    attention_post_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_post_norm="post_feedforward_layernorm",
+)
+_DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_KNOWN = (
+    *("hidden_activation", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("sliding_window_size", "sliding_window_pattern", "_sliding_window_pattern", "rope_local_base_freq"),
+)
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    named = [
+        ModelSpec(
+            name=name,
+            description=f"{_GENERIC[kind][1]} {name.split('-')[2].upper()}, {'chat' if name[-2:] == 'it' else 'base'}",
+            parameters=billions * 1e9,
+            family=_GENERIC[kind][1],
+            config_type=kind,
+        )
+        for name, (kind, billions) in _MODELS.items()
+    ]
+    return named + [
+        ModelSpec(name=name, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
+        for kind, (name, family) in _GENERIC.items()
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
+    owner = "LLM-Research" if hub == "modelscope" and "270m" not in model_type else "google"
+    return ModelSource(model_id=f"{owner}/{model_type}") if model_type in _MODELS else None
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any]) -> str | None:
+    return next((name for kind, (name, _) in _GENERIC.items() if kind == config.get("model_type")), None)
+
+
+@hookimpl
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    require(config, use_bidirectional_attention=False)
+    if config["model_type"] == "gemma2":
+        own = {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+        config = {**_DEFAULTS, **own, "vocab_size": 256000, **config}
+        return _gemma(config, 2, attention_softcap=config["attn_logit_softcapping"] or 0.0)
+    own = {"max_position_embeddings": 131072, "rope_theta": 1e6, "sliding_window_pattern": 6}
+    config = {**_DEFAULTS, **own, "vocab_size": 262208, **config}
+    ropes, head_dim = config.get("rope_parameters") or {}, size(config, "head_dim")
+    near = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": ropes.get("sliding_attention")}
+    far = {**(ropes.get("full_attention") or {}), **(config.get("rope_scaling") or {})}
+    network = _gemma({**config, "rope_scaling": far, "rope_parameters": None}, size(config, "sliding_window_pattern"))
+    return replace(network, qk_norms=True, window_positions=read_rotary(near, head_dim))
+
+
+def _gemma(config: Mapping[str, Any], period: int, **differences: Any) -> Architecture:
+    """Unless the config lists its layers' types, the last of every `period` blocks sees all tokens."""
+    numbers = range(1, size(config, "num_hidden_layers") + 1)
+    kinds = config.get("layer_types") or ["sliding_attention" if n % period else "full_attention" for n in numbers]
+    return llama_style(
+        {**config, "layer_types": kinds, "hidden_act": config["hidden_activation"]},
+        known=_KNOWN,
+        names=_NAMES,
+        offset_norms=True,
+        post_norms=True,
+        embedding_scale=size(config, "hidden_size") ** 0.5,
+        attention_scale=size(config, "query_pre_attn_scalar") ** -0.5,
+        logit_softcap=config.get("final_logit_softcapping") or 0.0,
+        **differences,
+    )

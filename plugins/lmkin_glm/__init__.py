@@ -1,0 +1,60 @@
+"""GLM-4 on transformers' own classes. The releases that come with their own code are the ChatGLM plugin's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, llama_style
+
+_GENERIC = {"glm": "GLM-4 (hf)", "glm4": "GLM-4 0414"}
+# Each title's config type and billions of parameters.
+_MODELS = {
+    "glm-4-9b-hf": ("glm", 9.4),
+    "glm-4-9b-chat-hf": ("glm", 9.4),
+    "GLM-4-9B-0414": ("glm4", 9.4),
+    "GLM-4-32B-Base-0414": ("glm4", 32.6),
+    "GLM-4-32B-0414": ("glm4", 32.6),
+    "GLM-Z1-9B-0414": ("glm4", 9.4),
+    "GLM-Z1-32B-0414": ("glm4", 32.6),
+}
+_TITLES = {title.lower(): title for title in _MODELS}
+_NAMES = ModuleNames(gate_up=("mlp.gate_up_proj",))
+_DEFAULTS = {
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "partial_rotary_factor": 0.5,
+    "attention_bias": True,
+    "rms_norm_eps": 1.5625e-7,
+    "max_position_embeddings": 131072,
+}
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    named = [
+        ModelSpec(
+            name=title.lower(), description=title, parameters=count * 1e9, family=_GENERIC[kind], config_type=kind
+        )
+        for title, (kind, count) in _MODELS.items()
+    ]
+    return named + [
+        ModelSpec(name=kind, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
+        for kind, family in _GENERIC.items()
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
+    owner = "ZhipuAI" if hub == "modelscope" else "zai-org"
+    return ModelSource(model_id=f"{owner}/{_TITLES[model_type]}") if model_type in _TITLES else None
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any]) -> str | None:
+    return next((kind for kind in _GENERIC if kind == config.get("model_type")), None)
+
+
+@hookimpl
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    post_norms = config["model_type"] == "glm4"
+    return llama_style({**_DEFAULTS, **config}, names=_NAMES, interleaved=True, out_bias=False, post_norms=post_norms)

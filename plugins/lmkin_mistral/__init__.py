@@ -1,0 +1,67 @@
+"""Mistral and Mixtral on transformers' own classes: a Llama with a sliding window, or with experts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, Experts, ModuleNames, llama_style, require, size
+
+# Each name's owner on ModelScope, its title on both hubs, and its billions of parameters.
+_MODELS = {
+    "mistral-7b-v0.1": ("AI-ModelScope", "Mistral-7B-v0.1", 7.24),
+    "mistral-7b-instruct-v0.1": ("AI-ModelScope", "Mistral-7B-Instruct-v0.1", 7.24),
+    "mistral-7b-instruct-v0.2": ("AI-ModelScope", "Mistral-7B-Instruct-v0.2", 7.24),
+    "mistral-7b-instruct-v0.3": ("LLM-Research", "Mistral-7B-Instruct-v0.3", 7.25),
+    "mistral-nemo": ("AI-ModelScope", "Mistral-Nemo-Base-2407", 12.2),
+    "mistral-nemo-instruct": ("AI-ModelScope", "Mistral-Nemo-Instruct-2407", 12.2),
+    "mistral-small-24b": ("mistralai", "Mistral-Small-24B-Base-2501", 23.6),
+    "mistral-small-24b-instruct": ("mistralai", "Mistral-Small-24B-Instruct-2501", 23.6),
+    "mixtral-8x7b": ("AI-ModelScope", "Mixtral-8x7B-v0.1", 46.7),
+    "mixtral-8x7b-instruct": ("AI-ModelScope", "Mixtral-8x7B-Instruct-v0.1", 46.7),
+}
+_GENERIC = ("mistral", "mixtral")
+_DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_MIXTRAL_NAMES = ModuleNames(
+    router="block_sparse_moe.gate", experts="block_sparse_moe.experts", expert_gate_up=("w1", "w3"), expert_down="w2"
+)
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    named = [
+        ModelSpec(name=name, description=title, parameters=billions * 1e9, family=kind.title(), config_type=kind)
+        for name, (_, title, billions) in _MODELS.items()
+        for kind in name.split("-")[:1]
+    ]
+    return named + [
+        ModelSpec(name=kind, description=f"Any other {kind} model", family=kind.title(), config_type=kind, generic=True)
+        for kind in _GENERIC
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
+    if model_type not in _MODELS:
+        return None
+    mirror, title, _ = _MODELS[model_type]
+    return ModelSource(model_id=f"{mirror if hub == 'modelscope' else 'mistralai'}/{title}")
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any]) -> str | None:
+    return config["model_type"] if config.get("model_type") in _GENERIC else None
+
+
+@hookimpl
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    require(config, layer_types=None)  # These classes have their window in every block or in none.
+    if config["model_type"] == "mistral":
+        return llama_style({**_DEFAULTS, "sliding_window": 4096, **config})
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    config = {**_DEFAULTS, **experts, "rope_theta": 1e6, "rms_norm_eps": 1e-5, **config}
+    return llama_style(
+        config,
+        known=experts,
+        names=_MIXTRAL_NAMES,
+        experts=Experts(count=size(config, "num_local_experts"), chosen=size(config, "num_experts_per_tok")),
+    )

@@ -1,0 +1,48 @@
+"""Phi-3 and Phi-4 on transformers' own class: a Llama with fused layers, and long-rope."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, llama_style
+
+_BILLIONS = {
+    "Phi-3-mini-4k-instruct": 3.82,
+    "Phi-3-mini-128k-instruct": 3.82,
+    "Phi-3-medium-4k-instruct": 14.0,
+    "Phi-3-medium-128k-instruct": 14.0,
+    "Phi-3.5-mini-instruct": 3.82,
+    "phi-4": 14.7,
+    "Phi-4-mini-instruct": 3.84,
+}
+_TITLES = {title.lower(): title for title in _BILLIONS}
+_NAMES = ModuleNames(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",))
+_DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    shared: dict[str, Any] = {"family": "Phi-3, Phi-4", "config_type": "phi3"}
+    return [
+        *(ModelSpec(name=t.lower(), description=t, parameters=b * 1e9, **shared) for t, b in _BILLIONS.items()),
+        ModelSpec(name="phi3", description="Any other phi3 model", generic=True, **shared),
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
+    owner = "LLM-Research" if hub == "modelscope" else "microsoft"
+    return ModelSource(model_id=f"{owner}/{_TITLES[model_type]}") if model_type in _TITLES else None
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any]) -> str | None:
+    return "phi3" if config.get("model_type") == "phi3" else None
+
+
+@hookimpl
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, Mapping) and "short_factor" in rope:  # The first releases called long-rope "yarn" or "su".
+        config = {**config, "rope_scaling": {**rope, "rope_type": "longrope"}}
+    return llama_style({**_DEFAULTS, **config}, names=_NAMES)

@@ -1,0 +1,79 @@
+"""Qwen 1.5 to 3 on transformers' own classes: biases or norms on the attention's inputs, and mixtures of experts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, Experts, llama_style, require, size
+
+_GENERIC = {
+    "qwen2": ("qwen2", "Qwen 1.5, 2, 2.5"),
+    "qwen3": ("qwen3", "Qwen 3"),
+    "qwen3_moe": ("qwen3-moe", "Qwen 3 mixture"),
+}
+# For each release: its config type, what the ids of its base and chat models end in, and its billions of parameters.
+_RELEASES = (
+    ("Qwen1.5", "qwen2", "", "-Chat", {"0.5B": 0.46, "1.8B": 1.84, "4B": 3.95, "7B": 7.72, "14B": 14.2, "72B": 72.3}),
+    ("Qwen2", "qwen2", "", "-Instruct", {"0.5B": 0.49, "1.5B": 1.54, "7B": 7.62, "72B": 72.7}),
+    ("Qwen2.5", "qwen2", "", "-Instruct", {"0.5B": 0.49, "1.5B": 1.54, "3B": 3.09, "7B": 7.62, "14B": 14.8}),
+    ("Qwen2.5", "qwen2", "", "-Instruct", {"32B": 32.8, "72B": 72.7}),
+    ("Qwen3", "qwen3", "-Base", "", {"0.6B": 0.6, "1.7B": 1.72, "4B": 4.02, "8B": 8.19, "14B": 14.8}),
+    ("Qwen3", "qwen3", None, "", {"32B": 32.8}),
+    ("Qwen3", "qwen3_moe", "-Base", "", {"30B-A3B": 30.5}),
+    ("Qwen3", "qwen3_moe", None, "", {"235B-A22B": 235.1}),
+)
+_MODELS = {
+    f"{release}-{scale}{ending}": (config_type, f"{release} {scale}, {kind}", billions)
+    for release, config_type, base, chat, sizes in _RELEASES
+    for scale, billions in sizes.items()
+    for ending, kind in ((base, "base"), (chat, "chat"))
+    if ending is not None
+}
+_IDS = {title.lower(): f"Qwen/{title}" for title in _MODELS}
+_DEFAULTS = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+
+
+@hookimpl
+def model_specs() -> list[ModelSpec]:
+    named = [
+        ModelSpec(
+            name=title.lower(), description=text, parameters=billions * 1e9, family=_GENERIC[kind][1], config_type=kind
+        )
+        for title, (kind, text, billions) in _MODELS.items()
+    ]
+    return named + [
+        ModelSpec(name=name, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
+        for kind, (name, family) in _GENERIC.items()
+    ]
+
+
+@hookimpl
+def resolve_model_id(model_type: str) -> ModelSource | None:
+    return ModelSource(model_id=_IDS[model_type]) if model_type in _IDS else None
+
+
+@hookimpl
+def identify_model(config: Mapping[str, Any]) -> str | None:
+    return next((name for kind, (name, _) in _GENERIC.items() if kind == config.get("model_type")), None)
+
+
+@hookimpl
+def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    if config["model_type"] == "qwen2":
+        return llama_style({**_DEFAULTS, "max_window_layers": 28, **config}, qkv_bias=True, out_bias=False)
+    if config["model_type"] == "qwen3":
+        return llama_style({**_DEFAULTS, "max_window_layers": 28, "head_dim": 128, **config}, qk_norms=True)
+    require(config, decoder_sparse_step=1, mlp_only_layers=[])
+    experts = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+    config = {**_DEFAULTS, **experts, "num_key_value_heads": 4, **config}
+    return llama_style(
+        {**config, "max_window_layers": 0},  # A mixture that has a window has it in every block.
+        known=(*experts, "num_local_experts", "norm_topk_prob"),
+        qk_norms=True,
+        mlp_size=size(config, "moe_intermediate_size"),
+        experts=Experts(
+            count=size(config, "num_local_experts", "num_experts"),
+            chosen=size(config, "num_experts_per_tok"),
+            renormalized=bool(config.get("norm_topk_prob")),
+        ),
+    )
