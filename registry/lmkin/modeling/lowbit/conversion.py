@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 # Exact types: a subclass may compute something else.
 _LINEAR_TYPES = (nn.Linear, Conv1D, NormalizedHead)
 
+OnPacked = Callable[[PackedMatrix, LazyTensor], object]
+"""Hears of each packed matrix, with the `[out, in]` rows that it was made from."""
+
 
 @dataclass
 class _Job:
@@ -48,16 +51,23 @@ def linear_shape(module: nn.Module | None) -> tuple[int, int] | None:
 
 
 def convert(
-    model: nn.Module, form: BlockFormat | None, dtype: torch.dtype, left_in_float: Collection[str] = ()
+    model: nn.Module,
+    form: BlockFormat | None,
+    dtype: torch.dtype,
+    left_in_float: Collection[str] = (),
+    on_packed: OnPacked | None = None,
 ) -> None:
     """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are."""
     jobs = _plan(model, form, left_in_float)
     arena = Arena(sum(PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs))
     for job in tqdm(jobs, desc="Quantising" if form else "Reading blocks", leave=False):
         matrix = PackedMatrix(job.form, *_shape(job.layer), arena)
-        blocks_of = formats.block_reader(_rows_of(job), job.form)
+        rows = _rows_of(job)
+        blocks_of = formats.block_reader(rows, job.form)
         for run in matrix.runs():
             matrix.write(run, blocks_of(run))
+        if on_packed:
+            on_packed(matrix, rows)
         given = job.layer.weight.dtype
         weight = compact_parameter(matrix, _shape(job.layer), given if given.is_floating_point else dtype)
         for path, layer in job.layers.items():

@@ -22,7 +22,7 @@ from lmkin.engine import native
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.modeling.classes import load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
-from lmkin.modeling.lowbit.conversion import absent_modules, convert, linear_shape
+from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert, linear_shape
 from lmkin.modeling.lowbit.model import make_low_bit
 from lmkin.modeling.lowbit.saving import Origin
 from lmkin.modeling.lowbit.weight import CompactWeight
@@ -47,6 +47,7 @@ def load_quantized(
     auto_class: Any = None,
     left_in_float: Collection[str] = (),
     tolerate_absent: bool = False,
+    on_packed: OnPacked | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give."""
@@ -72,7 +73,7 @@ def load_quantized(
         if not tolerate_absent:
             raise UsageError(f"This model has no module called {name!r} to leave in float.")
         logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
-    convert(model, form, dtype, left_in_float)
+    convert(model, form, dtype, left_in_float, on_packed)
     return _finish(model, resolved, form)
 
 

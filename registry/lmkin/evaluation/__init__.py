@@ -1,0 +1,1 @@
+"""How well a model predicts a file, and how far it is from another model."""
