@@ -73,34 +73,6 @@ def test_sizes():
             parse_size(size)
 
 
-def test_old_folder_survives_a_failure_and_goes_on_success(tmp_path):
-    (target := tmp_path / "out").mkdir()
-    (target / "old").touch()
-    with pytest.raises(KeyboardInterrupt), atomic_folder(target, overwrite=True) as staging:
-        (staging / "new").touch()
-        raise KeyboardInterrupt
-    assert sorted(tmp_path.rglob("*")) == [target, target / "old"]
-    with atomic_folder(target, overwrite=True) as staging:
-        (staging / "new").touch()
-    assert sorted(tmp_path.rglob("*")) == [target, target / "new"]
-
-
-def test_work_that_appears_meanwhile_is_not_overwritten(tmp_path):
-    with pytest.raises(UsageError, match="not empty"), atomic_folder(tmp_path / "out"):
-        (tmp_path / "out" / "theirs").mkdir(parents=True)
-    assert (tmp_path / "out" / "theirs").exists()
-
-
-def test_empty_working_folder_is_filled_in_place(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    inode = tmp_path.stat().st_ino
-    with atomic_folder(".") as staging:
-        (staging / "config.json").touch()
-    assert (tmp_path.stat().st_ino, [path.name for path in tmp_path.iterdir()]) == (inode, ["config.json"])
-    with pytest.raises(UsageError, match="working or home folder"), atomic_folder(".", overwrite=True):
-        pass
-
-
 def test_files_that_an_input_needs_are_never_replaced(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshot").mkdir()

@@ -186,7 +186,7 @@ def test_output_is_never_an_input_or_someones_work(base, adapter, tmp_path):
         merge_adapter(adapter, base("llama"), tmp_path / "out", overwrite=True)
     assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
     merge_adapter(base("llama"), adapter, tmp_path / "out", overwrite=True)
-    assert not (tmp_path / "out" / "notes.txt").exists()
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
 
 
 def test_no_room(refused, monkeypatch):

@@ -16,7 +16,9 @@ def export(
         str | None, typer.Option(metavar="TYPE", help=f"For GGUF: {', '.join(FORMATS)}.", show_default="16 bits")
     ] = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest safetensors file.")] = "2GB",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is there.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the model in OUT, and keep other files.")
+    ] = False,
     hub: HubOption = None,
     revision: RevisionOption = None,
     model_dir: ModelDirOption = None,

@@ -33,11 +33,8 @@ def check(
         model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code, ownerless_ids=False
     )
 
-    from transformers.utils.logging import disable_progress_bar
-
     from lmkin.kit.checks import CHECKS, NotApplicable, Subject
 
-    disable_progress_bar()
     subject, failed = Subject(resolved), []
     for name, run in CHECKS.items():
         try:

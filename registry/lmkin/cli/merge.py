@@ -33,7 +33,9 @@ def merge(
     ] = True,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
     verify: Annotated[bool, typer.Option("--verify", help="Compare outputs with the live adapter's.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is not empty.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the model in OUT, and keep other files.")
+    ] = False,
     is_clip: Annotated[bool, typer.Option("--is-clip", help="Not needed: CLIP is recognised from its files.")] = False,
     hub: HubOption = None,
     revision: RevisionOption = None,

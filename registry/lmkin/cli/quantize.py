@@ -16,7 +16,9 @@ def quantize(
         list[str] | None, typer.Option(metavar="MODULE", help="Leave this module in float. May be repeated.")
     ] = None,
     max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest weight file.")] = "2GB",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it is not empty.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the model in OUT, and keep other files.")
+    ] = False,
     hub: HubOption = None,
     revision: RevisionOption = None,
     model_dir: ModelDirOption = None,
@@ -35,8 +37,9 @@ def quantize(
     target = check_target(out, overwrite=overwrite, inputs=[resolved.folder])
 
     from lmkin.modeling.lowbit.loading import load_quantized
+    from lmkin.modeling.lowbit.saving import save_new
 
     quantized = load_quantized(resolved, form, left_in_float=keep_float or ())
-    quantized.save_low_bit(target, max_shard_size=max_shard_size, overwrite=overwrite)
+    save_new(quantized, target, max_shard_size=max_shard_size, overwrite=overwrite)
     size = sum(file.stat().st_size for file in target.glob("*.safetensors"))
     print(f"Wrote {out}: {form.name}, {size / 1e6:,.1f} MB")

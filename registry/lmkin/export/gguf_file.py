@@ -10,7 +10,6 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as GgmlType
-from tqdm import tqdm
 
 from lmkin.architecture import GGUF_NAMES, Rotary
 from lmkin.checkpoints.atomic import atomic_file, check_room
@@ -18,6 +17,7 @@ from lmkin.errors import UsageError
 from lmkin.export import gguf_vocabulary, modelfile
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.modeling.lowbit.formats import block_reader
+from lmkin.progress import byte_bar
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
 from lmkin.weights.tensor import LazyTensor
 
@@ -65,7 +65,7 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
     with (
         atomic_file(recipe_path, overwrite=overwrite or modelfile.is_for(recipe_path, target)) as staged_recipe,
         atomic_file(target, overwrite=overwrite, inputs=inputs) as staged,
-        tqdm(total=total, desc="Exporting", unit="B", unit_scale=True, leave=False, disable=None) as progress,
+        byte_bar("Exporting", total) as progress,
     ):
         staged_recipe.write_text(recipe, encoding="utf-8")
         try:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from lmkin.architecture import ModuleNames, Rotary
 from lmkin.checkpoints.atomic import atomic_folder, check_room
 from lmkin.checkpoints.jsonfile import read_json, write_json
@@ -12,6 +10,7 @@ from lmkin.checkpoints.side_files import LICENCE_FILES, copy_files, side_files
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.export.model import ExportedModel, float_chunks
+from lmkin.progress import byte_bar
 
 
 def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrite: bool) -> list[Path]:
@@ -22,7 +21,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
     with atomic_folder(target, overwrite=overwrite, inputs=[model.resolved.folder]) as folder:
         with (
             CheckpointWriter(folder, plan, max_shard_size=shard_size) as writer,
-            tqdm(total=total, desc="Exporting", unit="B", unit_scale=True, leave=False, disable=None) as progress,
+            byte_bar("Exporting", total) as progress,
         ):
             for name, tensor in tensors.items():
                 for chunk in float_chunks(tensor, tensor.dtype):

@@ -14,6 +14,7 @@ from lmkin import dispatch
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import UsageError
 from lmkin.modeling.loading import load_model
+from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
 from lmkin.text.encoding import encode_conversation
 from lmkin.text.loading import load_tokenizer
@@ -197,7 +198,8 @@ def save_and_reload(subject: Subject) -> None:
     """A saved folder is recognised, and gives the same logits and ids."""
     subject.require_float()
     with _scratch() as folder:
-        subject.release().save_pretrained(folder)
+        with transformers_bars():
+            subject.release().save_pretrained(folder)
         subject.tokenizer.save_pretrained(folder)
         saved = resolve(folder, trust_remote_code=subject.resolved.trust_remote_code)
         _require_close(_logits(subject.load(saved), subject.ids), subject.logits, _EXACT, "saved and live")

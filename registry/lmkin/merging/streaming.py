@@ -3,17 +3,16 @@
 import logging
 import math
 import os
-import sys
 import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import torch
-from tqdm import tqdm
 
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.recipe import MergePlan, Merger, Recipe, Workspace
+from lmkin.progress import byte_bar
 from lmkin.weights.tensor import peak
 
 MAX_WORKERS = 8
@@ -39,9 +38,7 @@ class Tally:
 def write_plan(plan: MergePlan, writer: CheckpointWriter, device: torch.device) -> Tally:
     """Write every tensor. Workers take a tensor each, so that one's reads and writes overlap another's arithmetic."""
     stop, workspace = threading.Event(), Workspace()
-    with tqdm(
-        total=plan.size, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False, file=sys.stderr
-    ) as bar:
+    with byte_bar("Merging", plan.size) as bar:
 
         def run(name: str) -> Tally:
             recipe, tally = plan.recipes[name], Tally()

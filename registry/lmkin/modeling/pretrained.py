@@ -22,6 +22,7 @@ from lmkin.compat.bitsandbytes import import_bitsandbytes, repair_4bit_layers
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.modeling.classes import stock_class
+from lmkin.progress import transformers_bars
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ def load_strictly(model_class: Any, folder: Path, source: Path | None, /, **opti
     """The one call of `from_pretrained`. `source` is a readable `folder`, or `None` with a `state_dict`."""
     checked = {**options, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        model, report = model_class.from_pretrained(source, **checked)
+        with transformers_bars():
+            model, report = model_class.from_pretrained(source, **checked)
     except TypeError as error:
         # transformers hands the keywords that it does not know to the model's constructor.
         keyword = next((key for key in options if f"unexpected keyword argument '{key}'" in str(error)), None)

@@ -8,12 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from lmkin.checkpoints.atomic import atomic_file, move_into
+from lmkin.checkpoints.atomic import atomic_file, publish_model
+from lmkin.checkpoints.claim import Claim, claim, contents, explained
 from lmkin.checkpoints.jsonfile import read_json, write_json
-from lmkin.checkpoints.side_files import GENERATION_CONFIG, TEMPLATE_FILES, TOKENIZER_FILES, matches
-from lmkin.errors import CheckpointError, StorageError, UsageError
+from lmkin.checkpoints.model_files import model_entries
+from lmkin.errors import CheckpointError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +21,11 @@ FORMAT_VERSION = 1
 # Written last, so a checkpoint that a kill cut short never has it.
 _WHOLE = ".complete"
 _ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_FILES = (_ADAPTER_CONFIG, GENERATION_CONFIG, *TEMPLATE_FILES, *TOKENIZER_FILES)
-_STAGING = ".staging"
-_LOCK = ".lock"
 
 
 class RunFolder:
+    _claim: Claim
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -36,7 +34,7 @@ class RunFolder:
         if resume and overwrite:
             raise UsageError("--resume continues a run and --overwrite discards it; give one of them")
         is_run = (self.path / RUN_FILE).is_file()
-        if not is_run and self.path.is_dir() and any(not _is_hidden_leftover(p) for p in self.path.iterdir()):
+        if not is_run and not all(map(_is_hidden_leftover, contents(self.path))):
             raise UsageError(f"{self.path} is not empty, and holds no run of `lmkin tune`; choose another folder")
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"the output {self.path} exists and is not a folder")
@@ -50,21 +48,14 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it. The system lets go of the lock of a killed run."""
         is_new = not self.path.exists()
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        try:
+        with explained(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(f"another run is still writing to {self.path}") from None
-        except OSError as error:
-            raise StorageError(f"cannot write to {self.path}: {error.strerror}") from error
         try:
-            yield
+            with claim(self.path) as self._claim:
+                yield
         finally:
-            lock.release()
-            with suppress(OSError):
-                (self.path / _LOCK).unlink(missing_ok=True)
-                if is_new:
+            if is_new:
+                with suppress(OSError):
                     self.path.rmdir()  # Only if the run ended before it wrote anything.
 
     def checkpoints(self) -> list[Path]:
@@ -112,12 +103,9 @@ class RunFolder:
 
     def finish(self, write_adapter: Callable[[Path], None]) -> None:
         """Put the adapter in place. The last checkpoint stays, so that the run can be made longer."""
-        staging = self.path / _STAGING
-        self._remove([staging])
-        staging.mkdir()
-        write_adapter(staging)
-        move_into(staging, self.path, lambda file: matches(file.name, _ADAPTER_FILES), _ADAPTER_CONFIG)
-        self._remove([staging, *self.checkpoints()[:-1]])
+        write_adapter(self._claim.staging)
+        publish_model(self._claim, model_entries(self.path, self._claim.staging))
+        self._remove(self.checkpoints()[:-1])
 
     def _checkpoint_folders(self) -> list[Path]:
         folders = (path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
@@ -132,7 +120,7 @@ class RunFolder:
 
 def _is_hidden_leftover(path: Path) -> bool:
     """What a run leaves if it is killed before its first step."""
-    return path.name == _LOCK or path.name.startswith(f".{RUN_FILE}")
+    return path.name.startswith(f".{RUN_FILE}")
 
 
 def _step(checkpoint: Path) -> int:

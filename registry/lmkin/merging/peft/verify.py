@@ -19,6 +19,7 @@ from lmkin.merging.report import Verification
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.live_adapter import attach
 from lmkin.modeling.loading import load_model
+from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
 
 TOLERANCES = {"float64": 2e-4, "float32": 2e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -93,9 +94,10 @@ def _load(resolved: ResolvedModel, plan: MergePlan, quantization: BaseQuantizati
         model_class: Any = next(candidate_classes(resolved.config, task, plan.model_class))
         labels = {key: plan.config[key] for key in ("id2label", "label2id") if key in plan.config}
         config = config_for(model_class, parse_config(resolved.config | labels))
-        model = model_class.from_pretrained(
-            resolved.folder, config=config, dtype=dtype, ignore_mismatched_sizes=True, **options
-        )
+        with transformers_bars():
+            model = model_class.from_pretrained(
+                resolved.folder, config=config, dtype=dtype, ignore_mismatched_sizes=True, **options
+            )
     else:
         model = load_model(resolved, dtype, **options)
     for module in model.modules():

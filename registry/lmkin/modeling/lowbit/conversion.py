@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.logging import tqdm
 
 from lmkin.errors import CheckpointError
 from lmkin.modeling.layers import NormalizedHead
@@ -17,6 +16,7 @@ from lmkin.modeling.lowbit import formats
 from lmkin.modeling.lowbit.layers import LowBitLinear, give_plain_state
 from lmkin.modeling.lowbit.matrix import Arena, PackedMatrix, row_runs
 from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of
+from lmkin.progress import progress_bar
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
 from lmkin.weights.roles import normalized
 from lmkin.weights.tensor import LazyTensor, transposed
@@ -60,7 +60,7 @@ def convert(
     """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are."""
     jobs = _plan(model, form, left_in_float)
     arena = Arena(sum(PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs))
-    for job in tqdm(jobs, desc="Quantising" if form else "Reading blocks", leave=False):
+    for job in progress_bar("Quantising" if form else "Reading blocks", jobs):
         matrix = PackedMatrix(job.form, *_shape(job.layer), arena)
         rows = _rows_of(job)
         blocks_of = formats.block_reader(rows, job.form)

@@ -1,24 +1,39 @@
 """Writing a low-bit folder. docs/low-bit-format.md describes it."""
 
+import copy
+import dataclasses
 import json
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lmkin.checkpoints.atomic import atomic_folder, check_room
-from lmkin.checkpoints.jsonfile import read_json, write_json
-from lmkin.checkpoints.side_files import copy_files, matches, side_files, without_dead_auto_map
+from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target, not_empty, publish_model
+from lmkin.checkpoints.claim import claim, real_path, remove
+from lmkin.checkpoints.jsonfile import read_optional_json, write_json
+from lmkin.checkpoints.model_files import model_entries, weight_entries
+from lmkin.checkpoints.side_files import (
+    GENERATION_CONFIG,
+    copy_files,
+    has_tokenizer_files,
+    matches,
+    side_files,
+    without_dead_auto_map,
+)
 from lmkin.checkpoints.tensor_info import byte_count, dtype_name
-from lmkin.checkpoints.writer import CheckpointWriter, parse_size
-from lmkin.errors import UsageError
+from lmkin.checkpoints.writer import CheckpointWriter
+from lmkin.errors import LmkinError, UsageError
 from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.resaving import SOURCE_KEY, Lineage
 from lmkin.modeling.lowbit.weight import CompactWeight
-from lmkin.resolve import Location, ResolvedModel
+from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.text.loading import load_tokenizer
+from lmkin.text.profile import chat_profile, with_stop_ids
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.low_bit import CONFIG_KEY, FORMAT_VERSION
 
@@ -33,6 +48,7 @@ class Origin:
 
     def __init__(self, resolved: ResolvedModel, form: BlockFormat, config_as_loaded: dict[str, Any]) -> None:
         self.folder, self.form, self.needs_code = resolved.folder, form, resolved.needs_remote_code()
+        self.lineage = Lineage(resolved.folder)
         self._file_config = resolved.config | resolved.config_updates
         self._config_as_loaded = config_as_loaded
 
@@ -45,42 +61,77 @@ class Origin:
         }
         return self._file_config | changed
 
-    def was_saved_as(self, config: dict[str, Any]) -> bool:
-        """Whether a folder with this config is a low-bit save of the same network."""
-        shared = config.keys() & self._file_config.keys() - {CONFIG_KEY, "architectures", "auto_map", "use_cache"}
-        return CONFIG_KEY in config and all(
-            config[key] == self._file_config[key] for key in shared if "token" not in key
-        )
-
 
 def save(
     model: PreTrainedModel, origin: Origin, target: Location, *, max_shard_size: int | str, overwrite: bool
 ) -> None:
-    parse_size(max_shard_size)
+    """`save_low_bit`: an earlier save of this model is replaced, and a tokenizer that is there already is kept."""
+    if overwrite:
+        save_new(model, target, max_shard_size=max_shard_size, overwrite=True)
+        return
     target = os.fspath(target)
+    real = check_target(target, overwrite=True, inputs=_inputs(origin))
+
+    def check(staged: Path | None) -> None:
+        if weight_entries(real) and not origin.lineage.owns(real, staged):
+            raise not_empty(target, "is not empty: it holds another model")
+
+    with claim(target) as held:
+        check(None)
+        _write(model, origin, held.staging, target, max_shard_size)
+        check(held.staging)
+        for name in model_entries(real, held.staging):
+            if not matches(name, _OWN_FILES):
+                remove(held.staging / name)
+        publish_model(held, {*weight_entries(real), GENERATION_CONFIG})
+        origin.lineage.remember(real)
+
+
+def save_new(model: PreTrainedModel, target: Location, *, max_shard_size: int | str, overwrite: bool) -> None:
+    """As commands write: `target` must be absent or empty, whoever filled it, unless `overwrite` is set."""
+    origin, target = model._low_bit.origin, os.fspath(target)
+    with atomic_folder(target, overwrite=overwrite, inputs=_inputs(origin)) as staging:
+        _write(model, origin, staging, target, max_shard_size)
+    origin.lineage.remember(real_path(target))
+
+
+def _inputs(origin: Origin) -> list[Path]:
+    """A low-bit source may be saved over, since all of it is in memory. A float one would be lost."""
+    return [] if CONFIG_KEY in read_optional_json(origin.folder / "config.json") else [origin.folder]
+
+
+def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, max_shard_size: int | str) -> None:
     tensors = _stored_tensors(model)
     packed = {name: value for name, value in tensors.items() if isinstance(value, PackedMatrix)}
     manifest = {name: {"type": value.form.name, "shape": [value.rows, value.columns]} for name, value in packed.items()}
     plan = {name: _planned(value) for name, value in tensors.items()}
     check_room(target, sum(byte_count(*entry) for entry in plan.values()))
 
-    kept = None if overwrite else _files_to_keep(Path(target).expanduser(), origin)
-    files = _source_files(origin) | (kept or {})
-    # A low-bit source may be saved over, since all of it is in memory. A float one would be lost.
-    inputs = [] if _is_own_folder(origin.folder) else [origin.folder]
-    with atomic_folder(target, overwrite=overwrite or kept is not None, inputs=inputs) as staging:
-        metadata = {CONFIG_KEY: json.dumps(manifest, separators=(",", ":"))}
-        with CheckpointWriter(staging, plan, max_shard_size=max_shard_size, metadata=metadata) as writer:
-            for name, value in tensors.items():
-                for part in map(value.blocks, value.runs()) if isinstance(value, PackedMatrix) else [value]:
-                    writer.write(name, part)
-        copy_files(files, staging)
-        config = {key: value for key, value in origin.current_config(model).items() if not key.startswith("bigdl_")}
-        record = {"format_version": FORMAT_VERSION, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
-        config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
-        write_json(staging / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
-        if model.can_generate():
-            write_json(staging / "generation_config.json", json.loads(model.generation_config.to_json_string()))
+    metadata = {CONFIG_KEY: json.dumps(manifest, separators=(",", ":")), SOURCE_KEY: origin.lineage.source}
+    with CheckpointWriter(folder, plan, max_shard_size=max_shard_size, metadata=metadata) as writer:
+        for name, value in tensors.items():
+            for part in map(value.blocks, value.runs()) if isinstance(value, PackedMatrix) else [value]:
+                writer.write(name, part)
+    files = _source_files(origin)
+    copy_files(files, folder)
+    config = {key: value for key, value in origin.current_config(model).items() if not key.startswith("bigdl_")}
+    record = {"format_version": FORMAT_VERSION, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
+    config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
+    write_json(folder / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
+    if model.can_generate():
+        write_json(folder / GENERATION_CONFIG, _generation_settings(model, folder))
+
+
+def _generation_settings(model: PreTrainedModel, folder: Path) -> dict[str, Any]:
+    """With every stop token, since other tools do not look for them in the tokenizer."""
+    generation = copy.deepcopy(model.generation_config)
+    if not model.config.is_encoder_decoder and has_tokenizer_files(folder):
+        with suppress(LmkinError):  # A tokenizer that needs the vendor's code is copied as it is.
+            saved = resolve(folder)
+            saved = dataclasses.replace(saved, config={**saved.config, "eos_token_id": generation.eos_token_id})
+            chat_profile(saved, load_tokenizer(saved)).apply_to(generation)
+    settings: dict[str, Any] = json.loads(generation.to_json_string())
+    return settings if generation.eos_token_id is None else with_stop_ids(settings, generation.eos_token_id)
 
 
 def _stored_tensors(model: PreTrainedModel) -> dict[str, PackedMatrix | Tensor]:
@@ -110,27 +161,6 @@ def _planned(value: PackedMatrix | Tensor) -> tuple[tuple[int, ...], str]:
     if isinstance(value, PackedMatrix):
         return (value.rows, value.form.row_bytes(value.columns)), "uint8"
     return tuple(value.shape), dtype_name(value.dtype)
-
-
-def _is_own_folder(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and CONFIG_KEY in read_json(folder / "config.json")
-
-
-def _files_to_keep(target: Path, origin: Origin) -> dict[str, Path] | None:
-    """What to carry over from an earlier save of this model, or from a folder that so far has only a tokenizer.
-
-    None for any other folder, which is not written to unasked.
-    """
-    if not target.is_dir():
-        return None
-    side = side_files(target)
-    if "config.json" in side and not origin.was_saved_as(read_json(side["config.json"])):
-        return None
-    replaced = _OWN_FILES if "config.json" in side else ()
-    names = (file.relative_to(target).as_posix() for file in target.rglob("*") if not file.is_dir())
-    if not all(name in side or matches(name, replaced) for name in names):
-        return None
-    return {name: file for name, file in side.items() if not matches(name, _OWN_FILES)}
 
 
 def _source_files(origin: Origin) -> dict[str, Path]:
