@@ -4,13 +4,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.gguf_header import gguf_parts, is_gguf_name
+from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.errors import CheckpointError, StorageError
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
 """In order of preference. Each may instead be shards, listed in `<name>.index.json`."""
 PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX_SUFFIX = ".index.json"
+GGUF_LINK = ".lmkin-source"
+"""In the folder that stands for a GGUF file: a link to that file."""
+GPTQ_SETTINGS = "quantize_config.json"
 
 
 def entry_file(folder: str | Path, names: Sequence[str] = MODEL_FILES) -> Path | None:
@@ -19,7 +23,20 @@ def entry_file(folder: str | Path, names: Sequence[str] = MODEL_FILES) -> Path |
         for candidate in (Path(folder, name), Path(folder, name + INDEX_SUFFIX)):
             if candidate.is_file():
                 return candidate
-    return None
+    if names is not MODEL_FILES:
+        return None
+    link = Path(folder, GGUF_LINK)
+    return link.readlink() if link.is_symlink() else entry_file(folder, gptq_names(folder))
+
+
+def gptq_names(folder: str | Path) -> list[str]:
+    """auto-gptq names its one weight file after its settings, unless they give a name."""
+    settings = read_optional_json(Path(folder, GPTQ_SETTINGS))
+    usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+    stems = [
+        stem for stem in (settings.get("model_file_base_name"), usual) if re.fullmatch(r"\w[\w.-]{,200}", str(stem))
+    ]
+    return [f"{stem}.{suffix}" for stem in stems if stem and settings for suffix in ("safetensors", "bin")]
 
 
 def read_index(index: Path) -> dict[str, Path]:
@@ -46,7 +63,7 @@ def locate_weights(folder: str | Path, names: Sequence[str] = MODEL_FILES) -> tu
     if entry is None:
         raise CheckpointError(_why_no_weights(folder, names))
     if not entry.name.endswith(INDEX_SUFFIX):
-        return [entry], None
+        return gguf_parts(entry) if is_gguf_name(entry) else [entry], None
     index = read_index(entry)
     files = sorted(set(index.values()))
     missing = [str(file.relative_to(folder)) for file in files if not file.is_file()]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lmkin.checkpoints.gguf_header import is_gguf_name, read_gguf_header
 from lmkin.checkpoints.layout import MODEL_FILES, locate_weights
 from lmkin.checkpoints.safetensors_header import read_safetensors_header
 from lmkin.checkpoints.tensor_info import DTYPES, TensorInfo, byte_count
@@ -109,6 +110,8 @@ def read_header(file: Path) -> tuple[dict[str, TensorInfo], dict[str, str]]:
                 raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
         if file.suffix == ".safetensors":
             tensors, metadata = read_safetensors_header(file)
+        elif is_gguf_name(file):
+            tensors = dict(read_gguf_header(file).tensors)
         elif file.suffix == ".pdparams":
             from lmkin.checkpoints.paddle_header import read_paddle_header
 

@@ -12,7 +12,7 @@ from typing import Any
 _NOT_SIDE_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data"),
     *("*.gguf", "*.ggml", "*.tflite", "*.mlmodel", "*.pdparams", "*.pdiparams", "*.pdopt", "*.index.json"),
-    *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json"),
+    *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json", "quantize_config.json", "quant_config.json"),
     *("trainer_state.json", "*_results.json", "events.out.*", "*.incomplete", ".*"),
 )
 SIDE_FOLDERS = ("additional_chat_templates",)

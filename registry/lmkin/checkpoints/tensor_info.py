@@ -80,6 +80,8 @@ class TensorInfo:
     """In elements, for a tensor that is not stored row after row."""
     pieces: tuple[Piece, ...] = ()
     """Instead of `offset`, for a tensor that is not one run of raw bytes."""
+    ggml_type: str | None = None
+    """What the bytes of a quantised tensor in a GGUF file are, such as `Q4_K`."""
 
     @property
     def nbytes(self) -> int:

@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -77,7 +78,7 @@ def read_torch_header(path: Path) -> dict[str, TensorInfo]:
         raise CheckpointError(f"{path} does not hold a dictionary of tensors")
 
     tensors = {}
-    for name, view in state.items():
+    for name, view in _with_quant_states(state):
         if not isinstance(name, str) or not isinstance(view, _View):
             raise CheckpointError(f"{path} does not hold a dictionary of tensors: {name!r} is not a tensor")
         if view.storage.key not in places:
@@ -91,6 +92,21 @@ def read_torch_header(path: Path) -> dict[str, TensorInfo]:
         if info.nbytes and (start + info.extent > size or info.nbytes > max(size, 2**30)):
             raise CheckpointError(f"{name} in {path} is larger than the data saved for it")
     return tensors
+
+
+def _with_quant_states(state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """bitsandbytes 0.41 kept a layer's scales in nested lists. Their tensors are named by place, as in `.4.1.0`."""
+
+    def tensors_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, _View]]:
+        if isinstance(value, _View):
+            yield name, value
+        elif isinstance(value, list | tuple) and depth:
+            for place, item in enumerate(value[:8]):
+                yield from tensors_in(f"{name}.{place}", item, depth - 1)
+
+    for name, value in state.items():
+        is_quant_state = isinstance(name, str) and name.endswith(".quant_state") and isinstance(value, list)
+        yield from tensors_in(name, value, 3) if is_quant_state else [(name, value)]
 
 
 def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, tuple[int, int]]]:

@@ -1,12 +1,12 @@
 """A sentencepiece BPE model as a `tokenizers` tokenizer with the same ids and the same decoded text."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from lmkin.checkpoints.vocabulary import read_sentencepiece
+from lmkin.checkpoints.vocabulary import merges_in_order, read_sentencepiece
 from lmkin.errors import CheckpointError
 from lmkin.text.nmt_normalizer import escaped, nmt_nfkc
 
@@ -67,21 +67,6 @@ def convert_sentencepiece(
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens([AddedToken(text, special=True, normalized=False) for text in specials])
     return tokenizer
-
-
-def merges_in_order(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both libraries join any two neighbours that make a token, so every such split is a merge.
-
-    Among equal ranks they take the leftmost pair, which keeps growing: hence the longer left part first.
-    """
-    merges = [
-        (rank, -cut, token[:cut], token[cut:])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    merges.sort()
-    return [merge[2:] for merge in merges]
 
 
 def _normalizer(spec: Any, whole: Sequence[str]) -> normalizers.Normalizer:

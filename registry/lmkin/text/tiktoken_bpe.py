@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lmkin.checkpoints.textfile import read_text
+from lmkin.checkpoints.vocabulary import merges_in_order
 from lmkin.errors import CheckpointError
-from lmkin.text.sentencepiece_bpe import merges_in_order
 
 
 def convert_tiktoken(path: Path, pattern: str, special_tokens: Sequence[str] = ()) -> Tokenizer:
