@@ -1,207 +1,224 @@
-"""Token ids for conversations and for plain text, in which only the template can write a control token."""
+"""Token ids for conversations and for plain text. Only the template can write a control token, and a reply its markup.
 
-from __future__ import annotations
+A tokenizer is transformers' or the light one. It needs `backend_tokenizer`, `chat_template` and `special_tokens_map`.
+"""
 
 import json
 import re
-import uuid
 import weakref
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import TYPE_CHECKING, Any
-
-from jinja2 import TemplateError
-from tokenizers import AddedToken, Tokenizer
+from functools import cached_property
+from typing import Any
 
 from lmkin.errors import UsageError
+from lmkin.text.dialect import THINK_TAGS, Dialect, Message
+from lmkin.text.replies import closed, closing_tokens, find_replies, shared_length
+from lmkin.text.spelling import Disguise, Encoder, Token, any_of
+from lmkin.text.template import Span
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+__all__ = ["EncodedConversation", "dialect_of", "encode_conversation", "encode_prompt", "encode_text", "shared_length"]
 
-Message = Mapping[str, Any]
-Span = tuple[int, int]
-_Token = tuple[int, int, int]  # Its id, and where it starts and ends in the text.
+_MARKUP = re.compile("think|thought|reason|call|action|plugin|interpreter|python|arg", re.IGNORECASE)
+_RESULT_MARKUP = re.compile("response|result|output|observation", re.IGNORECASE)
 
-_PRIVATE_USE = 0xF0000
+
+@dataclass(frozen=True)
+class Reply:
+    start: int
+    end: int
+    """Counted in tokens. Where the format has a token that closes a reply, it is the last."""
+    message: int | None
+    """Its index, unless the template marks more or fewer replies than there are."""
 
 
 @dataclass(frozen=True)
 class EncodedConversation:
     ids: list[int]
-    assistant_mask: list[bool]
-    """True on each reply and, where the format has one, on the token that closes it."""
+    replies: list[Reply]
+
+    @property
+    def assistant_mask(self) -> list[bool]:
+        mask = [False] * len(self.ids)
+        for reply in self.replies:
+            mask[reply.start : reply.end] = [True] * (reply.end - reply.start)
+        return mask
+
+
+def encode_prompt(
+    tokenizer: Any,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    max_tokens: int | None = None,
+) -> list[int]:
+    """The ids after which the model writes its next reply. The arguments are those of `encode_conversation`."""
+    return [index for index, _, _ in _Rendering(tokenizer, messages, tools, options, True).tokens(max_tokens)]
 
 
 def encode_conversation(
-    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], *, add_generation_prompt: bool = False
+    tokenizer: Any,
+    messages: Sequence[Message],
+    *,
+    add_generation_prompt: bool = False,
+    tools: Sequence[Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    max_tokens: int | None = None,
+    stop_ids: Collection[int] = (),
 ) -> EncodedConversation:
-    """The ids of `apply_chat_template`, except that a control token that a message spells is encoded as text."""
-    encoder = _encoder(tokenizer)
-    disguise = _Disguise(
-        encoder.control_pattern, json.dumps([messages, tokenizer.chat_template], ensure_ascii=False, default=str)
-    )
-    disguised = [disguise.apply(message) for message in messages]
-    rendered, replies = _render(tokenizer, disguised, add_generation_prompt)
-    text, spelled = disguise.remove(rendered)
-    tokens = encoder.encode(text, spelled)
-    if not replies:
-        replies = list(_find_replies(tokenizer, disguised, rendered, encoder, tokens))
-    mask = [any(start < last and first < max(end, start + 1) for first, last in replies) for _, start, end in tokens]
-    return EncodedConversation([index for index, _, _ in tokens], mask)
+    """The ids of `apply_chat_template`, except that a control token that a message spells is encoded as text.
+
+    Messages and tools are in OpenAI's shape, and `options` are variables of the template, such as `enable_thinking`.
+    A longer conversation than `max_tokens` is left unfinished somewhere beyond that many. One of `stop_ids` that
+    follows a reply belongs to it, even if it also opens the next turn.
+    """
+    rendering = _Rendering(tokenizer, messages, tools, options, add_generation_prompt)
+    tokens = rendering.tokens(max_tokens)
+    starts, ends = [start for _, start, _ in tokens], [max(end, start + 1) for _, start, end in tokens]
+    replies: list[Reply] = []
+    for message, (first, last) in rendering.replies(stop_ids):
+        # A message with several calls may have become several replies, all of which the model writes in one go.
+        continues = message is not None and replies and replies[-1].message == message
+        start = replies.pop().start if continues else bisect_right(ends, first)
+        replies.append(Reply(start, max(start, bisect_left(starts, last)), message))
+    return EncodedConversation([index for index, _, _ in tokens], replies)
 
 
-def encode_text(tokenizer: PreTrainedTokenizerBase, text: str, *, add_special_tokens: bool = True) -> list[int]:
+def encode_text(
+    tokenizer: Any, text: str, *, add_special_tokens: bool = True, max_tokens: int | None = None
+) -> list[int]:
     """The ids of `text` with no control token recognised in it, and those that the tokenizer puts around it."""
-    encoder = _encoder(tokenizer)
-    ids = encoder.real_ids(encoder.plain.encode(text, add_special_tokens=False).ids)
-    if not add_special_tokens:
-        return ids
-    probe = tokenizer("a", return_special_tokens_mask=True)
-    added, around = probe["special_tokens_mask"], probe["input_ids"]
-    before, after = added.index(0), len(added) - added[::-1].index(0)
-    return [*around[:before], *ids, *around[after:]]
+    encoder = _knowledge(tokenizer).encoder
+    before, after = encoder.around_a_text() if add_special_tokens else ([], [])
+    return [*before, *encoder.plain_ids(text, max_tokens), *after]
 
 
-def _render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], prompt: bool) -> tuple[str, list[Span]]:
-    """The text, and the replies' places in it if the template marks them."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    if not tokenizer.chat_template:
-        raise UsageError("This tokenizer has no chat template.")
-    template = tokenizer.get_chat_template()
-    marks_replies = re.search(r"\{%-?\s*generation\s*-?%\}", template) is not None
-    try:
-        texts, spans = render_jinja_template(
-            conversations=[messages],
-            chat_template=template,
-            add_generation_prompt=prompt,
-            return_assistant_tokens_mask=marks_replies,
-            **tokenizer.special_tokens_map,
-        )
-    except TemplateError as error:
-        raise UsageError(f"The chat template does not accept this conversation: {error}") from error
-    return texts[0], spans[0] if marks_replies else []
+def dialect_of(tokenizer: Any, *, with_tools: bool = False) -> Dialect:
+    return _knowledge(tokenizer).format(with_tools).dialect
 
 
-def _find_replies(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], rendered: str, encoder: _Encoder, tokens: list[_Token]
-) -> Iterator[Span]:
-    """For a template that marks nothing: a reply is the stretch of the text that changes with its content."""
-    closers = sorted((start, end) for index, start, end in tokens if index in encoder.control_ids)
-    prompted = _render(tokenizer, messages, False)[0] != rendered
-    for place, message in enumerate(messages):
-        if message.get("role") != "assistant":
-            continue
-        # Two stand-ins, since the reply might itself begin or end like one of them.
-        others = [
-            _render(tokenizer, [*messages[:place], {**message, "content": other}, *messages[place + 1 :]], prompted)[0]
-            for other in ("0", "1")
-        ]
-        start = shared_length(*others)
-        end = max(start, len(rendered) - shared_length(*(other[::-1] for other in others)))
-        # The model also writes whatever stands between the generation prompt and the content.
-        prompt = _render(tokenizer, messages[:place], True)[0] if place else ""
-        if prompt and rendered.startswith(prompt):
-            start = min(start, len(prompt))
-        following = [closer for closer in closers if closer[1] > end][:1]
-        if following and not rendered[end : following[0][0]].strip():
-            end = following[0][1]
-        yield start, end
+class _Format:
+    """One template with one vocabulary."""
+
+    def __init__(self, dialect: Dialect, encoder: Encoder) -> None:
+        self.dialect, self.encoder = dialect, encoder
+
+    @cached_property
+    def closers(self) -> set[str]:
+        return closing_tokens(self.dialect, self.encoder.control_pattern)
+
+    @cached_property
+    def markup(self) -> frozenset[str]:
+        """The control tokens that a model writes inside its reply, and that neither open nor close a turn."""
+        turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+        frame = self.dialect.probe(*turns, prompt=True) or self.dialect.probe(*turns[1:], prompt=True)
+        never = self.encoder.special | set(self.encoder.control_pattern.findall(frame))
+        spellings = (spelling for spelling in self.encoder.controls.values() if not _RESULT_MARKUP.search(spelling))
+        return frozenset(spelling for spelling in spellings if _MARKUP.search(spelling) or spelling not in never)
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How long a prefix the two have in common."""
-    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
+class _Rendering:
+    """A conversation as its template writes it, with the spelled tokens disguised."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None,
+        options: Mapping[str, Any] | None,
+        prompt: bool,
+    ) -> None:
+        self._format, self._prompt = _knowledge(tokenizer).format(bool(tools)), prompt
+        dialect, encoder = self._format.dialect, self._format.encoder
+        adapted, tools = dialect.adapt(messages, tools)
+        variables = {**(options or {}), "tools": tools}
+        everything = json.dumps([adapted, variables, dialect.template], ensure_ascii=False, default=str)
+        self._disguise = Disguise(encoder.control_pattern, everything)
+        self._sources = [source for source, _ in adapted]
+        self._messages = [self._disguised(message) for _, message in adapted]
+        if not prompt and self._messages and self._messages[-1].get("role") == "assistant":
+            self._keep_last_reply_whole()
+        self._variables = self._disguise.apply(variables)
+        self._text, self._marked = dialect.render(self._messages, prompt, **self._variables)
+
+    def tokens(self, enough: int | None) -> list[Token]:
+        return self._format.encoder.encode(*self._disguise.remove(self._text), enough)
+
+    def replies(self, stop_ids: Collection[int]) -> list[tuple[int | None, Span]]:
+        encoder = self._format.encoder
+        stops = {encoder.controls[index] for index in stop_ids if index in encoder.controls}
+        places = [place for place, message in enumerate(self._messages) if message.get("role") == "assistant"]
+        if not self._format.dialect.marks_replies:
+            closers = any_of(self._format.closers | stops)
+            found = find_replies(
+                self._messages, self._text, self._render, self._prompt, closers, encoder.control_pattern
+            )
+            return [(self._sources[place], span) for place, span in zip(places, found, strict=True)]
+        if len(places) != len(self._marked):
+            return [(None, span) for span in self._marked]
+        replies: list[tuple[int | None, Span]] = []
+        for place, (start, end) in zip(places, self._marked, strict=True):
+            # A model asks for a call to be run by opening the turn of its result.
+            if _is_call(self._messages[place]) and not self._text.endswith(tuple(stops), start, end):
+                end = closed(self._text, end, any_of(stops))
+            replies.append((self._sources[place], (start, end)))
+        return replies
+
+    def _render(self, messages: Sequence[Message], prompt: bool) -> str:
+        return self._format.dialect.render(messages, prompt, **self._variables)[0]
+
+    def _disguised(self, message: Message) -> dict[str, Any]:
+        hidden = self._disguise.apply({key: value for key, value in message.items() if key != "content"})
+        content, is_reply = message.get("content"), message.get("role") == "assistant"
+        has_tokens = is_reply and self._format.encoder.control_pattern.search(str(content))
+        return {**hidden, "content": self._disguise.apply(content, self._format.markup if has_tokens else frozenset())}
+
+    def _keep_last_reply_whole(self) -> None:
+        """Templates write a history, which is not always what the model wrote at the time."""
+        last = self._messages[-1]
+        if isinstance(last["content"], str) and "reasoning_content" not in last:
+            # Some cut the reasoning out of every reply.
+            last["content"] = re.sub(
+                THINK_TAGS[1], lambda tag: self._disguise.hide(tag[0], as_text=False), last["content"]
+            )
+        if last.get("metadata") and (style := self._format.dialect.call_style) and style.in_metadata:
+            self._messages.append({"role": "observation", "content": "."})
 
 
-class _Disguise:
-    """Hides spelled control tokens from the template by swapping one character each, which moves no offset."""
-
-    def __init__(self, control_pattern: re.Pattern[str], taken: str) -> None:
-        self._pattern = control_pattern
-        self._free = (chr(code) for code in count(_PRIVATE_USE) if chr(code) not in taken)
-        self._aliases: dict[str, str] = {}
-
-    def apply(self, value: Any, *, key: str = "") -> Any:
-        if isinstance(value, str) and key != "role":
-            return self._pattern.sub(self._hide, value)
-        if isinstance(value, Mapping):
-            return {name: self.apply(item, key=name) for name, item in value.items()}
-        return [self.apply(item) for item in value] if isinstance(value, list | tuple) else value
-
-    def _hide(self, match: re.Match[str]) -> str:
-        first = match[0][0]
-        if first not in self._aliases:
-            self._aliases[first] = next(self._free)
-        return self._aliases[first] + match[0][1:]
-
-    def remove(self, rendered: str) -> tuple[str, list[int]]:
-        """The true text, and where the spelled tokens start in it."""
-        originals = {ord(alias): first for first, alias in self._aliases.items()}
-        places = [place for place, char in enumerate(rendered) if ord(char) in originals] if originals else []
-        return rendered.translate(originals), places
+def _is_call(message: Message) -> bool:
+    return bool(message.get("tool_calls") or message.get("metadata"))
 
 
-class _Encoder:
-    """A tokenizer, beside a twin that shares its model but knows no control tokens."""
+class _Knowledge:
+    """What has been worked out about a tokenizer."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise UsageError(f"{type(tokenizer).__name__} is no fast tokenizer, so users' text cannot be kept as text.")
-        self.backend = backend = tokenizer.backend_tokenizer
-        template, added = str(tokenizer.chat_template or ""), tokenizer.added_tokens_decoder
-        controls = {
-            index: token.content
-            for index, token in added.items()
-            if token.special or (token.content.strip() and token.content in template)
-        }
-        self.control_ids = set(controls)
-        spellings = sorted(controls.values(), key=len, reverse=True)
-        self.control_pattern = re.compile("|".join(map(re.escape, spellings)) or r"(?!)")
-        self.plain = Tokenizer(backend.model)
-        self.plain.normalizer, self.plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        ordinary = {index: token for index, token in added.items() if index not in controls}
-        # Stands in for the control token before a stretch, since some tokenizers treat the start of a text specially.
-        self._guard = uuid.uuid4().hex
-        self.plain.add_tokens([*ordinary.values(), AddedToken(self._guard, normalized=False)])
-        self._real_ids = {self.plain.token_to_id(token.content): index for index, token in ordinary.items()}
+    def __init__(self, tokenizer: Any, state: Any) -> None:
+        self.state, self._templates = state, tokenizer.chat_template
+        self._special_tokens = dict(tokenizer.special_tokens_map)
+        self.encoder = Encoder(tokenizer.backend_tokenizer, str(self._templates or ""))
+        self._formats: dict[str, _Format] = {}
 
-    def real_ids(self, plain_ids: list[int]) -> list[int]:
-        return [self._real_ids.get(index, index) for index in plain_ids]
-
-    def encode(self, text: str, spelled: list[int]) -> list[_Token]:
-        """Encode `text`, then encode again as plain text each stretch in which a spelled token was recognised."""
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        encoding = self.backend.encode(text, add_special_tokens=False)
-        tokens: list[_Token] = []
-        stretch: list[_Token] = []
-        stretch_start = 0
-        for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if index in self.control_ids and bisect_left(spelled, start) == bisect_left(spelled, end):
-                tokens += [*self._as_text(stretch, text, stretch_start, start), (index, start, end)]
-                stretch, stretch_start = [], end
-            else:
-                stretch.append((index, start, end))
-        return tokens + self._as_text(stretch, text, stretch_start, len(text))
-
-    def _as_text(self, stretch: list[_Token], text: str, start: int, end: int) -> list[_Token]:
-        if self.control_ids.isdisjoint(index for index, _, _ in stretch):
-            return stretch
-        guard = self._guard if start else ""
-        encoding, shift = self.plain.encode(guard + text[start:end], add_special_tokens=False), start - len(guard)
-        pairs = zip(self.real_ids(encoding.ids), encoding.offsets, strict=True)
-        return [(index, first + shift, last + shift) for index, (first, last) in pairs][bool(guard) :]
+    def format(self, with_tools: bool) -> _Format:
+        template = self._templates
+        if isinstance(template, Mapping):
+            template = (with_tools and template.get("tool_use")) or template.get("default")
+        if not template:
+            raise UsageError("This tokenizer has no chat template.")
+        if template not in self._formats:
+            self._formats[template] = _Format(Dialect(template, self._special_tokens), self.encoder)
+        return self._formats[template]
 
 
-_encoders: weakref.WeakKeyDictionary[Any, tuple[Any, _Encoder]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, _Knowledge] = weakref.WeakKeyDictionary()
 
 
-def _encoder(tokenizer: PreTrainedTokenizerBase) -> _Encoder:
-    state = (len(tokenizer.added_tokens_decoder), str(tokenizer.chat_template))
-    if tokenizer not in _encoders or _encoders[tokenizer][0] != state:
-        _encoders[tokenizer] = (state, _Encoder(tokenizer))
-    return _encoders[tokenizer][1]
+def _knowledge(tokenizer: Any) -> _Knowledge:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UsageError(f"{type(tokenizer).__name__} is no fast tokenizer, so users' text cannot be kept as text.")
+    added = len(tokenizer.backend_tokenizer.get_added_tokens_decoder())
+    state = (added, str(tokenizer.chat_template), str(tokenizer.special_tokens_map))
+    if tokenizer not in _known or _known[tokenizer].state != state:
+        _known[tokenizer] = _Knowledge(tokenizer, state)
+    return _known[tokenizer]
