@@ -1,11 +1,13 @@
 """Gemma 2 and the text models of Gemma 3 on transformers' own classes: four norms a block, and windows by layer."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size
+from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, Rotary, llama_style, read_rotary, require, size
 
 _GENERIC = {"gemma2": ("gemma2", "Gemma 2"), "gemma3_text": ("gemma3", "Gemma 3")}
 # Each name's config type and billions of parameters. Gemma 3 from 4B up also sees images, and is another type.
@@ -96,3 +98,54 @@ def _gemma(config: Mapping[str, Any], period: int, **differences: Any) -> Archit
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
         **differences,
     )
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    needs, features = ("post_norms", "activation", "embedding_scale"), ("windows", "attention_scale", "own_head_dim")
+    return [
+        ExportTarget(
+            to="gguf",
+            name="gemma2",
+            needs=(*needs, "attention_softcap", "logit_softcap", "tied_head"),
+            features=features,
+            settings=partial(_gguf_settings, "gemma2", 46),
+            refusal=_gguf_refusal,
+            general=True,
+        ),
+        ExportTarget(
+            to="gguf",
+            name="gemma3",
+            needs=(*needs, "qk_norms", "window_positions"),
+            features=(*features, "position_divisor", "logit_softcap"),
+            settings=partial(_gguf_settings, "gemma3", 62),
+            refusal=_gguf_refusal,
+            general=True,
+        ),
+    ]
+
+
+def _period(network: Architecture) -> int:
+    """The number, from 1, of the first block that sees all tokens."""
+    return next(index + 1 for index, window in enumerate((*network.windows, None)) if window is None)
+
+
+def _gguf_settings(name: str, layers_of_27b: int, network: Architecture) -> dict[str, Any]:
+    """llama.cpp knows the attention's scale by the model's depth. Any other comes from scaling q and k."""
+    width = network.hidden_size // network.num_heads if network.num_layers == layers_of_27b else network.head_dim
+    amplitude = math.sqrt((network.attention_scale or network.head_dim**-0.5) * math.sqrt(width))
+    return {
+        f"{name}.attention.sliding_window_pattern": _period(network),
+        f"{name}.rope.scaling.attn_factor": None if math.isclose(amplitude, 1) else amplitude,
+    }
+
+
+def _gguf_refusal(network: Architecture) -> str | None:
+    period, near = _period(network), network.window_positions
+    if network.activation != "gelu_tanh" or not math.isclose(network.embedding_scale**2, network.hidden_size):
+        return "llama.cpp's Gemma always has the tanh GELU, and scales embeddings by the root of their size."
+    if any(window != (network.windows[0] if n % period else None) for n, window in enumerate(network.windows, 1)):
+        return "llama.cpp's Gemma needs its blocks of full attention at even intervals."
+    if near and near != Rotary(dims=near.dims, base=near.base):
+        return "llama.cpp's Gemma cannot scale the rotary positions of the blocks that have a window."
+    return None

@@ -1,10 +1,11 @@
 """GLM-4 on transformers' own classes. The releases that come with their own code are the ChatGLM plugin's."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, llama_style
+from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
 
 _GENERIC = {"glm": "GLM-4 (hf)", "glm4": "GLM-4 0414"}
 # Each title's config type and billions of parameters.
@@ -58,3 +59,18 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     post_norms = config["model_type"] == "glm4"
     return llama_style({**_DEFAULTS, **config}, names=_NAMES, interleaved=True, out_bias=False, post_norms=post_norms)
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    return [
+        ExportTarget(
+            to="gguf",
+            name="glm4",
+            names=replace(GGUF_NAMES, gate_up=("ffn_up",)),
+            interleaved=True,
+            needs=("post_norms",),
+            features=("qkv_bias", "partial_rotary", "own_head_dim", "position_divisor", "yarn", "amplitude"),
+            general=True,
+        )
+    ]

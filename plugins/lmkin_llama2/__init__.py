@@ -124,15 +124,30 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
 
 @hookimpl
 def export_targets() -> list[ExportTarget]:
-    shared: dict[str, Any] = {"name": "llama", "features": ("position_divisor", "own_head_dim"), "general": True}
+    shared: dict[str, Any] = {"name": "llama", "general": True}
+    plain = ("position_divisor", "own_head_dim")
+    more = ("llama3", "yarn", "long_rope", "amplitude", "qkv_bias", "out_bias", "mlp_bias", "experts")
     return [
-        ExportTarget(to="transformers", settings=lambda _: {"architectures": ["LlamaForCausalLM"]}, **shared),
-        ExportTarget(to="gguf", interleaved=True, **shared),
+        ExportTarget(
+            to="transformers", features=plain, settings=lambda _: {"architectures": ["LlamaForCausalLM"]}, **shared
+        ),
+        ExportTarget(to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, **shared),
     ]
+
+
+def _gguf_refusal(network: Architecture) -> str | None:
+    if network.experts and (network.mlp_bias or not network.experts.renormalized):
+        return "llama.cpp's experts have no biases, and their chosen weights always add up to 1."
+    return None
 
 
 @hookimpl
 def gguf_splitters() -> dict[str, tuple[str, ...]]:
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return {"llama-bpe": (words + rest,), "smollm": ("Digits", "ByteLevel"), "gpt-2": ("ByteLevel",)}
+    return {
+        "llama-bpe": (words + rest, "ignore_merges"),
+        "dbrx": (words + rest,),
+        "smollm": ("Digits", "ByteLevel"),
+        "gpt-2": ("ByteLevel",),
+    }

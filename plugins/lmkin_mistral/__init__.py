@@ -65,3 +65,10 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
         names=_MIXTRAL_NAMES,
         experts=Experts(count=size(config, "num_local_experts"), chosen=size(config, "num_experts_per_tok")),
     )
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    before, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    rest = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return {"tekken": (f"{before}{upper}*{lower}+|{before}{upper}+{lower}*|{rest}", "ignore_merges")}

@@ -1,10 +1,11 @@
 """Phi-3 and Phi-4 on transformers' own class: a Llama with fused layers, and long-rope."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, llama_style
+from lmkin import ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
 
 _BILLIONS = {
     "Phi-3-mini-4k-instruct": 3.82,
@@ -46,3 +47,27 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if isinstance(rope, Mapping) and "short_factor" in rope:  # The first releases called long-rope "yarn" or "su".
         config = {**config, "rope_scaling": {**rope, "rope_type": "longrope"}}
     return llama_style({**_DEFAULTS, **config}, names=_NAMES)
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(gguf_type="phi3")
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    names = replace(GGUF_NAMES, qkv=("attn_qkv",), gate_up=("ffn_up",))
+    features = ("partial_rotary", "long_rope", "amplitude")
+    return [ExportTarget(to="gguf", name="phi3", names=names, features=features, settings=_gguf_settings)]
+
+
+def _gguf_settings(network: Architecture) -> dict[str, Any]:
+    """llama.cpp goes by the file's name to drop spaces after control tokens, as only Phi-3's vocabulary does."""
+    return {"general.name": "Phi-3" if network.vocab_size == 32064 else "Phi", "phi3.attention.sliding_window": 0}
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    before, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    after, rest = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return {"gpt-4o": (f"{before}{upper}*{lower}+{after}|{before}{upper}+{lower}*{after}|{rest}",)}

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 
@@ -126,22 +126,3 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 @hookimpl
 def export_mapping() -> ExportMapping:
     return ExportMapping(stock_type="qwen2", template_edits={"'\\ufdd0' if would_merge": "'' if would_merge"})
-
-
-@hookimpl
-def export_targets() -> list[ExportTarget]:
-    shared: dict[str, Any] = {"name": "qwen2", "needs": ("qkv_bias",), "general": True}
-    return [
-        ExportTarget(
-            to="transformers",
-            features=("position_divisor", "own_head_dim"),
-            settings=lambda _: {"architectures": ["Qwen2ForCausalLM"]},
-            **shared,
-        ),
-        ExportTarget(to="gguf", features=("position_divisor",), **shared),
-    ]
-
-
-@hookimpl
-def gguf_splitters() -> dict[str, tuple[str, ...]]:
-    return {"qwen2": (SPLIT_PATTERN,)}

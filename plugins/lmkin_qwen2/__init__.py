@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, Experts, llama_style, require, size
 
 _GENERIC = {
@@ -77,3 +77,34 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
             renormalized=bool(config.get("norm_topk_prob")),
         ),
     )
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    rotary = ("position_divisor", "yarn", "amplitude")
+    qwen3: dict[str, Any] = {"to": "gguf", "features": (*rotary, "own_head_dim"), "general": True}
+    return [
+        ExportTarget(
+            to="transformers",
+            name="qwen2",
+            needs=("qkv_bias",),
+            features=("position_divisor", "own_head_dim"),
+            settings=lambda _: {"architectures": ["Qwen2ForCausalLM"]},
+            general=True,
+        ),
+        ExportTarget(to="gguf", name="qwen2", needs=("qkv_bias",), features=rotary, general=True),
+        ExportTarget(name="qwen3", needs=("qk_norms",), **qwen3),
+        ExportTarget(name="qwen3moe", needs=("qk_norms", "experts"), refusal=_mixture_refusal, **qwen3),
+    ]
+
+
+def _mixture_refusal(network: Architecture) -> str | None:
+    if network.experts and not network.experts.renormalized:
+        return "llama.cpp always scales the chosen experts' weights to add up to 1, and norm_topk_prob is off."
+    return None
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    return {"qwen2": (words + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",)}

@@ -117,11 +117,15 @@ class ExportTarget:
     refusal: Callable[[Architecture], str | None] = lambda architecture: None
     """Any other reason why it would compute something else."""
     settings: Callable[[Architecture], Mapping[str, Any]] = lambda architecture: {}
-    """Its own keys for config.json, or for the GGUF's metadata."""
+    """Its own keys for config.json, or for the GGUF's metadata, where `None` takes a usual key out."""
     separate_head: bool = False
     """It needs a head of its own, also where the model's is tied."""
     general: bool = False
     """It is offered to families that name no target."""
+
+    def computes(self, feature: str) -> bool:
+        return feature in self.features or feature in self.needs
+
     reopen: Callable[[dict[str, Any], Mapping[str, Any]], Mapping[str, Any]] = lambda config, metadata: config
     """For GGUF, the way back: the config.json of the model in such a file. It is given one with Llama's keys and
     this name as its `model_type`, and the file's metadata without the `<name>.` in front of the keys."""
@@ -201,4 +205,7 @@ def export_targets() -> Iterable[ExportTarget] | None:
 
 @hookspec
 def gguf_splitters() -> Mapping[str, Sequence[str]] | None:
-    """llama.cpp's built-in ways to split text, by name: for each step of the pre-tokenizer, its pattern or type."""
+    """llama.cpp's built-in ways to split text, by name: for each step of the pre-tokenizer, its pattern or type.
+
+    A last step `ignore_merges` says that it takes a word of the vocabulary whole.
+    """

@@ -188,6 +188,14 @@ class Architecture:
             for path, shape in shapes.items()
         }
 
+    def parameter_count(self) -> int:
+        outer = self.outer_layers()[: -1 if self.tied_head else None]
+        counts = [
+            sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
+            for layers in (outer, self.block_layers())
+        ]
+        return counts[0] + self.num_layers * counts[1]
+
     def features(self) -> set[str]:
         """What it has beyond a plain Llama: each field that is not at its default, and what follows from the sizes."""
         found = _changed_fields(self).union(*map(_changed_fields, self._rotaries())) - {"base"}
@@ -224,6 +232,16 @@ class Architecture:
     def _expert_layers(self, count: int) -> list[Layer]:
         names = self.names
         layers = [Layer(names.router, {"router": count}, self.hidden_size)]
+        if names.stacked_experts:
+            return layers + [
+                Layer(
+                    layer.path,
+                    {f"{role}.{expert}": rows for expert in range(count) for role, rows in layer.roles.items()},
+                    layer.columns,
+                    layer.bias,
+                )
+                for layer in self._mlp(names.expert_gate_up, names.expert_down, "")
+            ]
         for expert in range(count):
             *gate_up, down = (f"{names.experts}.{expert}.{path}" for path in (*names.expert_gate_up, names.expert_down))
             layers += self._mlp(tuple(gate_up), down, f".{expert}")

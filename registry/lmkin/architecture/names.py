@@ -31,6 +31,8 @@ class ModuleNames:
     """Expert e's layers are stored under `{experts}.{e}.`, followed by the next two."""
     expert_gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_down: str = "down_proj"
+    stacked_experts: bool = False
+    """Instead, those two are paths within the block, of layers that hold every expert's rows in turn."""
 
     @property
     def block_linears(self) -> tuple[str, ...]:
@@ -56,5 +58,5 @@ GGUF_NAMES = ModuleNames(
     router="ffn_gate_inp",
     expert_gate_up=("ffn_gate_exps", "ffn_up_exps"),
     expert_down="ffn_down_exps",
+    stacked_experts=True,
 )
-"""A GGUF file stacks all of a block's experts in one tensor for each of their layers."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 
-from lmkin.architecture import GGUF_NAMES, Rotary
+from lmkin.architecture import GGUF_NAMES
 from lmkin.checkpoints.atomic import atomic_file, check_room
 from lmkin.errors import UsageError
 from lmkin.export import gguf_vocabulary, modelfile
+from lmkin.export.gguf_metadata import network_keys, rotary_tensors
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.modeling.lowbit.formats import block_reader
 from lmkin.progress import byte_bar
@@ -52,9 +54,7 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
     writer, length = gguf.GGUFWriter(None, model.target.name), model.context_length()
     _describe(writer, model, length, stored or form)
     gguf_vocabulary.add_vocabulary(writer, model)
-    # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
-    forms = {f"{GGUF_NAMES.embedding}.weight": TIED_FORMAT if form and model.weights.tied else None}
-    tensors = {name: _tensor(one, forms.get(name, form), model) for name, one in model.tensors(GGUF_NAMES).items()}
+    tensors = _tensors(model, form)
     for tensor_name, tensor in tensors.items():
         writer.add_tensor_info(tensor_name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.ggml_type)
     total = sum(tensor.nbytes for tensor in tensors.values())
@@ -81,28 +81,34 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
 
 
 def _describe(writer: gguf.GGUFWriter, model: ExportedModel, length: int, form: BlockFormat | None) -> None:
-    architecture, rotary = model.architecture, model.architecture.positions
-    writer.add_name(model.resolved.model_id or model.resolved.folder.name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{form.ggml_name if form else 'F16'}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(architecture.vocab_size)
-    writer.add_context_length(length)
-    writer.add_embedding_length(architecture.hidden_size)
-    writer.add_feed_forward_length(architecture.mlp_size)
-    writer.add_block_count(architecture.num_layers)
-    writer.add_head_count(architecture.num_heads)
-    writer.add_head_count_kv(architecture.num_kv_heads)
-    writer.add_key_length(architecture.head_dim)
-    writer.add_value_length(architecture.head_dim)
-    writer.add_layer_norm_rms_eps(architecture.norm_eps)
-    if isinstance(rotary, Rotary):
-        writer.add_rope_dimension_count(rotary.dims)
-        writer.add_rope_freq_base(rotary.base)
-        if rotary.position_divisor != 1:
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(rotary.position_divisor)
-    for key, value in model.target.settings(architecture).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    named = {gguf.Keys.General.NAME: model.resolved.model_id or model.resolved.folder.name}
+    for key, value in (named | network_keys(model.architecture, model.target, length)).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+
+
+def _tensors(model: ExportedModel, form: BlockFormat | None) -> dict[str, _Tensor]:
+    architecture, names = model.architecture, model.target.names or GGUF_NAMES
+    # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
+    forms = {f"{names.embedding}.weight": TIED_FORMAT if form and model.weights.tied else None}
+    tensors = {name: _floats(values) for name, values in rotary_tensors(architecture).items()}
+    for name, source in model.tensors(GGUF_NAMES).items():
+        layer = name.split(".")[-2]
+        if layer == names.router:  # A rounded router would choose other experts.
+            tensors[name] = _Tensor(source.shape, GgmlType.F32, partial(float_chunks, source, "float32"))
+            continue
+        tensor = _tensor(source, forms.get(name, form), model)
+        if architecture.experts and layer in (*names.expert_gate_up, names.expert_down):
+            count = architecture.experts.count
+            tensor = replace(tensor, shape=(count, source.shape[0] // count, *source.shape[1:]))
+        tensors[name] = tensor
+    return tensors
+
+
+def _floats(values: np.ndarray) -> _Tensor:
+    return _Tensor(values.shape, GgmlType.F32, lambda: iter([torch.from_numpy(values)]))
 
 
 def _tensor(tensor: LazyTensor, form: BlockFormat | None, model: ExportedModel) -> _Tensor:

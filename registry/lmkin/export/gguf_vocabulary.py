@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gguf
@@ -41,10 +42,14 @@ def add_vocabulary(writer: gguf.GGUFWriter, model: ExportedModel) -> None:
     types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(len(tokens))]
     if saved["model"].get("byte_fallback"):
         _add_sentencepiece(writer, backend, saved, tokens, types)
+        if _adds_space(saved):
+            _warn_of_spaces(model)
     else:
         _add_byte_level(writer, saved, model)
-    for index, added in tokenizer.added_tokens_decoder.items():
-        types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    for index, added in _added_tokens(model).items():
+        # llama.cpp would print a user-defined token's mark for a space as it stands.
+        if added.special or not (saved["model"].get("byte_fallback") and "▁" in tokens[index]):
+            types[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     types = [TokenType.CONTROL if text in spellings else kind for text, kind in zip(tokens, types, strict=True)]
     writer.add_token_list([spellings.get(text, text) for text in tokens])
     writer.add_token_types(types)
@@ -77,6 +82,34 @@ def _steps(node: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield node
 
 
+def _added_tokens(model: ExportedModel) -> dict[int, Any]:
+    added = model.tokenizer.added_tokens_decoder
+    return {index: token for index, token in added.items() if index < model.architecture.vocab_size}
+
+
+def _adds_space(saved: dict[str, Any]) -> bool:
+    steps = [*_steps(saved["normalizer"]), *_steps(saved["pre_tokenizer"])]
+    return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+
+
+def _warn_of_spaces(model: ExportedModel) -> None:
+    """llama.cpp cuts an added token out of the text, and starts what follows it with a space of its own."""
+    encode, template = partial(model.tokenizer.encode, add_special_tokens=False), model.tokenizer.chat_template or ""
+    differing = [
+        token.content
+        for index, token in _added_tokens(model).items()
+        if not token.special or (token.content in template and not token.rstrip)
+        if encode(f"a {token.content} b") != [*encode("a "), index, *encode(" b")]
+        or encode(f"{token.content}b")[1:] != encode("b")
+    ]
+    if differing:
+        logger.warning(
+            "llama.cpp puts a space token beside added tokens such as %s, where this tokenizer does not, so text that "
+            "holds them gets other ids there. Send it ids rather than text where that matters.",
+            ", ".join(map(repr, differing[:3])),
+        )
+
+
 def _add_sentencepiece(
     writer: gguf.GGUFWriter, backend: Any, saved: dict[str, Any], tokens: list[str], types: list[TokenType]
 ) -> None:
@@ -84,9 +117,7 @@ def _add_sentencepiece(
     ranks: dict[str, int] = {}
     for left, right in saved["model"]["merges"]:
         ranks.setdefault(left + right, len(ranks) + 1)
-    steps = [*_steps(saved["normalizer"]), *_steps(saved["pre_tokenizer"])]
-    adds_space = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
-    whole = _user_defined(backend, saved, tokens)
+    adds_space, whole = _adds_space(saved), _user_defined(backend, saved, tokens)
     for index, text in enumerate(tokens):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
             types[index] = TokenType.BYTE
@@ -96,7 +127,7 @@ def _add_sentencepiece(
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([0.0 if text in whole else -float(ranks.get(text, len(ranks) + 1)) for text in tokens])
     writer.add_add_space_prefix(adds_space)
-    if any(step["type"] in ("Precompiled", "NFKC") for step in steps):
+    if any(step["type"] in ("Precompiled", "NFKC") for step in _steps(saved["normalizer"])):
         logger.warning(
             "llama.cpp does not apply this vocabulary's NFKC normalisation, and does not keep its markup pieces whole. "
             "Text with full-width letters or brackets, carriage returns or HTML tags gets other ids there."
@@ -117,16 +148,18 @@ def _user_defined(backend: Any, saved: dict[str, Any], tokens: list[str]) -> set
 def _add_byte_level(writer: gguf.GGUFWriter, saved: dict[str, Any], model: ExportedModel) -> None:
     rules = []
     for step in _steps(saved["pre_tokenizer"]):
-        if step["type"] == "Split" and step["behavior"] != "Removed":
+        if step["type"] == "Split" and (step["behavior"] != "Removed" or step["invert"]):
             rules.append(step["pattern"].get("Regex"))
         elif step["type"] != "Split" and (step.get("use_regex", True) or step.get("add_prefix_space")):
             rules.append(step["type"] + (" with a prefix space" if step.get("add_prefix_space") else ""))
     splitters = {tuple(steps): name for known in dispatch.ask_all("gguf_splitters") for name, steps in known.items()}
-    if tuple(rules) not in splitters:
+    plain, whole_words = splitters.get(tuple(rules)), splitters.get((*rules, "ignore_merges"))
+    splitter = (whole_words or plain) if saved["model"].get("ignore_merges") else (plain or whole_words)
+    if splitter is None:
         raise UsageError(
             f"llama.cpp would give other ids: it has no rule that splits text as {model.name} does ({rules})."
         )
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(splitters[tuple(rules)])
+    writer.add_tokenizer_pre(splitter)
     # The loader wants at least one merge. Two bytes that never occur in UTF-8 make one that never applies.
     writer.add_token_merges([" ".join(pair) for pair in saved["model"]["merges"]] or ["ÿ ÿ"])

@@ -52,16 +52,24 @@ class ExportedModel:
         )
 
     def context_length(self) -> int:
-        """How far other tools compute the same, since none has the corrections beyond the training length."""
+        """How far the target computes the same as the model."""
         length, rotary = self.architecture.max_positions, self.architecture.positions
-        corrected = [rotary.ntk_length, rotary.logn_length] if isinstance(rotary, Rotary) else []
-        if limits := [limit for limit in corrected if limit is not None]:
-            length = min(length, *limits)
+        limits: list[tuple[int | None, str]] = []
+        if isinstance(rotary, Rotary):
+            if rotary.yarn:
+                length = max(length, int(rotary.yarn.factor * rotary.yarn.length))
+            rescales = "the training length of {}. Beyond it the model rescales its attention (dynamic NTK or log-n)"
+            limits += [(rotary.ntk_length, rescales), (rotary.logn_length, rescales)]
+            if rotary.dynamic and not self.target.computes("dynamic"):
+                limits.append((rotary.dynamic.length, rescales))
+        if not self.target.computes("windows"):
+            forgets = "the sliding window of {}. Beyond it the model stops attending to the oldest tokens"
+            limits += [(window, forgets) for window in self.architecture.windows if window and window < length]
+        if caps := [(limit, cause) for limit, cause in limits if limit is not None]:
+            limit, cause = min(caps)
+            length = min(length, limit)
             logger.warning(
-                "The export is capped at %d tokens, the training length of %s. Beyond it the model rescales its "
-                "attention (dynamic NTK and log-n), which other tools do not.",
-                length,
-                self.name,
+                "The export is capped at %d tokens, %s, which other tools do not.", length, cause.format(self.name)
             )
         return length
 
@@ -78,10 +86,11 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     target = choose_target(architecture, mapping, to, resolved.entry.name)
     stored = open_weights(resolved)
     weights, tokenizer = DecoderWeights(stored, architecture), load_tokenizer(resolved)
-    if len(tokenizer) > architecture.vocab_size:
-        raise UsageError(
-            f"The tokenizer has {len(tokenizer)} tokens, but the model only {architecture.vocab_size} rows."
-        )
+    if "tied_head" in target.needs and not weights.tied:
+        weights.tied = _same_values(weights.outer["embedding.weight"], weights.outer["head.weight"])
+        if not weights.tied:
+            raise UsageError(f"{target.name} cannot hold a head that differs from the embedding, as this one does.")
+    _check_rows(tokenizer, architecture.vocab_size)
     if tokenizer.chat_template:
         template = tokenizer.get_chat_template()
         for old, new in mapping.template_edits.items():
@@ -92,6 +101,20 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     return ExportedModel(
         resolved, architecture, mapping, target, weights, stored.form, tokenizer, profile.stop_ids, sampling
     )
+
+
+def _check_rows(tokenizer: PreTrainedTokenizerBase, rows: int) -> None:
+    """A control token without a row, such as one for padding or images, is one that the model never meets."""
+    added = tokenizer.added_tokens_decoder
+    spare = {index for index in range(rows, len(tokenizer)) if index in added and added[index].special}
+    if len(tokenizer) - len(spare - {tokenizer.eos_token_id, tokenizer.bos_token_id}) > rows:
+        raise UsageError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows} rows.")
+    if tokenizer.pad_token_id >= rows:
+        tokenizer.pad_token = tokenizer.eos_token
+
+
+def _same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    return all(map(torch.equal, float_chunks(first, "float32"), float_chunks(second, "float32")))
 
 
 def runs(tensor: LazyTensor) -> Iterator[Rows]:

@@ -1,26 +1,28 @@
 """Choosing, among the plugins' export targets, one that computes what a model does."""
 
 from lmkin import dispatch
-from lmkin.architecture import Architecture
+from lmkin.architecture import Architecture, Rotary
 from lmkin.errors import PluginError, UsageError
 from lmkin.hookspecs import ExportMapping, ExportTarget
 
 # Export takes care of these for every target: in the weights, in the context length, or since they concern training.
 _ALWAYS = (
-    *("tied_head", "normalized_head", "packed_bits", "interleaved", "ntk_length", "logn_length"),
-    *("attention_dropout", "z_loss_weight"),
+    *("tied_head", "normalized_head", "packed_bits", "interleaved", "offset_norms", "grouped_qkv"),
+    *("ntk_length", "logn_length", "dynamic", "windows", "attention_dropout", "z_loss_weight"),
 )
 _TITLES = {"transformers": "stock transformers", "gguf": "llama.cpp"}
 
 
 def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, name: str) -> ExportTarget:
-    """The one that the family names, else the general one that can do least."""
+    """The one that the family names, else the general one that is made for the most of its features."""
     named = mapping.gguf_type if to == "gguf" else mapping.stock_type
     targets = [target for answer in dispatch.ask_all("export_targets") for target in answer if target.to == to]
     targets = [target for target in targets if target.general or target.name == named]
-    targets.sort(key=lambda target: (target.name != named, len({*target.features, *target.needs})))
+    targets.sort(
+        key=lambda target: (target.name != named, -len(target.needs), bool(target.names), len(target.features))
+    )
     able = [target for target in targets if _has_features(target, architecture)]
-    possible = [target for target in able if target.refusal(architecture) is None]
+    possible = [target for target in able if _refusal(target, architecture) is None]
     if possible and named in (None, possible[0].name):
         return possible[0]
     if possible:
@@ -29,7 +31,7 @@ def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, n
             f"{', '.join(target.name for target in possible)}."
         )
     if able:
-        raise UsageError(f"{name} cannot be exported: {able[0].refusal(architecture)}")
+        raise UsageError(f"{name} cannot be exported: {_refusal(able[0], architecture)}")
     features = architecture.unimplemented(_ALWAYS).replace("alibi", "ALiBi") or "a plain decoder"
     raise UsageError(
         f"No architecture of {_TITLES[to]} that a plugin offers computes what {name} has ({features}), so an export "
@@ -40,3 +42,10 @@ def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, n
 def _has_features(target: ExportTarget, architecture: Architecture) -> bool:
     lacking = architecture.unimplemented((*_ALWAYS, *target.features, *target.needs))
     return not lacking and architecture.features().issuperset(target.needs)
+
+
+def _refusal(target: ExportTarget, architecture: Architecture) -> str | None:
+    yarn = architecture.positions.yarn if isinstance(architecture.positions, Rotary) else None
+    if target.to == "gguf" and yarn and (yarn.low, yarn.high) != (1, 32):
+        return "a GGUF file cannot hold YaRN's beta_slow and beta_fast, and this model's are not 1 and 32."
+    return target.refusal(architecture)

@@ -8,10 +8,12 @@ import numpy as np
 from lmkin.architecture import Architecture, Layer, ModuleNames, Rotary
 from lmkin.errors import CheckpointError
 from lmkin.weights.encoding import Weights
+from lmkin.weights.experts import unstacked
 from lmkin.weights.tensor import LazyTensor, Reader, chosen_rows, joined
 
 ByRole = dict[str, LazyTensor]
 """Keys such as `q.weight`."""
+_TURNED = ("q.", "k.", "q_", "k_")
 
 
 class DecoderWeights:
@@ -19,7 +21,8 @@ class DecoderWeights:
 
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
         self.architecture, self._folder = architecture, weights.checkpoint.folder
-        self._left = left = {name: one for name, one in weights.tensors.items() if not name.endswith(".inv_freq")}
+        tensors = unstacked(weights.tensors, architecture)
+        self._left = left = {name: one for name, one in tensors.items() if not name.endswith(".inv_freq")}
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         self.tied = architecture.tied_head and head not in left and not architecture.normalized_head
         for absent, twin in ((head, embedding), (embedding, head)):
@@ -37,14 +40,20 @@ class DecoderWeights:
             self.outer["head.weight"] = normalized(stored)
 
     def arranged(self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False) -> dict[str, LazyTensor]:
-        """Every tensor for a runtime that has these names, and pairs rotary dimensions in this way."""
+        """Every tensor for a runtime that has these names, pairs rotary dimensions in this way, and has plain norms."""
         target = replace(self.architecture, names=names, grouped_qkv=False)
         embedding, *last = target.outer_layers()
-        tensors = _named("", [embedding], self.outer)
-        for index, block in enumerate(self.blocks):
-            turned = {key: self._paired(one, interleaved) for key, one in block.items() if key[:2] in ("q.", "k.")}
-            tensors |= _named(f"{names.blocks}.{index}.", target.block_layers(), block | turned)
-        return tensors | _named("", last[:-1] if self.tied and not separate_head else last, self.outer)
+        outer, block_layers = self._with_plain_norms(self.outer), target.block_layers()
+        tensors = _named("", [embedding], outer)
+        for index, block in enumerate(map(self._with_plain_norms, self.blocks)):
+            turned = {key: self._paired(one, interleaved) for key, one in block.items() if key[:2] in _TURNED}
+            tensors |= _named(f"{names.blocks}.{index}.", block_layers, block | turned)
+        return tensors | _named("", last[:-1] if self.tied and not separate_head else last, outer)
+
+    def _with_plain_norms(self, tensors: ByRole) -> ByRole:
+        if not self.architecture.offset_norms:
+            return tensors
+        return tensors | {key: shifted(one, 1) for key, one in tensors.items() if key.endswith("norm.weight")}
 
     def _paired(self, heads: LazyTensor, interleaved: bool) -> LazyTensor:
         rotary = self.architecture.positions
@@ -85,3 +94,12 @@ def normalized(head: LazyTensor) -> LazyTensor:
         return lambda rows: normalize(read(rows).float())
 
     return head.with_values(open_normalized, dtype="float32")
+
+
+def shifted(norm: LazyTensor, amount: float) -> LazyTensor:
+    """In float32, since 16 bits cannot hold 1 plus a small weight."""
+    return norm.with_values(
+        lambda device: lambda rows: norm.open(device)(rows).float() + amount,
+        dtype="float32",
+        read_array=lambda rows: norm.array(rows) + amount,
+    )
