@@ -58,7 +58,7 @@ def model_specs() -> list[ModelSpec]:
 @hookimpl
 def resolve_model_id(model_type: str, hub: str) -> ModelSource:
     if hub == "huggingface":
-        return ModelSource(model_id=f"zai-org/{model_type}")
+        return ModelSource(model_id=f"zai-org/{model_type}", former_ids=(f"THUDM/{model_type}",))
     return ModelSource(model_id=f"ZhipuAI/{model_type}", revision="v1.0.6" if model_type == "chatglm2-6b" else None)
 
 

@@ -46,8 +46,11 @@ def model_specs() -> list[ModelSpec]:
 
 @hookimpl
 def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
-    owner = "ZhipuAI" if hub == "modelscope" else "zai-org"
-    return ModelSource(model_id=f"{owner}/{_TITLES[model_type]}") if model_type in _TITLES else None
+    if (title := _TITLES.get(model_type)) is None:
+        return None
+    if hub == "modelscope":
+        return ModelSource(model_id=f"ZhipuAI/{title}")
+    return ModelSource(model_id=f"zai-org/{title}", former_ids=(f"THUDM/{title}",))
 
 
 @hookimpl

@@ -48,6 +48,8 @@ class ModelSource:
     revision: str | None = None
     ignore_patterns: Sequence[str] = ()
     """Glob patterns of files that are never downloaded."""
+    former_ids: Sequence[str] = ()
+    """Ids that it had on this hub before it moved. A cached copy under one of them is used."""
 
 
 @dataclass(frozen=True, kw_only=True)

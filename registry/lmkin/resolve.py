@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -206,7 +206,8 @@ def locate(
             return None, path
         raise dispatch.unknown_name(text)
     if entry := dispatch.find_hub_id(text):
-        sources = entry.sources()
+        # A name stands for the revision that its plugin pins. An id means the same here as in any other tool.
+        sources = {name: replace(source, revision=None) for name, source in entry.sources().items()}
         exact = {name: source for name, source in sources.items() if canonical(source.model_id) == canonical(text)}
         return entry, _local_source(sources, hub) or (sources if hub or not exact else exact)
     if "/" in text:

@@ -7,6 +7,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+QWEN = {"huggingface": ("Qwen/Qwen-7B", "main"), "modelscope": ("QWen/qwen-7b", "v1.0.0")}
+SHARD = "model-00002-of-00003.safetensors"
+
 
 class Hub(ThreadingHTTPServer):
     daemon_threads = True
@@ -17,9 +20,12 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}
         self.gated = set()
         self.cut = set()  # Files whose connection drops half-way.
+        self.garbled = {}  # How many more times a file is sent with the right size and wrong bytes.
+        self.refused = {}  # The status with which a file is refused.
+        self.stalled = set()  # Files whose connection falls silent half-way.
         self.hanging = False
         self.requests, self.downloads = [], []
-        self.stopped = threading.Event()
+        self.stopped, self.released = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
     def publish(self, model_id, folder, revision=None, **more_files):
@@ -29,6 +35,7 @@ class Hub(ThreadingHTTPServer):
     def stop(self):
         if not self.stopped.is_set():
             self.stopped.set()
+            self.released.set()
             self.shutdown()
             self.server_close()
 
@@ -40,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         if self.server.hanging:
-            self.server.stopped.wait(20)
+            self.server.released.wait(20)
             # A final answer, since a dropped connection would have the client retry during later tests.
             self.reply(404, {"Code": 404, "Message": "not found"})
             return
@@ -59,8 +66,16 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[:sent])
 
     def send_file(self, name, content, headers):
+        if name in self.server.refused:
+            return self.reply(self.server.refused[name], {"error": "no", "Message": "no"})
         if self.command == "GET":
             self.server.downloads.append(name)
+            if self.server.garbled.get(name):
+                self.server.garbled[name] -= 1
+                content = content[:-8] + bytes(8)
+            if name in self.server.stalled:
+                self.reply(200, content, headers, len(content) // 2)
+                return self.server.released.wait(60)
         start, status = 0, 200
         if match := re.fullmatch(r"bytes=(\d+)-\d*", self.headers.get("Range", "")):
             start, status = int(match[1]), 206
@@ -90,11 +105,16 @@ class HuggingFace(Handler):
             return self.reply(404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"})
         blob = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if action == "tree":
-            return self.reply(
-                200, [{"type": "file", "path": n, "size": len(c), "oid": blob[n]} for n, c in files.items()]
-            )
+            tree = [{"type": "file", "path": n, "size": len(c), "oid": blob[n]} for n, c in files.items()]
+            for entry in tree:
+                if entry["path"].endswith((".safetensors", ".bin")):
+                    checksum = hashlib.sha256(files[entry["path"]]).hexdigest()
+                    entry["lfs"] = {"oid": checksum, "size": entry["size"], "pointerSize": 134}
+            return self.reply(200, tree)
         if action != "resolve":
             return self.reply(200, {"id": model_id, "sha": commit_of(files)})
+        if name not in files:
+            return self.reply(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(files)})
         if model_id in self.server.gated and self.headers.get("Authorization") != "Bearer hf_allowed":
             return self.reply(401, {"error": "Access is restricted"}, {"X-Error-Code": "GatedRepo"})
         return self.send_file(name, files[name], {"ETag": f'"{blob[name]}"', "X-Repo-Commit": commit_of(files)})

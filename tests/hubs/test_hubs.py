@@ -1,7 +1,7 @@
 """The real hub clients, against servers on the loopback address."""
 
 import json
-import threading
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,49 +12,8 @@ from lmkin import hubs
 from lmkin.errors import HubError
 from lmkin.hubs import fetching
 from lmkin.resolve import resolve
-from tests.hubs.servers import Hub, HuggingFace, ModelScope
+from tests.hubs.servers import QWEN, SHARD
 from tests.support import checkpoint, expected_tensors, write_llama
-
-QWEN = {"huggingface": ("Qwen/Qwen-7B", "main"), "modelscope": ("QWen/qwen-7b", "v1.0.0")}
-SHARD = "model-00002-of-00003.safetensors"
-CLUTTER = {
-    "modeling_qwen.py": b"raise SystemExit('downloaded code ran')",
-    "pytorch_model.bin": b"another format",
-    "pytorch_model.bin.index.json": b"{}",
-    "consolidated.safetensors": b"the same weights again",
-    "onnx/config.json": b"{}",
-}
-
-
-@pytest.fixture
-def servers(monkeypatch, tmp_path):
-    started = {"huggingface": Hub(HuggingFace), "modelscope": Hub(ModelScope)}
-    monkeypatch.delenv("LMKIN_HUB")
-    monkeypatch.setenv("HF_ENDPOINT", started["huggingface"].url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf"))
-    monkeypatch.setenv("MODELSCOPE_ENDPOINT", started["modelscope"].url)
-    monkeypatch.setenv("MODELSCOPE_HOME", str(tmp_path / "ms-home"))
-    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "ms"))
-    for name, (model_id, revision) in QWEN.items():
-        started[name].publish(model_id, checkpoint("qwen-7b"), revision, **CLUTTER)
-    yield started
-    for server in started.values():
-        server.stop()
-    # A request that lmkin gave up on goes on retrying, and its log lines would land in a later test's capture.
-    for thread in threading.enumerate():
-        if thread.name == "lmkin-hub-listing":
-            thread.join(60)
-            assert not thread.is_alive()
-
-
-@pytest.fixture(params=list(QWEN))
-def hub(request):
-    return request.param
-
-
-@pytest.fixture
-def server(servers, hub):
-    return servers[hub]
 
 
 def files_in(folder):
@@ -71,9 +30,12 @@ def test_each_hub_is_asked_for_its_own_id_and_revision_and_only_what_is_needed(s
     assert not output and f"Using {QWEN[hub][0]} from" in progress and f"revision {Path(folder).name}" in progress
 
 
-def test_progress_bars_go_to_standard_error(server, hub, run_cli):
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_bars_go_only_to_a_terminal(server, hub, run_cli, monkeypatch, terminal):
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda stream: terminal and stream is sys.stderr)
     status, output, progress = run_cli("download", "qwen-7b", "--hub", hub)
-    assert status == 0 and (Path(output.strip()) / SHARD).is_file() and "100%" in progress
+    assert status == 0 and (Path(output.strip()) / SHARD).is_file()
+    assert "%|" in progress if terminal else len(progress.splitlines()) == 1
 
 
 def test_bin_files_are_fetched_when_there_is_nothing_else(server, hub):

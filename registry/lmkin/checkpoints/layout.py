@@ -19,14 +19,23 @@ GPTQ_SETTINGS = "quantize_config.json"
 
 def entry_file(folder: str | Path, names: Sequence[str] = MODEL_FILES) -> Path | None:
     """The single weight file, or the index of shards, that a loader would take."""
-    for name in names:
-        for candidate in (Path(folder, name), Path(folder, name + INDEX_SUFFIX)):
-            if candidate.is_file():
-                return candidate
+    found = [path for name in names for end in ("", INDEX_SUFFIX) if (path := Path(folder, name + end)).is_file()]
+    if found:
+        # A download of one format often brings the other's index along.
+        return next(filter(is_complete, found), found[0]) if len(found) > 1 else found[0]
     if names is not MODEL_FILES:
         return None
     link = Path(folder, GGUF_LINK)
     return link.readlink() if link.is_symlink() else entry_file(folder, gptq_names(folder))
+
+
+def is_complete(entry: Path) -> bool:
+    """Whether a weight file is there, or an index and all its shards."""
+    try:
+        shards = read_index(entry).values() if entry.name.endswith(INDEX_SUFFIX) else [entry]
+    except (CheckpointError, StorageError):
+        return False
+    return all(shard.is_file() for shard in set(shards))
 
 
 def gptq_names(folder: str | Path) -> list[str]:

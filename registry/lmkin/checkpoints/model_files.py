@@ -18,7 +18,7 @@ from lmkin.checkpoints.side_files import (
 from lmkin.errors import LmkinError
 
 _WEIGHTS = re.compile(
-    r"(model|pytorch_model|model_state|adapter_model|peft_model|lora_model_state)(-\d+-of-\d+)?"
+    r"(model|pytorch_model|model_state|adapter_model|peft_model|lora_model_state|gptq_model-\d+bit--?\d+g)(-\d+-of-\d+)?"
     r"\.(safetensors|bin|pdparams)(\.index\.json)?"
 )
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pdparams")

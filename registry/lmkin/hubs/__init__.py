@@ -1,6 +1,7 @@
 """From an id on Hugging Face or ModelScope to a complete local folder."""
 
 from lmkin.hubs.client import Access
-from lmkin.hubs.fetching import Snapshot, cached_model, chosen_hub, fetch_adapter, fetch_model, is_hub_id
+from lmkin.hubs.copy import Snapshot
+from lmkin.hubs.fetching import cached_model, chosen_hub, fetch_adapter, fetch_model, is_hub_id
 
 __all__ = ["Access", "Snapshot", "cached_model", "chosen_hub", "fetch_adapter", "fetch_model", "is_hub_id"]

@@ -1,11 +1,12 @@
 """Which of a repository's files to fetch: an allow-list, with no code and one format of weights."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lmkin.checkpoints.layout import INDEX_SUFFIX, MODEL_FILES, PEFT_FILES, read_index
+from lmkin.checkpoints.layout import INDEX_SUFFIX, MODEL_FILES, PEFT_FILES, gptq_names, is_complete, read_index
 from lmkin.checkpoints.side_files import DOWNLOADED_FILES, SIDE_FOLDERS, matches
 from lmkin.errors import CheckpointError
 
@@ -29,11 +30,20 @@ ADAPTER = Kind(
 
 
 class Selection:
-    def __init__(self, kind: Kind, names: Iterable[str], ignore_patterns: Sequence[str]) -> None:
+    """`folder` is the cached copy. A format whose weights are all there is taken before one that must be fetched."""
+
+    def __init__(self, kind: Kind, names: Iterable[str], ignore_patterns: Sequence[str], folder: Path | None) -> None:
         self.names = {name for name in names if not _matches(name, ignore_patterns)}
         self.has_config = not self.names.isdisjoint(kind.configs)
-        candidates = (name for single in kind.weights for name in (single, single + INDEX_SUFFIX))
-        self._weights_entry = next((name for name in candidates if name in self.names), None)
+        self._folder = folder
+        singles = list(kind.weights)
+        if folder and kind is MODEL:
+            with suppress(CheckpointError):
+                singles += gptq_names(folder)
+        offered = [name for single in singles for name in (single, single + INDEX_SUFFIX) if name in self.names]
+        cached = [name for name in offered if folder and is_complete(folder / name)]
+        self.entry = next(iter(cached or offered), None)
+        self.index = self.entry if self.entry and self.entry.endswith(INDEX_SUFFIX) else None
 
     def side_files(self) -> list[str]:
         return sorted(
@@ -42,17 +52,17 @@ class Selection:
             if name.rpartition("/")[0] in ("", *SIDE_FOLDERS)
             and matches(name, DOWNLOADED_FILES)
             and not name.endswith(".py")
-            and (not name.endswith(INDEX_SUFFIX) or name == self._weights_entry)
+            and (not name.endswith(INDEX_SUFFIX) or name == self.index)
         )
 
     def code_files(self) -> list[str]:
         return sorted(name for name in self.names if name.endswith(".py") and "/" not in name)
 
-    def weight_files(self, folder: Path) -> list[str]:
-        """Empty if there are none. The side files, among which is the index, must be in `folder`."""
-        if self._weights_entry is None or not self._weights_entry.endswith(INDEX_SUFFIX):
-            return [self._weights_entry] if self._weights_entry else []
-        index = folder / self._weights_entry
+    def weight_files(self) -> list[str]:
+        """Empty if there are none. The side files, among which is the index, must be in the folder."""
+        if self.index is None or (folder := self._folder) is None:
+            return [self.entry] if self.entry else []
+        index = folder / self.index
         shards = sorted(shard.relative_to(folder).as_posix() for shard in set(read_index(index).values()))
         if code := [shard for shard in shards if shard.endswith(".py")]:
             raise CheckpointError(f"{index} names {code[0]!r}, which is no shard of its own.")

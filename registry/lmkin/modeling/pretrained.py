@@ -46,6 +46,8 @@ def load_pretrained(
     if "quantization_config" in model_kwargs or "quantization_config" in read_optional_json(model_dir / "config.json"):
         import_bitsandbytes()
     options = {"trust_remote_code": False, **model_kwargs}
+    if any(info.file.suffix == ".bin" for info in stored.values()):
+        options.setdefault("use_safetensors", False)  # There may be an index of safetensors without its shards.
     if options["trust_remote_code"]:
         model_class = transformers.AutoModelForCausalLM
     else:
