@@ -1,0 +1,73 @@
+"""Caches that outlive their sequences, so that a prompt's known start is not computed again."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmkin.architecture import Rotary
+from lmkin.engine.step import SequenceCache
+
+# Taking a cache over may cost its owner this many tokens. Otherwise it is copied.
+_MAY_LOSE = 8
+# Copying a token takes well under this share of the time to compute it.
+_COPY_COST = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    kind: Hashable
+    """Caches of one kind hold the same keys and values for the same tokens."""
+    tokens: np.ndarray
+    cache: SequenceCache
+
+
+def frequency_kind(rotaries: Iterable[Rotary], prompt_length: int) -> Hashable:
+    """Equal for two prompts only if the tokens that they share turn alike."""
+    return tuple(
+        (
+            rotary.base_for(prompt_length),
+            rotary.long_rope and prompt_length > rotary.long_rope.length,
+            rotary.dynamic and max(prompt_length, rotary.dynamic.length),
+        )
+        for rotary in rotaries
+    )
+
+
+class Prefixes:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._kept: list[Prefix] = []
+        """The least recently used first."""
+
+    def keep(self, prefix: Prefix) -> None:
+        self._kept.append(prefix)
+        del self._kept[: max(0, len(self._kept) - self._capacity)]
+
+    def shrink_to(self, nbytes: float) -> None:
+        while self._kept and sum(prefix.cache.nbytes for prefix in self._kept) > nbytes:
+            del self._kept[0]
+
+    def cache_for(self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]) -> SequenceCache | None:
+        """A cache of the caller's own that holds the longest known start of `tokens`."""
+        wanted = np.asarray(tokens)
+        candidates = [prefix for prefix in (*self._kept[::-1], *in_use) if prefix.kind == kind]
+        matches = [(_shared(prefix.tokens, wanted), prefix) for prefix in candidates]
+        shared, best = max(matches, key=lambda match: (match[0], -len(match[1].tokens)), default=(0, None))
+        if best is None or not shared:
+            return None
+        if best in self._kept and (len(best.tokens) - shared <= _MAY_LOSE or self._capacity == 1):
+            self._kept.remove(best)
+            cache = best.cache
+        elif shared > _COPY_COST * len(best.tokens):
+            cache = best.cache.copy()
+        else:
+            return None
+        cache.crop(shared)
+        return cache
+
+
+def _shared(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

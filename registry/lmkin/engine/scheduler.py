@@ -1,0 +1,249 @@
+"""Continuous batching: which tokens of which sequences go into each step. docs/serving.md explains it."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from lmkin.architecture import Architecture, Rotary
+from lmkin.engine.drafts import Drafter
+from lmkin.engine.prefixes import Prefix, Prefixes, frequency_kind
+from lmkin.engine.sampling import Sampler, Sampling, Score, score
+from lmkin.engine.step import Feed, SequenceCache
+from lmkin.errors import LmkinError
+
+_PREFILL_ALONE = 256
+_PREFILL_BESIDE_DECODING = 128
+
+
+class Backend(Protocol):
+    """As much of a `Stepper` as scheduling needs."""
+
+    @property
+    def architecture(self) -> Architecture | None: ...
+
+    def new_cache(self) -> SequenceCache: ...
+
+    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class Generation:
+    """What is asked for, and what has come of it so far."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: Collection[int] = ()
+    adapter: object | None = None
+    logprobs: int | None = None
+    """Score each token, with this many alternatives."""
+    score_prompt: bool = False
+
+    tokens: list[int] = field(default_factory=list)
+    """The new ones, with the stop token if one came."""
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    """From the second token on."""
+    reused: int = 0
+    """How many of the prompt's tokens were in a cache already."""
+    finish: str | None = None
+    """`stop`, `length`, `cancelled` or `error`."""
+    error: Exception | None = None
+
+
+class _Sequence:
+    def __init__(self, generation: Generation, speculate: bool) -> None:
+        self.generation = generation
+        self.tokens = list(generation.prompt)
+        self.prompt_length = len(self.tokens)
+        self.sampler = Sampler(generation.sampling, self.tokens)
+        self.drafter = Drafter(self.tokens) if speculate else None
+        self.cache: SequenceCache | None = None
+        self.peak_bytes = 0
+
+    @property
+    def unfed(self) -> int:
+        return len(self.tokens) - (self.cache.length if self.cache else 0)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.cache is not None and self.unfed == 1 and bool(self.generation.tokens)
+
+
+class Scheduler:
+    """Sequences join and leave between steps. It is for one thread.
+
+    Each sequence's tokens are those that it would get alone and without drafts, because a step's logits do not depend
+    on what else is in the step.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        speculate: bool = True,
+        max_running: int = 1,
+        kept_caches: int = 1,
+        cache_bytes: float = math.inf,
+        token_bytes: int = 0,
+    ) -> None:
+        self._backend, self._speculate, self._max_running = backend, speculate, max_running
+        self._cache_bytes, self._token_bytes = cache_bytes, token_bytes
+        described = backend.architecture
+        schemes = (described.positions, described.window_positions) if described else ()
+        self._rotaries = [scheme for scheme in schemes if isinstance(scheme, Rotary)]
+        self._prefixes = Prefixes(kept_caches)
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        """The oldest first."""
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, generation: Generation) -> None:
+        self._waiting.append(_Sequence(generation, self._speculate))
+
+    def cancel(self, generation: Generation) -> None:
+        for sequence in (*self._running, *self._waiting):
+            if sequence.generation is generation:
+                self._end(sequence, "cancelled")
+
+    def step(self) -> list[Generation]:
+        """Run one step, and give the generations that took part in it."""
+        self._fit_memory()
+        planned = self._plan()
+        self._prefixes.shrink_to(self._cache_bytes - sum(map(self._size, self._running)))
+        if planned:
+            self._run(planned)
+        return [sequence.generation for sequence in planned]
+
+    def _size(self, sequence: _Sequence) -> int:
+        held = sequence.cache.nbytes if sequence.cache else 0
+        sequence.peak_bytes = max(sequence.peak_bytes, held, len(sequence.tokens) * self._token_bytes)
+        return sequence.peak_bytes
+
+    def _fit_memory(self) -> None:
+        """When caches outgrow the limit, the youngest sequence gives its own up, and computes it again later."""
+        free = self._cache_bytes - sum(map(self._size, self._running))
+        while free < 0 and len(self._running) > 1:
+            youngest = self._running.pop()
+            free, youngest.cache = free + youngest.peak_bytes, None
+            self._waiting.appendleft(youngest)
+        while self._waiting and len(self._running) < self._max_running:
+            free -= self._size(self._waiting[0])
+            if free < 0 and self._running:
+                break
+            self._running.append(self._waiting.popleft())
+
+    def _plan(self) -> dict[_Sequence, Feed]:
+        for sequence in self._running:
+            if self._room_before_new_frequencies(sequence) < 0:
+                sequence.cache, sequence.prompt_length = None, len(sequence.tokens)
+        decoding = [sequence for sequence in self._running if sequence.is_decoding]
+        prefilling = [sequence for sequence in self._running if not sequence.is_decoding]
+        planned = {sequence: self._decode(sequence, len(decoding) - 1) for sequence in decoding}
+        if not prefilling:
+            return planned
+        # Short prompts go first, so that a long one holds up nobody. A share is kept for the oldest, lest it starve.
+        budget, oldest = _PREFILL_BESIDE_DECODING if decoding else _PREFILL_ALONE, prefilling[0]
+        reserved = budget // 4
+        for sequence in sorted(prefilling, key=lambda sequence: sequence.unfed):
+            reserved *= sequence is not oldest
+            if budget > reserved:
+                planned[sequence] = feed = self._prefill(sequence, budget - reserved)
+                budget -= len(feed.tokens)
+        return planned
+
+    def _room_before_new_frequencies(self, sequence: _Sequence) -> float:
+        """Past its length, long-rope turns every token otherwise, the cached ones too."""
+        lengths = (rotary.long_rope.length for rotary in self._rotaries if rotary.long_rope)
+        ahead = (length for length in lengths if length >= sequence.prompt_length)
+        return min(ahead, default=math.inf) - len(sequence.tokens)
+
+    def _decode(self, sequence: _Sequence, neighbours: int) -> Feed:
+        assert sequence.cache is not None
+        generation = sequence.generation
+        room = min(generation.max_tokens - len(generation.tokens) - 1, self._room_before_new_frequencies(sequence))
+        tokens = sequence.tokens[-1:] + (sequence.drafter.draft(int(room), neighbours) if sequence.drafter else [])
+        return Feed(sequence.cache, tokens, len(tokens), generation.adapter, sequence.prompt_length)
+
+    def _prefill(self, sequence: _Sequence, budget: int) -> Feed:
+        generation = sequence.generation
+        scoring = generation.score_prompt and not generation.tokens
+        if sequence.cache is None:
+            in_use = [self._as_prefix(other, other.cache) for other in self._running if other.cache]
+            known = None if scoring else self._prefixes.cache_for(self._kind(sequence), sequence.tokens[:-1], in_use)
+            sequence.cache = known or self._backend.new_cache()
+            if not generation.tokens:
+                generation.reused, generation.prompt_scores = sequence.cache.length, []
+        start = sequence.cache.length
+        tokens = sequence.tokens[start : start + budget]
+        wanted = len(tokens) if scoring else int(len(tokens) == sequence.unfed)
+        return Feed(sequence.cache, tokens, wanted, generation.adapter, sequence.prompt_length)
+
+    def _run(self, planned: dict[_Sequence, Feed]) -> None:
+        starts = [feed.cache.length for feed in planned.values()]
+        try:
+            results = self._backend.step(list(planned.values()))
+        except Exception as error:
+            # Tried one by one, only the sequence that is at fault fails.
+            for (sequence, feed), start in zip(planned.items(), starts, strict=True):
+                if len(planned) == 1:
+                    self._end(sequence, "error", error)
+                else:
+                    feed.cache.crop(start)
+                    self._run({sequence: feed})
+            return
+        except BaseException:
+            for sequence in planned:  # An interrupted step may have left its caches half written.
+                sequence.cache = None
+            raise
+        for (sequence, feed), start, logits in zip(planned.items(), starts, results, strict=True):
+            try:
+                self._take(sequence, feed, start + len(feed.tokens) - len(logits) + 1, logits)
+            except LmkinError as error:
+                self._end(sequence, "error", error)
+
+    def _take(self, sequence: _Sequence, feed: Feed, first: int, logits: np.ndarray) -> None:
+        """Row i of `logits` is for the token at `first + i`. A draft holds for as long as the choices agree with it."""
+        generation, finish = sequence.generation, None
+        for place, row in enumerate(logits, first):
+            if place < len(sequence.tokens):
+                generation.prompt_scores.append(score(row, sequence.tokens[place], generation.logprobs or 0))
+                continue
+            if not generation.max_tokens:
+                finish = "length"
+                break
+            token = sequence.sampler.choose(row)
+            if generation.logprobs is not None:
+                generation.scores.append(score(row, token, generation.logprobs))
+            sequence.tokens.append(token)
+            generation.tokens.append(token)
+            if sequence.drafter:
+                sequence.drafter.add(token)
+            if token in generation.stop_ids or len(generation.tokens) == generation.max_tokens:
+                finish = "stop" if token in generation.stop_ids else "length"
+            rows_left = first + len(logits) - place - 1
+            if finish or (rows_left and token != feed.tokens[-rows_left]):
+                feed.cache.crop(place)
+                break
+        if finish:
+            self._end(sequence, finish)
+
+    def _end(self, sequence: _Sequence, finish: str, error: Exception | None = None) -> None:
+        (self._running if sequence in self._running else self._waiting).remove(sequence)
+        sequence.generation.finish, sequence.generation.error = finish, error
+        if sequence.cache is not None and error is None:
+            # An interruption can leave drafted tokens behind the last choice.
+            sequence.cache.crop(min(sequence.cache.length, len(sequence.tokens) - 1))
+            self._prefixes.keep(self._as_prefix(sequence, sequence.cache))
+
+    def _kind(self, sequence: _Sequence) -> Hashable:
+        return id(sequence.generation.adapter), frequency_kind(self._rotaries, sequence.prompt_length)
+
+    def _as_prefix(self, sequence: _Sequence, cache: SequenceCache) -> Prefix:
+        return Prefix(self._kind(sequence), np.array(sequence.tokens[: cache.length], np.int32), cache)
