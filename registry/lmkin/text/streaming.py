@@ -1,37 +1,97 @@
 """A reply's text as its tokens arrive."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# A byte-level vocabulary spells the other bytes with the letters from 256 on.
+_BYTE_OF = dict(zip(range(256, 324), sorted(set(range(256)).difference(_PRINTABLE)), strict=True))
+
 
 class TextStream:
-    """Holds back a part of a character until the rest has come. `context` is a text that the tokens continue."""
+    """Holds back a part of a character, or of a stop string, until the rest has come.
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    `context` is a text that the tokens continue. Control tokens give no text, except those spelled in `markers`.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: Sequence[str] = (), markers: Sequence[str] = ()
+    ) -> None:
         self.text = ""
-        self._tokenizer, self._is_reply = tokenizer, not context
+        self.stopped = False
+        """A stop string has come. It is not part of the text."""
+        self._tokenizer, self._stops, self._opens_reply = tokenizer, stops, not context
+        added = tokenizer.get_added_tokens_decoder() if stops or markers else {}
+        self._shown = {
+            index: token.content
+            for index, token in added.items()
+            if token.special and (token.content in stops or any(token.content in marker for marker in markers))
+        }
         # Decoded along with the new tokens, so that a continuation keeps its leading space.
         self._stream = DecodeStream(list(context[-8:]), skip_special_tokens=True)
         self._held: list[int] = []
+        self._unsure = ""
 
     def add(self, token: int) -> str:
         """The new text, if any."""
+        if token in self._shown:
+            return self._emit(self._flush() + self._shown[token])
         self._held.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
         except Exception:  # Bytes that are no UTF-8 changed how the text before them decodes.
-            self._stream = DecodeStream([token], skip_special_tokens=True)
-            return self.finish()
-        return "" if piece is None else self._emit(piece)
+            piece = self._flush()
+        if piece is None:
+            return ""
+        self._held = []
+        return self._emit(piece)
 
     def finish(self) -> str:
         """What was held back."""
-        return self._emit(self._tokenizer.decode(self._held, skip_special_tokens=True))
+        return self._emit(self._flush(), last=True)
 
-    def _emit(self, piece: str) -> str:
-        # Some formats open a reply with white space of their own.
-        piece = piece.lstrip("\n ") if self._is_reply and not self.text else piece
-        self.text, self._held = self.text + piece, []
+    def _flush(self) -> str:
+        held, self._held = self._held, []
+        if held:
+            self._stream = DecodeStream(held[-1:], skip_special_tokens=True)
+        return self._tokenizer.decode(held, skip_special_tokens=True)
+
+    def _emit(self, piece: str, *, last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        if self._opens_reply:  # Some formats open a reply with white space of their own.
+            piece = piece.lstrip("\n ")
+            self._opens_reply = not piece
+        piece = self._unsure + piece
+        found = [(place + len(stop), place) for stop in self._stops if (place := piece.find(stop)) >= 0]
+        self.stopped = bool(found)
+        sure = min(found)[1] if found else len(piece) if last else sure_length(piece, self._stops)
+        piece, self._unsure = piece[:sure], piece[sure:]
+        self.text += piece
         return piece
+
+
+def sure_length(text: str, markers: Iterable[str]) -> int:
+    """How much of `text` cannot be the beginning of one of `markers`, whatever follows."""
+    starts = (
+        start
+        for marker in markers
+        for start in range(max(0, len(text) - len(marker) + 1), len(text))
+        if marker.startswith(text[start:])
+    )
+    return min(starts, default=len(text))
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token adds in the middle of a text, which may be a part of a character."""
+    before = tokenizer.encode("a", add_special_tokens=False).ids
+    alone, both = (tokenizer.decode(ids, skip_special_tokens=False) for ids in (before, [*before, token]))
+    spelling = tokenizer.id_to_token(token) or ""
+    if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+        return bytes.fromhex(spelling[3:5])
+    if "\ufffd" in both and all(ord(letter) < 324 for letter in spelling):
+        return spelling.translate(_BYTE_OF).encode("latin-1")
+    return both.removeprefix(alone).encode()

@@ -1,0 +1,118 @@
+"""A tokenizer that opens without transformers, from what a low-bit folder saves of the full one."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lmkin.checkpoints.jsonfile import read_optional_json, write_json
+from lmkin.checkpoints.side_files import (
+    LIGHT_TOKENIZER_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    side_files,
+)
+from lmkin.checkpoints.textfile import read_text
+from lmkin.errors import LmkinError
+from lmkin.resolve import ResolvedModel
+
+_BACKEND, _RECORD = LIGHT_TOKENIZER_FILES
+_TEMPLATE = "chat_template.jinja"
+_FORMAT_VERSION = 1
+
+
+@dataclass(eq=False)
+class LightTokenizer:
+    """As much of a transformers tokenizer as lmkin needs to converse."""
+
+    backend_tokenizer: Tokenizer
+    chat_template: str | dict[str, str] | None
+    special_tokens_map: dict[str, Any]
+
+    def convert_tokens_to_ids(self, token: str | None) -> int | None:
+        return None if token is None else self.backend_tokenizer.token_to_id(token)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.special_tokens_map.get("eos_token"))
+
+    @property
+    def pad_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.special_tokens_map.get("pad_token"))
+
+    @property
+    def unk_token_id(self) -> int | None:
+        return self.convert_tokens_to_ids(self.special_tokens_map.get("unk_token"))
+
+
+def save_light_tokenizer(resolved: ResolvedModel, tokenizer: Any) -> None:
+    """Write the `tokenizer` that was loaded from this folder into it, with checksums of all that it was made from."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return
+    tokenizer.backend_tokenizer.save(str(resolved.folder / _BACKEND), pretty=False)
+    record = {
+        "format_version": _FORMAT_VERSION,
+        "made_from": _sources(resolved, resolved.folder),
+        "template_file": _template_file(resolved.folder),
+        "chat_template": tokenizer.chat_template,
+        "special_tokens": dict(tokenizer.special_tokens_map),
+    }
+    write_json(resolved.folder / _RECORD, record)
+
+
+def open_light_tokenizer(described: ResolvedModel, saved_in: Path) -> LightTokenizer | None:
+    """The tokenizer of `described`'s files, or `None` unless the folder `saved_in` has a true copy of it.
+
+    The two differ where an adapter's files lie over its base's.
+    """
+    try:
+        record = read_optional_json(saved_in / _RECORD)
+        if record.get("format_version") != _FORMAT_VERSION or record["made_from"] != _sources(described, saved_in):
+            return None
+        template, now = record["chat_template"], _template_file(described.folder)
+        if now != record["template_file"]:
+            # An edited or added template file wins, unless the plugin had its own ideas about the earlier one.
+            if not now or isinstance(template, dict) or record["template_file"] not in (None, template):
+                return None
+            template = now
+        return LightTokenizer(Tokenizer.from_file(str(saved_in / _BACKEND)), template, dict(record["special_tokens"]))
+    except (LmkinError, OSError, KeyError, TypeError, ValueError):
+        return None  # The full tokenizer does not need these files.
+
+
+def converted_tokenizer(folder: Path) -> LightTokenizer:
+    """From files that lmkin has just converted itself, and that no plugin amends."""
+    settings = read_optional_json(folder / TOKENIZER_CONFIG)
+    named = {key: text for key, text in settings.items() if key.endswith("_token") and isinstance(text, str)}
+    return LightTokenizer(Tokenizer.from_file(str(folder / "tokenizer.json")), _template_file(folder), named)
+
+
+def _template_file(folder: Path) -> str | None:
+    return read_text(folder / _TEMPLATE) if (folder / _TEMPLATE).is_file() else None
+
+
+def _sources(resolved: ResolvedModel, saved_in: Path) -> dict[str, Any]:
+    files = side_files(resolved.folder, (*TOKENIZER_FILES, *TEMPLATE_FILES)) | {_BACKEND: saved_in / _BACKEND}
+    family = resolved.chat_format.template if resolved.chat_format else None
+    return {
+        "model": resolved.model_type,
+        "family_template": _checksum([(family or "").encode()]),
+        "files": {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE},
+    }
+
+
+def _chunks(file: Path) -> Iterable[bytes]:
+    with file.open("rb") as stream:
+        yield from iter(lambda: stream.read(2**20), b"")
+
+
+def _checksum(chunks: Iterable[bytes]) -> str:
+    """It guards against edits, not against an attacker, and is several times quicker than a hash."""
+    size = checksum = 0
+    for chunk in chunks:
+        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    return f"{size}:{checksum:08x}"
