@@ -1,5 +1,6 @@
 """`get_model_tokenizer`: a model and its tokenizer, each made by the plugin that owns it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +53,40 @@ def get_model_tokenizer(
 def load_for_inference(
     resolved: ResolvedModel, *, adapter: Path | None = None, low_bit: str | None = None, dtype: str | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """A model the way commands run it. An adapter gets its base quantised as it was in training."""
-    opened, described, options = PeftAdapter(Path(adapter)) if adapter else None, resolved, {}
-    if opened:
-        described = with_adapter(resolved, opened.folder).as_model(resolved)
-    if opened and opened.record:
-        check_base(opened.record, resolved.folder)
-        if opened.record.quantization.method != "none" and low_bit is None and not is_low_bit(resolved):
-            options["quantization_config"] = bnb_config(opened.record.quantization)
-            dtype = dtype or opened.record.quantization.dtype
+    """A model the way commands run it."""
+    opened = PeftAdapter(Path(adapter)) if adapter else None
+    described = with_adapter(resolved, opened.folder).as_model(resolved) if opened else resolved
     tokenizer = load_tokenizer(described)
+    model = load_base(resolved, [opened] if opened else [], tokenizer, low_bit=low_bit, dtype=dtype)
+    add_stop_tokens(model, described, tokenizer)
+    if opened:
+        from lmkin.modeling.live_adapter import attach_for_inference
+
+        model = attach_for_inference(model, opened)
+    return model, tokenizer
+
+
+def load_base(
+    resolved: ResolvedModel,
+    adapters: Sequence[PeftAdapter],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    low_bit: str | None = None,
+    dtype: str | None = None,
+) -> PreTrainedModel:
+    """The model that `adapters` are to run on, quantised as it was in their training."""
+    records, options = [adapter.record for adapter in adapters if adapter.record], {}
+    for record in records:
+        check_base(record, resolved.folder)
+    quantized = {record.quantization for record in records if record.quantization.method != "none"}
+    if quantized and low_bit is None and not is_low_bit(resolved):
+        if any(not adapter.record or {adapter.record.quantization} != quantized for adapter in adapters):
+            raise UsageError(
+                "These adapters were trained on bases that were quantised differently, so they cannot share one. "
+                "Run them apart, or all on a low-bit base with --low-bit."
+            )
+        options["quantization_config"] = bnb_config(records[0].quantization)
+        dtype = dtype or records[0].quantization.dtype
     if low_bit is not None:
         model = load_quantized(resolved, low_bit, dtype)
     else:
@@ -69,9 +94,4 @@ def load_for_inference(
         model = loading.load_model(resolved, chosen, tokenizer=tokenizer, **options)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise UsageError(f"{resolved.folder} holds a {type(model).__name__}, which does not turn text into text.")
-    add_stop_tokens(model, described, tokenizer)
-    if opened:
-        from lmkin.modeling.live_adapter import attach_for_inference
-
-        model = attach_for_inference(model, opened)
-    return model, tokenizer
+    return model

@@ -8,6 +8,7 @@ from lmkin.checkpoints.jsonfile import read_json
 from lmkin.checkpoints.layout import INDEX_SUFFIX, read_index
 from lmkin.checkpoints.side_files import (
     GENERATION_CONFIG,
+    LIGHT_TOKENIZER_FILES,
     PROCESSOR_FILES,
     SIDE_FOLDERS,
     TEMPLATE_FILES,
@@ -27,7 +28,7 @@ _CONFIGS = ("config.json", "adapter_config.json", "lora_config.json")
 _COMPANIONS = (
     *(name for name in TOKENIZER_FILES if name != "*.model"),
     *("tokenizer*.model", "spiece.model", "sentencepiece*.model", "spm*.model", "ice_text.model", "bpe.codes"),
-    *(*TEMPLATE_FILES, *PROCESSOR_FILES, *SIDE_FOLDERS, GENERATION_CONFIG),
+    *(*TEMPLATE_FILES, *PROCESSOR_FILES, *SIDE_FOLDERS, *LIGHT_TOKENIZER_FILES, GENERATION_CONFIG),
     *("lmkin_adapter.json", "quantize_config.json", "quant_config.json", "load_keys.json", "modules.json"),
 )
 _READ_BY_LOADERS = (*_COMPANIONS, "*.model", "*vocab*", "*config*.json", "[0-9]_*")

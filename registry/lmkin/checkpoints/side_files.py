@@ -8,12 +8,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+LIGHT_TOKENIZER_FILES = ("lmkin_tokenizer.json", "lmkin_chat.json")
+"""A low-bit folder's converted tokenizer. It is made anew for each such folder, and never copied."""
 # Weights in any format, adapters, and what a trainer leaves behind. None of it describes a model made from this one.
 _NOT_SIDE_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data"),
     *("*.gguf", "*.ggml", "*.tflite", "*.mlmodel", "*.pdparams", "*.pdiparams", "*.pdopt", "*.index.json"),
-    *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json", "quantize_config.json", "quant_config.json"),
+    *(
+        "adapter_*",
+        "lora_*",
+        "peft_*",
+        "lmkin_adapter.json",
+        *LIGHT_TOKENIZER_FILES,
+        "quantize_config.json",
+        "quant_config.json",
+    ),
     *("trainer_state.json", "*_results.json", "events.out.*", "*.incomplete", ".*"),
+    *LIGHT_TOKENIZER_FILES,
 )
 SIDE_FOLDERS = ("additional_chat_templates",)
 VOCABULARY_FILES = (

@@ -18,6 +18,7 @@ from lmkin.checkpoints.jsonfile import read_optional_json, write_json
 from lmkin.checkpoints.model_files import model_entries, weight_entries
 from lmkin.checkpoints.side_files import (
     GENERATION_CONFIG,
+    LIGHT_TOKENIZER_FILES,
     copy_files,
     has_tokenizer_files,
     matches,
@@ -32,6 +33,7 @@ from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.resaving import SOURCE_KEY, Lineage
 from lmkin.modeling.lowbit.weight import CompactWeight
 from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.text.light_tokenizer import save_light_tokenizer
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.profile import chat_profile, with_stop_ids
 from lmkin.weights.block_formats import BlockFormat
@@ -81,9 +83,9 @@ def save(
         _write(model, origin, held.staging, target, max_shard_size)
         check(held.staging)
         for name in model_entries(real, held.staging):
-            if not matches(name, _OWN_FILES):
+            if not matches(name, (*_OWN_FILES, *LIGHT_TOKENIZER_FILES)):
                 remove(held.staging / name)
-        publish_model(held, {*weight_entries(real), GENERATION_CONFIG})
+        publish_model(held, {*weight_entries(real), GENERATION_CONFIG, *LIGHT_TOKENIZER_FILES})
         origin.lineage.remember(real)
 
 
@@ -119,19 +121,22 @@ def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, ma
     config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
     write_json(folder / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
     if model.can_generate():
-        write_json(folder / GENERATION_CONFIG, _generation_settings(model, folder))
+        _write_chat_files(model, folder)
 
 
-def _generation_settings(model: PreTrainedModel, folder: Path) -> dict[str, Any]:
-    """With every stop token, since other tools do not look for them in the tokenizer."""
+def _write_chat_files(model: PreTrainedModel, folder: Path) -> None:
+    """The converted tokenizer, and settings with every stop token, since other tools do not look in the tokenizer."""
     generation = copy.deepcopy(model.generation_config)
     if not model.config.is_encoder_decoder and has_tokenizer_files(folder):
         with suppress(LmkinError):  # A tokenizer that needs the vendor's code is copied as it is.
             saved = resolve(folder)
             saved = dataclasses.replace(saved, config={**saved.config, "eos_token_id": generation.eos_token_id})
-            chat_profile(saved, load_tokenizer(saved)).apply_to(generation)
+            tokenizer = load_tokenizer(saved)
+            chat_profile(saved, tokenizer).apply_to(generation)
+            save_light_tokenizer(saved, tokenizer)
     settings: dict[str, Any] = json.loads(generation.to_json_string())
-    return settings if generation.eos_token_id is None else with_stop_ids(settings, generation.eos_token_id)
+    stops = generation.eos_token_id
+    write_json(folder / GENERATION_CONFIG, settings if stops is None else with_stop_ids(settings, stops))
 
 
 def _stored_tensors(model: PreTrainedModel) -> dict[str, PackedMatrix | Tensor]:
