@@ -1,11 +1,13 @@
 import json
 import shutil
+from itertools import groupby
 
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, TokenizersBackend
 
 import lmkin
+from lmkin.data.tokens import UNTRAINED
 from tests.support import checkpoint, edit_json
 
 PAIRS = [
@@ -23,6 +25,10 @@ SMALL = {"vocab_size": 640, "hidden_size": 64, "num_hidden_layers": 2, "num_atte
 def write_examples(path, pairs=PAIRS):
     path.write_text("".join(json.dumps({"prompt": q, "completion": a}) + "\n" for q, a in pairs), encoding="utf-8")
     return path
+
+
+def trained_runs(example):
+    return [list(run) for trained, run in groupby(example.targets.tolist(), lambda t: t != UNTRAINED) if trained]
 
 
 def weights(folder):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkin.data.examples import Example, Message
-from lmkin.data.tokens import UNTRAINED, TokenizedExample, reply_spans
+from lmkin.data.tokens import UNTRAINED, TokenizedExample
 from lmkin.errors import UsageError
 from lmkin.resolve import resolve
 from lmkin.tuning.batches import Splitter, Steps
@@ -15,7 +15,7 @@ from lmkin.tuning.plan import make_plan
 from lmkin.tuning.preview import describe
 from lmkin.tuning.settings import TuneSettings
 from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read
-from tests.tuning.helpers import write_examples
+from tests.tuning.helpers import trained_runs, write_examples
 
 FORMATS = ["baichuan-7b", "baichuan2-7b", "chatglm2-6b", "chatglm3-6b", "qwen-7b"]
 
@@ -26,10 +26,6 @@ def conversation(*texts):
 
 def plan_for(folder, *examples, **settings):
     return make_plan(resolve(folder), list(examples), folder, TuneSettings(**settings))
-
-
-def trained_runs(example):
-    return [example.targets[start:end].tolist() for start, end in reply_spans(example.targets != UNTRAINED)]
 
 
 @pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "baichuan-7b"])

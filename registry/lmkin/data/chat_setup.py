@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from lmkin.data.tokens import opening_ids, reply_spans
+from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
 from lmkin.resolve import ResolvedModel
 from lmkin.text.encoding import encode_conversation
-from lmkin.text.profile import chat_profile
+from lmkin.text.profile import as_ids, chat_profile
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class ChatSetup:
     template: str
     stop_ids: tuple[int, ...]
     """The first is the one that is taught."""
+    all_stop_ids: tuple[int, ...]
+    """With those that only the model's files list."""
     control_ids: tuple[int, ...]
     """The special tokens that the format needs, apart from those that open every text."""
     is_new_to_model: bool
@@ -64,7 +66,13 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     # Plugins give their base models no template. Others ship their chat sibling's, but don't stop at its closing token.
     is_new = not had_template or (family is None and stop_ids[0] not in profile.stored_stop_ids)
     is_new &= bool(control - {tokenizer.eos_token_id})
-    return ChatSetup(template=template, stop_ids=stop_ids, control_ids=tuple(sorted(control)), is_new_to_model=is_new)
+    return ChatSetup(
+        template=template,
+        stop_ids=stop_ids,
+        all_stop_ids=tuple(as_ids(stop_ids, profile.stop_ids)),
+        control_ids=tuple(sorted(control)),
+        is_new_to_model=is_new,
+    )
 
 
 def _sample(tokenizer: Any) -> tuple[list[int], int]:
@@ -73,6 +81,6 @@ def _sample(tokenizer: Any) -> tuple[list[int], int]:
         encoded = encode_conversation(tokenizer, [{"role": "system", "content": "Hello"}, *_EXCHANGE * 2])
     except UsageError:
         encoded = encode_conversation(tokenizer, _EXCHANGE)
-    if not (spans := reply_spans(encoded.assistant_mask)):
+    if not encoded.replies:
         raise UsageError("the model's chat template leaves the assistant's replies out, so there is nothing to train")
-    return list(encoded.ids), spans[-1][1]
+    return list(encoded.ids), encoded.replies[-1].end

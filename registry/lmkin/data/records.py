@@ -6,27 +6,17 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkin.checkpoints.textfile import decode_text
-from lmkin.errors import StorageError, UsageError
+from lmkin.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-MAX_FILE_BYTES = 4 * 2**30
 MAX_CELL_CHARACTERS = 2**26
-_BINARY_FORMATS = {
-    b"PAR1": "a Parquet file",
-    b"PK\x03\x04": "a workbook or zip archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"\x1f\x8b": "a gzip archive",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow file",
-}
-_HEADER_SEARCH_LINES = 20
+HEADER_SEARCH_LINES = 20
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 # White space, comment lines, a code fence, and the marks that joined files leave.
@@ -41,20 +31,45 @@ class BadRecord(Exception):
 class Record:
     line: int
     value: Any
-    """Keys are trimmed and in lower case. A `BadRecord` stands for one that could not be parsed."""
+    """As the file has it. A `BadRecord` stands for one that could not be parsed."""
+    unit: str = "line"
+    """What `line` counts."""
 
 
-def read_file(path: Path, encoding: str | None) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, the limit for a file of examples.")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise StorageError(f"cannot read the examples in {path}: {error.strerror}") from error
-    for magic, kind in _BINARY_FORMATS.items():
-        if raw.startswith(magic):
-            raise UsageError(f"{path} is {kind}. Save it as JSON Lines, a JSON array or CSV.")
-    return decode_text(raw, str(path), encoding)
+class Number(float):
+    """It keeps its spelling: an answer of 1.50 is not 1.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> "Number":
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+class _Repeating(dict[str, Any]):
+    """An object or a row that has a name twice."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(plain := dict(pairs)) == len(pairs):
+        return plain
+    repeating = _Repeating(plain)
+    repeating.pairs = pairs
+    return repeating
+
+
+def fields_of(value: dict[str, Any], renamed: Callable[[str], str] = str) -> dict[str, Any]:
+    """With names trimmed and in lower case. A name with two values holds a `BadRecord`, harmless if nobody reads it."""
+    fields: dict[str, Any] = {}
+    pairs: Iterable[tuple[str, Any]] = value.pairs if isinstance(value, _Repeating) else value.items()
+    for key, item in pairs:
+        name = renamed(key.strip().lower())
+        if fields.setdefault(name, item) != item:
+            fields[name] = BadRecord(f"{name!r} is given twice, with different values")
+    return fields
 
 
 def read_records(text: str, path: Path, is_header: Callable[[Set[str]], bool]) -> Iterator[Record] | None:
@@ -69,7 +84,7 @@ def read_records(text: str, path: Path, is_header: Callable[[Set[str]], bool]) -
 
 
 def parse_cell(cell: str) -> Any:
-    """A list that was written into a table's cell, as JSON or, by pandas, as Python."""
+    """A list or an object that was written into a table's cell, as JSON or, by pandas, as Python."""
     try:
         return _DECODER.decode(cell)
     except (ValueError, RecursionError):
@@ -77,22 +92,21 @@ def parse_cell(cell: str) -> Any:
     try:
         return _DECODER.decode(json.dumps(ast.literal_eval(cell.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise BadRecord(f"expected a JSON list, found {cell[:40]!r}") from None
+        raise BadRecord(f"expected JSON, found {cell[:40]!r}") from None
 
 
-def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        name = key.strip().lower()
-        if fields.setdefault(name, value) != value:
-            # Harmless in a field that nobody reads.
-            fields[name] = BadRecord(f"{name!r} is given twice, with different values")
-    return fields
+def _whole_number(spelling: str) -> int | str:
+    """Python refuses to convert thousands of digits."""
+    return int(spelling) if len(spelling) < 1000 else spelling
 
 
-# Numbers keep their spelling: an answer of 1.50 is not 1.5. pandas writes NaN for an empty cell.
+# pandas writes NaN for an empty cell.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_fields, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+    object_pairs_hook=as_object,
+    parse_int=_whole_number,
+    parse_float=Number,
+    parse_constant=lambda _: None,
+    strict=False,
 )
 
 
@@ -166,12 +180,12 @@ class _Table:
 def _find_table(text: str, is_header: Callable[[Set[str]], bool]) -> _Table | None:
     lines = text[: 2**20].split("\n")
     filled = [(index, line) for index, line in enumerate(lines) if line.strip()]
-    for index, line in filled[:_HEADER_SEARCH_LINES]:
+    for index, line in filled[:HEADER_SEARCH_LINES]:
         # A single column has no separator, and a comma in it is text.
         for separator in [*(separator for separator in _SEPARATORS if separator in line), _NO_SEPARATOR]:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
-            columns = [cell.strip().lower() for cell in cells]
-            if is_header(set(columns)):
+            columns = [cell.strip() for cell in cells]
+            if is_header({name.lower() for name in columns}):
                 return _Table(index, separator, f"{separator} " in line, columns)
     return None
 
@@ -182,10 +196,11 @@ def _csv_rows(text: str, table: _Table, path: Path) -> Iterator[Record]:
         logger.info("Skipping what is above the column names on line %d of %s.", table.lines_above + 1, path)
     rows = csv.reader(io.StringIO(body), delimiter=table.separator, skipinitialspace=table.padded, strict=True)
     line = first_line = table.lines_above + 2
+    header = [name.lower() for name in table.columns]
     previous_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)
     try:
         for cells in rows:
-            is_repeated_header = [cell.strip("\ufeff ").lower() for cell in cells] == table.columns
+            is_repeated_header = [cell.strip("\ufeff ").lower() for cell in cells] == header
             if "".join(cells).strip() not in ("", "```") and not is_repeated_header:
                 yield Record(line, _csv_fields(cells, table))
             line = first_line + rows.line_num
@@ -202,4 +217,4 @@ def _csv_fields(cells: list[str], table: _Table) -> dict[str, Any] | BadRecord:
     width = max(index for index, name in enumerate(table.columns, 1) if name)
     if any(cell.strip() for cell in cells[width:]):
         return BadRecord(f"more cells than the {width} columns; put quotes around text that has a {table.separator!r}")
-    return _fields([(name, cell) for name, cell in zip(table.columns, cells, strict=False) if name])
+    return as_object([(name, cell) for name, cell in zip(table.columns, cells, strict=False) if name])

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
 
-from lmkin.data.examples import Example, report_bad_records
+from lmkin.data.examples import Example, Message, report_bad_records
 from lmkin.errors import UsageError
-from lmkin.text.encoding import encode_conversation, encode_text
+from lmkin.progress import progress_bar
+from lmkin.text.dialect import THINK_TAGS, Dialect
+from lmkin.text.encoding import dialect_of, encode_conversation, encode_prompt, encode_text
 
 if TYPE_CHECKING:
     from lmkin.data.chat_setup import ChatSetup
@@ -34,6 +34,8 @@ class TokenizedExample:
 
     ids: np.ndarray
     targets: np.ndarray
+    source: int = 0
+    """The index of its example. One conversation may be trained as several sequences."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -55,36 +57,63 @@ def tokenize(
 ) -> Tokenized:
     """Cut each example to `max_length` tokens, and drop those that are left with nothing to train."""
     kept, problems, cut, dropped = [], [], 0, 0
-    for example in tqdm(examples, "Tokenising", delay=3, leave=False, disable=None):
+    for index, example in enumerate(progress_bar("Tokenising", examples)):
+        sequences = (
+            _conversation(example, tokenizer, chat, max_length)
+            if chat and example.messages
+            else iter([_text(example, tokenizer, max_length)])
+        )
         try:
-            ids, targets = (
-                _conversation(example, tokenizer, chat) if chat and example.messages else _text(example, tokenizer)
-            )
+            fitting, is_whole = _fit(sequences, max_length, index)
         except UsageError as error:
-            problems.append((example.line, str(error)))
+            problems.append((example.place, str(error)))
             continue
-        # The last target is a token of the example too.
-        trained = np.flatnonzero(targets != UNTRAINED)
-        fitting = trained[trained < max_length - 1]
-        if not len(fitting):
-            dropped += 1
-            continue
-        cut += len(fitting) < len(trained)
-        end = fitting[-1] + 1
-        kept.append(TokenizedExample(ids[:end].copy(), targets[:end].copy()))
+        kept += fitting
+        dropped += not fitting
+        cut += bool(fitting) and not is_whole
     report_bad_records(path, problems, skip=skip_bad and len(problems) < len(examples))
     if not kept:
-        raise UsageError(f"no example has a token to train within its first {max_length}; raise --max-length")
+        raise UsageError(f"no example in {path} has a token to train within its first {max_length}; raise --max-length")
     if cut or dropped:
         logger.warning(
             "of %d examples, %d were cut to %d tokens and %d were dropped, as their replies begin later (--max-length)",
             *(len(examples), cut, max_length, dropped),
         )
+    if chat:
+        _say_what_the_template_leaves_out(examples, dialect_of(tokenizer))
     return Tokenized(kept, cut, dropped)
 
 
-def _text(example: Example, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
-    ids = list(encode_text(tokenizer, example.text))
+def prompt_ids(example: Example, tokenizer: Any, max_tokens: int | None = None) -> list[int]:
+    """The ids after which the model is to write the example's last reply."""
+    messages = [message.for_template() for message in example.messages[:-1]]
+    return encode_prompt(tokenizer, messages, tools=example.tools, options=example.options, max_tokens=max_tokens)
+
+
+def opening_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text."""
+    return [token for token in encode_text(tokenizer, "") if token != tokenizer.eos_token_id]
+
+
+def _fit(
+    sequences: Iterator[tuple[np.ndarray, np.ndarray]], max_length: int, source: int
+) -> tuple[list[TokenizedExample], bool]:
+    """As much of each sequence as is trained and fits, and whether that is all."""
+    kept, is_whole = [], True
+    for ids, targets in sequences:
+        # The last target is a token of the example too.
+        trained = np.flatnonzero(targets != UNTRAINED)
+        fitting = trained[trained < max_length - 1]
+        if not len(fitting):
+            return kept, False  # Later replies begin later still.
+        is_whole &= len(fitting) == len(trained)
+        end = fitting[-1] + 1
+        kept.append(TokenizedExample(ids[:end].copy(), targets[:end].copy(), source))
+    return kept, is_whole
+
+
+def _text(example: Example, tokenizer: Any, max_length: int) -> tuple[np.ndarray, np.ndarray]:
+    ids = encode_text(tokenizer, example.text, max_tokens=max_length)
     if ids[-1:] != [tokenizer.eos_token_id]:
         ids.append(tokenizer.eos_token_id)
     inputs, targets = np.array(ids[:-1], np.int32), np.array(ids[1:], np.int32)
@@ -93,33 +122,69 @@ def _text(example: Example, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
     return inputs, targets
 
 
-def opening_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text."""
-    return [token for token in encode_text(tokenizer, "") if token != tokenizer.eos_token_id]
+def _conversation(
+    example: Example, tokenizer: Any, chat: ChatSetup, max_length: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each reply is trained once, in the first sequence that has it."""
+    messages, done = example.messages, 0
+    given = [message.for_template() for message in messages]
+    for length in _sequence_lengths(example, given, dialect_of(tokenizer, with_tools=bool(example.tools))):
+        encoded = encode_conversation(
+            tokenizer,
+            given[:length],
+            tools=example.tools,
+            options=example.options,
+            max_tokens=max_length,
+            stop_ids=chat.all_stop_ids,
+        )
+        replies = encoded.replies
+        is_all_wanted = not done and all(message.trained for message in messages)
+        if not replies or (replies[0].message is None and not is_all_wanted):
+            raise UsageError("the replies cannot be told apart in what the chat template makes of them")
+        ids = np.array(encoded.ids, np.int32)
+        targets = np.full_like(ids, UNTRAINED)
+        for reply, following in zip(replies, [*replies[1:], None], strict=True):
+            if reply.message is None or (reply.message >= done and messages[reply.message].trained):
+                goes_on = following and _leads_to_call(messages, reply.message, following.message)
+                start, end = max(reply.start, 1), following.start if following and goes_on else reply.end
+                targets[start - 1 : end - 1] = ids[start:end]
+                if not goes_on and (start >= end or ids[end - 1] not in chat.all_stop_ids):
+                    targets[end - 1] = chat.taught_stop_id
+        yield ids, targets
+        done = length
 
 
-def _conversation(example: Example, tokenizer: Any, chat: ChatSetup) -> tuple[np.ndarray, np.ndarray]:
-    encoded = encode_conversation(tokenizer, [{"role": m.role, "content": m.content} for m in example.messages])
-    ids = np.array(encoded.ids, np.int32)
-    targets = np.full_like(ids, UNTRAINED)
-    spans = reply_spans(encoded.assistant_mask)
-    wanted = [message.trained for message in example.messages if message.role == "assistant"]
-    if not spans or (len(spans) != len(wanted) and not all(wanted)):
-        raise UsageError("the replies cannot be told apart in what the chat template makes of them")
-    for index, (start, end) in enumerate(spans):
-        if all(wanted) or wanted[index]:
-            start = max(start, 1)
-            targets[start - 1 : end - 1] = ids[start:end]
-            if ids[end - 1] not in chat.stop_ids:
-                targets[end - 1] = chat.taught_stop_id
-    return ids, targets
+def _leads_to_call(messages: Sequence[Message], first: int | None, second: int | None) -> bool:
+    """Where a call is a message of its own, the model writes the marker between what it says and the call."""
+    if first is None or second != first + 1:
+        return False
+    return messages[first + 1].trained and "metadata" in messages[first + 1].extras
 
 
-def reply_spans(assistant_mask: Sequence[bool]) -> list[tuple[int, int]]:
-    spans, start = [], 0
-    for is_reply, run in groupby(assistant_mask):
-        end = start + sum(1 for _ in run)
-        if is_reply:
-            spans.append((start, end))
-        start = end
-    return spans
+def _sequence_lengths(example: Example, given: list[dict[str, Any]], dialect: Dialect) -> Iterator[int]:
+    """After how many messages a sequence ends. It must, where later turns would change what a reply is trained on."""
+    messages = example.messages
+    moves, has_reasoning = dialect.moves_context(given, example.tools), False
+    for length, message in enumerate(messages[:-1], 1):
+        is_trained = message.role == "assistant" and message.trained
+        has_reasoning |= is_trained and ("reasoning_content" in message.extras or THINK_TAGS[1] in message.content)
+        if is_trained if moves else has_reasoning and _drops_reasoning(dialect, messages[length]):
+            has_reasoning = False
+            yield length
+    yield len(messages)
+
+
+def _drops_reasoning(dialect: Dialect, following: Message) -> bool:
+    keeps = dialect.keeps_reasoning
+    return keeps == "in the last reply" or (keeps == "until a user speaks" and following.role == "user")
+
+
+def _say_what_the_template_leaves_out(examples: Sequence[Example], dialect: Dialect) -> None:
+    messages = [message for example in examples for message in example.messages]
+    for role in sorted({message.role for message in messages} - {"user", "assistant", "tool"}):
+        if dialect.leaves_out(role):
+            logger.warning("the chat template leaves out %s messages, so the model never sees them", role)
+    if any("name" in message.extras and message.role != "tool" for message in messages) and not dialect.shows_names:
+        logger.warning("the chat template has no place for a speaker's 'name', so that field has no effect")
+    if any("reasoning_content" in message.extras for message in messages) and not dialect.takes_reasoning:
+        logger.info("The chat template has no place for reasoning, so it opens the reply, in %s tags.", THINK_TAGS[0])

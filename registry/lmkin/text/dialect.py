@@ -17,7 +17,8 @@ from lmkin.text.template import Span, render_template
 Message = Mapping[str, Any]
 
 THINK_TAGS = ("<think>", "</think>")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _NO_PLACE = (
     "The model's chat template has no place for {}. Write them into the messages' text, or use a model that was made "
     "for tools."
@@ -84,6 +85,35 @@ class Dialect:
         in_turn = calls and "ThoughtProbe" in self.probe(_USER, *calls, _RESULT, _REPLY, tools=_TOOLS)
         return "until a user speaks" if in_turn else "in the last reply"
 
+    def moves_context(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> bool:
+        """Whether the system prompt or the tools go with the last question, so that every reply sees another past."""
+        return (bool(messages) and messages[0].get("role") == "system" and self._moves_system) or (
+            bool(tools) and self._moves_tools
+        )
+
+    @cached_property
+    def _moves_system(self) -> bool:
+        return self._opening_changes({"role": "system", "content": "SystemProbe"})
+
+    @cached_property
+    def _moves_tools(self) -> bool:
+        return self._opening_changes(tools=_TOOLS)
+
+    def _opening_changes(self, *system: Message, **variables: Any) -> bool:
+        turns = [_USER, _REPLY, {"role": "user", "content": "Again"}]
+        texts = (self.probe(*system, *turns[:count], prompt=True, **variables) for count in (1, 3))
+        return len({text.partition(_USER["content"])[0] for text in texts if text}) > 1
+
+    def leaves_out(self, role: str) -> bool:
+        """Some templates pass over a role that they do not know."""
+        message = {"role": role, "content": "RoleProbe"}
+        text = self.probe(*([message, _USER] if role == "system" else [_USER, _REPLY, message]))
+        return bool(text) and "RoleProbe" not in text
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return "NameProbe" in self.probe({**_USER, "name": "NameProbe"})
+
     @cached_property
     def call_style(self) -> CallStyle | None:
         for style in _CALL_STYLES:
@@ -115,12 +145,17 @@ class Dialect:
                 adapted.insert(0, (0, {"role": "system", "content": ""}))
             adapted[0][1]["tools"], tools = tools, None
         if any("tool_calls" in message for _, message in adapted):
-            _link_results([message for _, message in adapted])
+            _link_results([message for _, message in adapted], keep_ids=self._takes_any_id)
         return adapted, tools or None
 
     @cached_property
     def _reads_tools_of_messages(self) -> bool:
         return "ToolProbe" in self.probe({"role": "system", "content": "Hello", "tools": _TOOLS}, _USER)
+
+    @cached_property
+    def _takes_any_id(self) -> bool:
+        call = {"role": "assistant", "content": "", "tool_calls": [{**_CALL, "id": "call_of_another_length"}]}
+        return bool(self.probe(_USER, *self._calls(call, self.call_style or CallStyle())))
 
     @cached_property
     def _reads_metadata(self) -> bool:
@@ -130,7 +165,7 @@ class Dialect:
         # Templates ask whether a key is there, not whether it has a value.
         message = {"content": ""} | {key: value for key, value in given.items() if value not in (None, [])}
         if message.get("role") == "tool":
-            return [self._result(message)]
+            return self._results(message)
         if message.get("role") != "assistant":
             return [message]
         message = self._reasoning(message)
@@ -144,7 +179,7 @@ class Dialect:
         return self._calls(message, self.call_style)
 
     def _reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
-        reasoning = next(filter(None, [message.pop(key, None) for key in _REASONING_KEYS]), None)
+        reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), None)
         if reasoning is not None:
             message["reasoning_content"] = reasoning
             return message if self.takes_reasoning else _inline_reasoning(message)
@@ -154,12 +189,17 @@ class Dialect:
             return message | {"reasoning_content": thought, "content": answer.lstrip("\n")}
         return message
 
-    def _result(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _results(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         if self.call_style and self.call_style.in_metadata:
-            return message | {"role": "observation"}
+            return [message | {"role": "observation"}]
         if not self._shows_results:
             raise UsageError(_NO_PLACE.format("tool results"))
-        return message
+        # Some files wrap each result as the template is going to.
+        (opening, closing), content = _RESULT_TAGS, str(message["content"]).strip()
+        if opening in self.template and content.startswith(opening) and content.endswith(closing):
+            parts = re.split(rf"{closing}\s*{opening}", content[len(opening) : -len(closing)])
+            return [message | {"content": part.strip("\n")} for part in parts]
+        return [message]
 
     @cached_property
     def _shows_results(self) -> bool:
@@ -223,17 +263,21 @@ def _inline_reasoning(message: Message) -> dict[str, Any]:
     return rest | {"content": f"{THINK_TAGS[0]}\n{thought}\n{THINK_TAGS[1]}\n\n{message['content']}"}
 
 
-def _link_results(messages: list[dict[str, Any]]) -> None:
-    """Some templates insist on an id for each call, and on that id and the tool's name in its result."""
-    waiting: dict[str, str] = {}
+def _link_results(messages: list[dict[str, Any]], *, keep_ids: bool) -> None:
+    """Some templates insist on an id of nine characters for each call, and on that id and the name in its result."""
+    waiting: dict[str, dict[str, Any]] = {}
     number = 0
     for message in messages:
         if "tool_calls" in message:
             waiting = {}
             for call in message["tool_calls"]:
                 number += 1
-                waiting[str(call.setdefault("id", f"call{number:05}"))] = call["function"]["name"]
+                given = str(call.setdefault("id", f"call{number:05}"))
+                if not keep_ids and len(given) != len(_CALL_ID):
+                    call["id"] = f"call{number:05}"
+                waiting[given] = call
         elif message.get("role") == "tool" and waiting:
-            name = waiting.pop(str(message.setdefault("tool_call_id", next(iter(waiting)))), None)
-            if name is not None:
-                message.setdefault("name", name)
+            answered = waiting.pop(str(message.get("tool_call_id", next(iter(waiting)))), None)
+            if answered is not None:
+                message["tool_call_id"] = answered["id"]
+                message.setdefault("name", answered["function"]["name"])

@@ -72,7 +72,8 @@ def encode_conversation(
 
     Messages and tools are in OpenAI's shape, and `options` are variables of the template, such as `enable_thinking`.
     A longer conversation than `max_tokens` is left unfinished somewhere beyond that many. One of `stop_ids` that
-    follows a reply belongs to it, even if it also opens the next turn.
+    follows a reply belongs to it, even if it also opens the next turn. Where the template moves the system prompt or
+    the tools to the last question, only the last reply is found.
     """
     rendering = _Rendering(tokenizer, messages, tools, options, add_generation_prompt)
     tokens = rendering.tokens(max_tokens)
@@ -138,15 +139,21 @@ class _Rendering:
         self._disguise = Disguise(encoder.control_pattern, everything)
         self._sources = [source for source, _ in adapted]
         self._messages = [self._disguised(message) for _, message in adapted]
-        if not prompt and self._messages and self._messages[-1].get("role") == "assistant":
+        ends_in_reply = not prompt and bool(self._messages) and self._messages[-1].get("role") == "assistant"
+        if ends_in_reply:
             self._keep_last_reply_whole()
         self._variables = self._disguise.apply(variables)
         self._text, self._marked = dialect.render(self._messages, prompt, **self._variables)
+        self._is_spliced = ends_in_reply and dialect.moves_context(self._messages, tools)
+        if self._is_spliced:
+            self._put_last_reply_after_its_prompt()
 
     def tokens(self, enough: int | None) -> list[Token]:
         return self._format.encoder.encode(*self._disguise.remove(self._text), enough)
 
     def replies(self, stop_ids: Collection[int]) -> list[tuple[int | None, Span]]:
+        if self._is_spliced:
+            return [(self._sources[-1], self._marked[0])]
         encoder = self._format.encoder
         stops = {encoder.controls[index] for index in stop_ids if index in encoder.controls}
         places = [place for place, message in enumerate(self._messages) if message.get("role") == "assistant"]
@@ -185,6 +192,15 @@ class _Rendering:
             )
         if last.get("metadata") and (style := self._format.dialect.call_style) and style.in_metadata:
             self._messages.append({"role": "observation", "content": "."})
+
+    def _put_last_reply_after_its_prompt(self) -> None:
+        """A template that gives the system prompt to the last question has no place for it once that is answered."""
+        turns = [message for message in self._messages if message.get("role") != "system"]
+        render, variables = self._format.dialect.render, {**self._variables, "tools": None}
+        asked, answered = render(turns[:-1], True, **variables)[0], render(turns, False, **variables)[0]
+        prompt = self._render(self._messages[:-1], True)
+        self._text = prompt + answered[shared_length(asked, answered) :]
+        self._marked = [(len(prompt), len(self._text.rstrip()))]
 
 
 def _is_call(message: Message) -> bool:

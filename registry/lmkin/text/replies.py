@@ -45,7 +45,13 @@ def find_replies(
             if _pinned(message, place) is not message:
                 raise UsageError("The model's chat template leaves out one of the assistant's replies.")
             start = starts.find(place, pins.get(place - 1), len(text))
-            yield start, closed(text, start, closers)
+            # Reasoning with no answer after it, or nothing at all.
+            limit = pins.get(place + 1, len(text)) if message.get("reasoning_content") else start
+            closer = closers.search(text, start, limit)
+            yield (
+                start,
+                closer.end() if closer else closed(text, start if place + 1 < len(messages) else limit, closers),
+            )
         elif message.get("tool_calls"):
             limit = pins.get(place + 1, len(text))
             closer = closers.search(text, pins[place], limit)

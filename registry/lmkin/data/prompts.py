@@ -1,0 +1,45 @@
+"""A file of examples as questions to answer: each conversation without its last reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmkin.data.examples import read_shapes, report_bad_records
+from lmkin.data.messages import plain
+from lmkin.data.records import Record
+from lmkin.data.shapes import Reading, is_header
+from lmkin.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Prompt:
+    record: dict[str, Any]
+    """As in the file, with all its fields."""
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None
+    options: Mapping[str, Any]
+    line: int
+
+
+def read_prompts(
+    path: Path, *, encoding: str | None = None, columns: str | Mapping[str, str] | None = None
+) -> list[Prompt]:
+    """One for each record, in order. A record that has only a question, or only `text`, is one user message."""
+    accepts = partial(is_header, needs_reply=False)
+    prompts, problems = read_shapes(
+        path, _prompt, accepts, encoding=encoding, columns=columns, splits=("test", "train")
+    )
+    report_bad_records(path, problems, skip=False, way_out="")
+    if not prompts:
+        raise UsageError(f"{path} holds no prompts.")
+    return prompts
+
+
+def _prompt(record: Record, fields: dict[str, Any]) -> Prompt:
+    example = Reading(fields).prompt()
+    messages = [message.for_template() for message in example.messages]
+    return Prompt(
+        plain(record.value, "the record"), messages, list(example.tools) or None, example.options, record.line
+    )

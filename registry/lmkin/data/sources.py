@@ -1,0 +1,93 @@
+"""Where records come from. A file's content tells its format, not its name."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from pathlib import Path
+
+from lmkin.checkpoints.textfile import decode_text
+from lmkin.data import tables
+from lmkin.data.records import Record, read_records
+from lmkin.data.shapes import KNOWN_FIELDS, SHAPES
+from lmkin.errors import StorageError, UsageError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
+_FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
+
+
+class Columns:
+    """Other names for our fields, as `THEIRS=OURS,...` or a mapping. `THEIRS=` sets a column aside."""
+
+    def __init__(self, given: str | Mapping[str, str] | None) -> None:
+        self._names: dict[str, str] = {}
+        entries = given.items() if isinstance(given, Mapping) else (e.split("=") for e in (given or "").split(",") if e)
+        for entry in entries:
+            names = [name.strip().lower() for name in entry]
+            if len(names) != 2 or not names[0] or (names[1] and KNOWN_FIELDS.isdisjoint(names)):
+                raise UsageError(
+                    f"--columns takes THEIRS=OURS, such as ask=prompt,reply=completion, not {'='.join(entry)!r}. "
+                    f"Our names are {', '.join(sorted(KNOWN_FIELDS))}."
+                )
+            # Where only one of the two is ours, their order cannot mislead.
+            theirs, ours = names if not names[1] or names[1] in KNOWN_FIELDS else names[::-1]
+            self._names[theirs] = ours
+
+    def for_names(self, names: Set[str]) -> Callable[[str], str]:
+        """The renaming for a record with these names. A renamed column replaces the one whose name it takes."""
+        taken = {ours for theirs, ours in self._names.items() if theirs in names}
+        return lambda name: self._names.get(name, "" if name in taken else name)
+
+    def never_seen(self, names: Set[str]) -> list[str]:
+        return [theirs for theirs, ours in self._names.items() if ours and names.isdisjoint((theirs, ours))]
+
+
+def open_records(
+    path: Path, encoding: str | None, is_header: Callable[[Set[str]], bool], splits: Sequence[str] = ("train",)
+) -> Iterator[Record]:
+    """`is_header` recognises a table's row of column names, and `splits` says which part of a data set to prefer."""
+    if _is_dataset(path):
+        return tables.dataset_records(path, splits)
+    try:
+        tables.check_size(path.stat().st_size, path)
+        with path.open("rb") as file:
+            raw = file.read(8)
+            if raw.startswith(b"PAR1"):
+                return tables.parquet_records(path)
+            if raw.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+                return tables.arrow_records(path, is_stream=not raw.startswith(b"ARROW1"))
+            if raw.startswith(b"PK\x03\x04"):
+                return tables.workbook_records(path, is_header)
+            if raw.startswith(b"\xd0\xcf\x11\xe0"):
+                raise UsageError(f"{path} is an old or encrypted workbook. Save it as .xlsx, without a password.")
+            raw += file.read()
+        if raw.startswith(b"\x1f\x8b"):
+            with gzip.open(path) as unpacked:
+                raw = b"".join(_limited(iter(lambda: unpacked.read(2**24), b""), path))
+    except (OSError, EOFError, zlib.error) as error:
+        raise StorageError(f"cannot read the examples in {path}: {getattr(error, 'strerror', 0) or error}") from error
+    text = decode_text(raw, str(path), encoding)
+    records = read_records(text, path, is_header) if text.strip() else iter(())
+    if records is None:
+        first_line = text.lstrip().partition("\n")[0][:60]
+        raise UsageError(
+            f"{path} is neither JSON nor CSV with known column names; it opens with {first_line!r}. "
+            f"The columns must include {SHAPES}. Give them these names with --columns THEIRS=OURS."
+        )
+    return records
+
+
+def _limited(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        tables.check_size(size, path)
+        yield chunk
+
+
+def _is_dataset(path: Path) -> bool:
+    """A folder, or an id on the hub. What looks like a misspelt file is not looked for there."""
+    place, _ = tables.split_suffix(path)
+    if place.exists():
+        return place.is_dir()
+    return bool(_HUB_ID.fullmatch(place.as_posix())) and place.suffix.lower() not in _FILE_SUFFIXES
