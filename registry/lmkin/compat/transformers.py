@@ -1,6 +1,8 @@
 """What lmkin takes from transformers 5.27 that is outside its documented interface."""
 
 # ruff: noqa: F401
+from typing import Any
+
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Chunk,
@@ -18,3 +20,14 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
+
+
+def is_plain_experts(module: Any) -> bool:
+    """Whether it holds experts `down(act_fn(gate(x)) * up(x))` as two stacks of `[out, in]` matrices, and no more."""
+    return (
+        getattr(getattr(module, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
+        and module.is_concatenated
+        and not module.is_transposed
+        and hasattr(module, "act_fn")
+        and dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
+    )

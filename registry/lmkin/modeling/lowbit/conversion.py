@@ -1,25 +1,30 @@
 """Filling a model whose matrices are still in their files: linear layers become blocks, a few rows at a time."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lmkin.compat.transformers import is_plain_experts
 from lmkin.errors import CheckpointError
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.lowbit import formats
+from lmkin.modeling.lowbit.experts import LowBitExperts, as_stacks
 from lmkin.modeling.lowbit.layers import LowBitLinear, give_plain_state
 from lmkin.modeling.lowbit.matrix import Arena, PackedMatrix, row_runs
-from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of
+from lmkin.modeling.lowbit.stack import Stack
+from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of, is_packed
 from lmkin.progress import progress_bar
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
+from lmkin.weights.experts import STACKS, split_stacks
 from lmkin.weights.roles import normalized
-from lmkin.weights.tensor import LazyTensor, transposed
+from lmkin.weights.tensor import LazyTensor, peak, transposed
 
 logger = logging.getLogger(__name__)
 
@@ -58,28 +63,43 @@ def convert(
     on_packed: OnPacked | None = None,
 ) -> None:
     """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are."""
-    jobs = _plan(model, form, left_in_float)
-    arena = Arena(sum(PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs))
-    for job in progress_bar("Quantising" if form else "Reading blocks", jobs):
-        matrix = PackedMatrix(job.form, *_shape(job.layer), arena)
-        rows = _rows_of(job)
-        blocks_of = formats.block_reader(rows, job.form)
+    jobs, mixtures = _plan(model, form, left_in_float), _plan_experts(model, form, left_in_float)
+    sizes = [PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs]
+    experts = (part for stacks in mixtures.values() for stack in stacks for part in stack.by_stored_name().values())
+    arena = Arena(sum(sizes) + sum(PackedMatrix.size(part.form or form, *part.shape) for part in experts))
+
+    def pack(rows: LazyTensor, chosen: Any) -> PackedMatrix:
+        matrix, blocks_of = (
+            PackedMatrix(chosen, rows.shape[0], rows.shape[1], arena),
+            formats.block_reader(rows, chosen),
+        )
         for run in matrix.runs():
             matrix.write(run, blocks_of(run))
         if on_packed:
             on_packed(matrix, rows)
-        given = job.layer.weight.dtype
-        weight = compact_parameter(matrix, _shape(job.layer), given if given.is_floating_point else dtype)
+        return matrix
+
+    for job in progress_bar("Quantising" if form else "Reading blocks", jobs):
+        matrix = pack(_rows_of(job), job.form)
+        own = job.layer.weight.dtype
+        weight = compact_parameter(matrix, _shape(job.layer), own if own.is_floating_point else dtype)
         for path, layer in job.layers.items():
             model.set_submodule(path, LowBitLinear(weight, layer.bias, transposed=isinstance(layer, Conv1D)).eval())
         for embedding in job.embeddings:
             embedding.weight = weight
             give_plain_state(embedding)
         job.layers.clear()  # Frees the float weight, if it was in memory.
+    for path in progress_bar("Experts", list(mixtures)) if mixtures else ():
+        module, weights = model.get_submodule(path), []
+        for stack, given in zip(mixtures.pop(path), map(module.get_parameter, STACKS), strict=True):
+            parts = [tuple(pack(part, part.form or form) for part in expert) for expert in stack.parts]
+            weights.append(compact_parameter(replace(stack, parts=parts), given.shape, given.dtype))
+        model.set_submodule(path, LowBitExperts(weights[0], weights[1], module.act_fn).eval())
     _read_the_rest(model)
-    left = sum(one.numel() for one in model.parameters() if one.ndim > 2)
-    if form and left > sum(one.numel() for one in model.parameters()) / 2:
-        logger.warning("Most of this model's weights are not in linear layers (experts, say), and stay in float.")
+    _refuse_damage(model)
+    left = sum(one.numel() for one in model.parameters() if one.ndim > 2 and not is_packed(one))
+    if form and not left_in_float and left > sum(one.numel() for one in model.parameters()) / 2:
+        logger.warning("Most of this model's weights are in layers that lmkin cannot quantise, and stay in float.")
 
 
 def absent_modules(model: nn.Module, names: Collection[str]) -> list[str]:
@@ -126,12 +146,34 @@ def _plan(model: nn.Module, form: BlockFormat | None, left_in_float: Collection[
     return list(jobs.values())
 
 
+def _plan_experts(
+    model: nn.Module, form: BlockFormat | None, left_in_float: Collection[str]
+) -> dict[str, tuple[Stack, Stack]]:
+    """The stacks to pack, by their module's path."""
+    mixtures = {}
+    for path, module in model.named_modules():
+        if not is_plain_experts(module):
+            continue
+        gate_up, down = (content_of(module.get_parameter(name)) for name in STACKS)
+        if not isinstance(gate_up, Stack) or not isinstance(down, Stack):  # As when transformers has renamed them.
+            weights = (_in_memory(module.get_parameter(name), f"{path}.{name}") for name in STACKS)
+            gate_up, down = as_stacks(split_stacks(*weights), path)
+        parts = [part for stack in (gate_up, down) for expert in stack.parts for part in expert]
+        wanted = form and min(module.down_proj.shape[1:]) >= BLOCK
+        if all(part.form for part in parts) or (wanted and not any(_names(name, path) for name in left_in_float)):
+            mixtures[path] = gate_up, down
+    return mixtures
+
+
+def _in_memory(weight: Tensor, name: str) -> LazyTensor:
+    return LazyTensor(tuple(weight.shape), "float32", name, lambda _: lambda rows: weight[rows or slice(None)])
+
+
 def _rows_of(job: _Job) -> LazyTensor:
     """The layer's weight as `[out, in]`, as the kernels multiply by it."""
     weight = content = content_of(job.layer.weight)
     if not isinstance(content, LazyTensor):
-        name = f"{next(iter(job.layers))}.weight"
-        content = LazyTensor(tuple(weight.shape), "float32", name, lambda _: lambda rows: weight[rows or slice(None)])
+        content = _in_memory(weight, f"{next(iter(job.layers))}.weight")
     if isinstance(job.layer, Conv1D) and not content.computed:
         return transposed(content)
     return normalized(content) if isinstance(job.layer, NormalizedHead) and not content.form else content
@@ -141,7 +183,7 @@ def _read_the_rest(model: nn.Module) -> None:
     users: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if isinstance(tensor, CompactWeight) and not isinstance(tensor.content, PackedMatrix):
+            if isinstance(tensor, CompactWeight) and not is_packed(tensor):
                 users[tensor].append((module, name))
     for tensor, places in users.items():
         content = content_of(tensor)
@@ -171,3 +213,14 @@ def _read_the_rest(model: nn.Module) -> None:
                 value = nn.Parameter(value, requires_grad=tensor.requires_grad)
         for module, name in places:
             setattr(module, name, value)
+
+
+def _refuse_damage(model: nn.Module) -> None:
+    """Blocks are checked as they are made. This is for what stays in float."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not is_packed(parameter):
+            values = content_of(parameter).detach()
+            if not math.isfinite(peak(values)):
+                raise CheckpointError(
+                    f"{name} in {model.name_or_path} holds NaN or infinity: training diverged, or the file is damaged."
+                )

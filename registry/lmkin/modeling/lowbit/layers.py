@@ -29,6 +29,11 @@ class _PackedProduct(torch.autograd.Function):
         return for_inputs, None, gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
 
 
+def packed_product(tokens: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
+    """`matrix.multiply`, with a gradient for the tokens and the bias."""
+    return _PackedProduct.apply(tokens, matrix, bias) if torch.is_grad_enabled() else matrix.multiply(tokens, bias)
+
+
 class LowBitLinear(nn.Linear):
     """Multiplies by packed weights. The output has the input's dtype.
 
@@ -55,8 +60,7 @@ class LowBitLinear(nn.Linear):
         if input.shape[-1] != matrix.columns:
             raise ValueError(f"the input has {input.shape[-1]} features, but this layer takes {matrix.columns}")
         tokens = input.reshape(-1, matrix.columns)
-        out = _PackedProduct.apply(tokens, matrix, bias) if torch.is_grad_enabled() else matrix.multiply(tokens, bias)
-        return out.view(*input.shape[:-1], matrix.rows).to(input.dtype)
+        return packed_product(tokens, matrix, bias).view(*input.shape[:-1], matrix.rows).to(input.dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, low_bit={self.matrix and self.matrix.form.name}"

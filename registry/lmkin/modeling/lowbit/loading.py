@@ -23,6 +23,7 @@ from lmkin.errors import CheckpointError, UsageError
 from lmkin.modeling.classes import load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert, linear_shape
+from lmkin.modeling.lowbit.experts import take_stacks
 from lmkin.modeling.lowbit.model import make_low_bit
 from lmkin.modeling.lowbit.saving import Origin
 from lmkin.modeling.lowbit.weight import CompactWeight
@@ -153,8 +154,12 @@ class Build:
         return next((self.modules[key] for key in candidates if key in self.modules), None)
 
     def with_stand_ins(self, weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
-        state: dict[str, Tensor] = {}
-        for name, tensor in weights.tensors.items():
+        tensors, described = dict(weights.tensors), weights.architecture
+        state: dict[str, Tensor] = {
+            name: CompactWeight(stack, self.skeleton.get_parameter(name).shape, dtype)
+            for name, stack in take_stacks(self.modules, tensors, described and described.names).items()
+        }
+        for name, tensor in tensors.items():
             if len(tensor.shape) != 2:
                 state[name] = tensor.load()
                 continue

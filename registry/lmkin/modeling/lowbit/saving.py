@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -16,6 +17,7 @@ from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target, no
 from lmkin.checkpoints.claim import claim, real_path, remove
 from lmkin.checkpoints.jsonfile import read_optional_json, write_json
 from lmkin.checkpoints.model_files import model_entries, weight_entries
+from lmkin.checkpoints.reader import row_chunks
 from lmkin.checkpoints.side_files import (
     GENERATION_CONFIG,
     LIGHT_TOKENIZER_FILES,
@@ -28,10 +30,11 @@ from lmkin.checkpoints.side_files import (
 from lmkin.checkpoints.tensor_info import byte_count, dtype_name
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import LmkinError, UsageError
+from lmkin.modeling.lowbit.experts import stored_state
 from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.resaving import SOURCE_KEY, Lineage
-from lmkin.modeling.lowbit.weight import CompactWeight
+from lmkin.modeling.lowbit.weight import content_of
 from lmkin.resolve import Location, ResolvedModel, resolve
 from lmkin.text.light_tokenizer import save_light_tokenizer
 from lmkin.text.loading import load_tokenizer
@@ -151,15 +154,24 @@ def _stored_tensors(model: PreTrainedModel) -> dict[str, PackedMatrix | Tensor]:
     }
     tensors: dict[str, PackedMatrix | Tensor] = {}
     seen = set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in stored_state(model).items():
         if id(tensor) in seen:
             continue
         seen.add(id(tensor))
-        value = tensor
-        if isinstance(tensor, CompactWeight):
-            value = tensor.content if tensor.nbytes < tensor.numel() * tensor.dtype.itemsize else tensor.expanded()
-        tensors[name] = value.T if isinstance(value, Tensor) and id(tensor) in transposed else value
+        value = content_of(tensor)
+        if isinstance(value, Tensor):
+            value = _narrowest(value.T if id(tensor) in transposed else value)
+        tensors[name] = value
     return tensors
+
+
+def _narrowest(values: Tensor) -> Tensor:
+    """A matrix that came from 16 bits goes back to them, so that no folder outgrows its source."""
+    if values.ndim > 1 and values.dtype is torch.float32:
+        for dtype in (torch.bfloat16, torch.float16):
+            if all(torch.equal(rows.to(dtype), rows) for rows in map(values.__getitem__, row_chunks(values.shape))):
+                return values.to(dtype)
+    return values
 
 
 def _planned(value: PackedMatrix | Tensor) -> tuple[tuple[int, ...], str]:

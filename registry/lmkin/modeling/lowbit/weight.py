@@ -12,12 +12,13 @@ from torch import Tensor
 
 from lmkin.errors import UsageError
 from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.stack import Stack
 from lmkin.weights.tensor import LazyTensor
 
 aten = torch.ops.aten
 
 
-Expandable = PackedMatrix | LazyTensor
+Expandable = PackedMatrix | Stack | LazyTensor
 
 
 @dataclass
@@ -120,7 +121,12 @@ class CompactWeight(Tensor):
 
 
 def _same_blocks(target: Tensor, source: Tensor) -> bool:
-    return target.shape == source.shape and all(isinstance(content_of(one), PackedMatrix) for one in (target, source))
+    return target.shape == source.shape and is_packed(target) and is_packed(source)
+
+
+def is_packed(weight: Tensor) -> bool:
+    content = content_of(weight)
+    return isinstance(content, PackedMatrix) or (isinstance(content, Stack) and content.is_packed)
 
 
 def content_of(weight: Tensor) -> Any:

@@ -1,0 +1,38 @@
+"""One layer of all the experts of a block, as the matrices that a checkpoint stores."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkin.modeling.lowbit.matrix import PackedMatrix
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """`[experts, rows, columns]`. An expert's rows are those of its parts, such as gate and up, in turn."""
+
+    parts: list[tuple[Any, ...]]
+    """For each expert, packed matrices or, while loading, lazy tensors."""
+    stored_path: str
+    """Part i of expert e is stored as `{stored_path}.{e}.{layers[i]}.weight`."""
+    layers: tuple[str, ...]
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.parts[0][0], PackedMatrix)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for expert in self.parts for part in expert) if self.is_packed else 0
+
+    def floats(self) -> Tensor:
+        return torch.stack([torch.cat([part.floats() for part in expert]) for expert in self.parts])
+
+    def by_stored_name(self) -> dict[str, Any]:
+        return {
+            f"{self.stored_path}.{index}.{layer}.weight": part
+            for index, expert in enumerate(self.parts)
+            for layer, part in zip(self.layers, expert, strict=True)
+        }
