@@ -23,7 +23,11 @@ def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
         return None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
-    capabilities = torch.cpu.get_capabilities()
-    native = any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    native = has_fast_bfloat16()
     too_large = 4 * parameters > 0.7 * psutil.virtual_memory().total
     return torch.bfloat16 if too_large or (native and parameters >= _LARGE_MODEL_PARAMETERS) else torch.float32
+
+
+def has_fast_bfloat16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
