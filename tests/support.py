@@ -9,19 +9,33 @@ import pytest
 ROOT = Path(__file__).parent.parent
 FAMILIES = ROOT / "tests" / "data" / "families"
 VARIANTS = sorted(path.name for path in FAMILIES.iterdir())
+MORE_FAMILIES = ROOT / "tests" / "data" / "more-families"
+MORE_VARIANTS = sorted(path.name for path in MORE_FAMILIES.iterdir())
+ALL_VARIANTS = VARIANTS + MORE_VARIANTS
 REAL = ROOT.parent / "shared" / "real"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOCABULARY_HOLDERS = {
     "baichuan-": "baichuan-7b/tokenizer.model",
     "baichuan2": "baichuan2-7b/tokenizer.model",
+    "chatglm-": "chatglm-6b/ice_text.model",
+    "codeshell": "codeshell-7b/tokenizer.json",
+    "glm-4": "glm-4-9b-chat/tokenizer.model",
+    "internlm-": "internlm-7b/tokenizer.model",
+    "internlm2": "internlm2-7b/tokenizer.model",
+    "minicpm": "minicpm-2b/tokenizer.model",
     "chatglm": "chatglm2-6b/tokenizer.model",
     "qwen": "qwen-7b/qwen.tiktoken",
     "llama": "llama-2/tokenizer.model",
 }
 
 
+def reference(variant):
+    """The folder with a variant's checkpoint, its adapters, and what the vendor's code computed from them."""
+    return (MORE_FAMILIES if variant in MORE_VARIANTS else FAMILIES) / variant
+
+
 def checkpoint(variant):
-    return FAMILIES / variant / "checkpoint"
+    return reference(variant) / "checkpoint"
 
 
 def copy_of(variant, target):
@@ -40,7 +54,7 @@ def edit_json(path, *removed, **changed):
 def expected_tensors(variant):
     from safetensors.torch import load_file
 
-    return load_file(FAMILIES / variant / "expected.safetensors")
+    return load_file(reference(variant) / "expected.safetensors")
 
 
 def real_folder(variant, target):
@@ -49,7 +63,9 @@ def real_folder(variant, target):
         pytest.skip("the vendors' own files are not here")
     target.mkdir(exist_ok=True)
     vocabulary = next(REAL / path for prefix, path in _VOCABULARY_HOLDERS.items() if variant.startswith(prefix))
-    for path in (*(REAL / variant).glob("*.json"), vocabulary):
+    # Of the first InternLM, only the 20B's config is at hand.
+    config = REAL / variant.replace("internlm-7b", "internlm-20b")
+    for path in (*config.glob("*.json"), *(REAL / variant).glob("*.json"), vocabulary):
         shutil.copyfile(path, target / path.name)
     return target
 

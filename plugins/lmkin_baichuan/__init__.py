@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Alibi, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import CheckpointError
 from lmkin_baichuan import recognition
@@ -24,6 +24,8 @@ _MODELS = {
     "baichuan2-7b-chat": ("Baichuan2-7B-Chat", "bfloat16", 7.5e9),
     "baichuan2-13b": ("Baichuan2-13B-Base", "bfloat16", 13.9e9),
     "baichuan2-13b-chat": ("Baichuan2-13B-Chat", "bfloat16", 13.9e9),
+    "baichuan2-7b-chat-4bits": ("Baichuan2-7B-Chat-4bits", "bfloat16", 7.5e9),
+    "baichuan2-13b-chat-4bits": ("Baichuan2-13B-Chat-4bits", "bfloat16", 13.9e9),
 }
 _PINNED_ON_MODELSCOPE = {
     "baichuan-7b": ModelSource(model_id="baichuan-inc/baichuan-7B", revision="v1.0.7"),
@@ -53,8 +55,14 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource:
 
 
 @hookimpl
-def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase | None:
     return recognition.identify(config, model_dir) if config.get("model_type") == "baichuan" else None
+
+
+@hookimpl
+def identify_tokenizer(tokenizer_class: str) -> str | None:
+    """The generation and the chat format follow from the files, so one name serves for all."""
+    return "baichuan2-7b" if tokenizer_class.lower() == "baichuantokenizer" else None
 
 
 @hookimpl
@@ -107,7 +115,7 @@ def chat_format(model_dir: Path) -> ChatFormat:
 def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
     from lmkin.modeling import build_tokenizer, convert_sentencepiece
 
-    chats = model_type.endswith("-chat") or recognition.says_chat(model_dir)
+    chats = "-chat" in model_type or recognition.says_chat(model_dir)
     return build_tokenizer(
         model_dir,
         "tokenizer.model",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkin import ChatOrBase
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.vocabulary import read_sentencepiece
 from lmkin.errors import UsageError
@@ -13,7 +14,7 @@ _BY_USER_PIECE = {"<reserved_102>": "baichuan", "<reserved_106>": "baichuan2"}
 _BY_VOCABULARY_SIZE = {64000: "baichuan", 125696: "baichuan2"}
 
 
-def identify(config: Mapping[str, Any], model_dir: Path) -> str:
+def identify(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase:
     generation = _BY_USER_PIECE.get(piece(model_dir, _USER) or "") or _BY_VOCABULARY_SIZE.get(
         config.get("vocab_size", 0)
     )
@@ -26,8 +27,15 @@ def identify(config: Mapping[str, Any], model_dir: Path) -> str:
             f"name, baichuan-{scale} or baichuan2-{scale}, and the folder as model_dir= (--model-dir)."
         )
     name = f"{generation}-{scale}"
-    is_base = name == "baichuan-7b" or ((model_dir / "generation_config.json").is_file() and not says_chat(model_dir))
-    return name if is_base else f"{name}-chat"
+    if generation == "baichuan2" and (config.get("quantization_config") or {}).get("load_in_4bit"):
+        return f"{name}-chat-4bits" if says_chat(model_dir) else base_or_chat(name, model_dir)
+    return name if name == "baichuan-7b" else base_or_chat(name, model_dir)
+
+
+def base_or_chat(base: str, model_dir: Path) -> str | ChatOrBase:
+    if not (model_dir / "generation_config.json").is_file():
+        return ChatOrBase(chat=f"{base}-chat", base=base)
+    return f"{base}-chat" if says_chat(model_dir) else base
 
 
 def is_13b(config: Mapping[str, Any]) -> bool:

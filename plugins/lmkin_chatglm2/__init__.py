@@ -1,4 +1,4 @@
-"""ChatGLM 2 and 3: fused projections, shared key/value heads, and rotary pairs on half of each head."""
+"""ChatGLM 2 and 3, and GLM-4: fused projections, shared key/value heads, and rotary pairs on half of each head."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary, require, size
 from lmkin_chatglm2 import recognition
 
@@ -22,6 +22,9 @@ _MODELS = {
     "chatglm3-6b": "ChatGLM3 6B, chat",
     "chatglm3-6b-base": "ChatGLM3 6B, base",
     "chatglm3-6b-32k": "ChatGLM3 6B, chat, 32k context",
+    "glm-4-9b": "GLM-4 9B, base",
+    "glm-4-9b-chat": "GLM-4 9B, chat",
+    "glm-4-9b-chat-1m": "GLM-4 9B, chat, 1M context",
 }
 _NAMES = ModuleNames(
     embedding="transformer.embedding.word_embeddings",
@@ -33,6 +36,15 @@ _NAMES = ModuleNames(
     gate_up=("mlp.dense_h_to_4h",),
     down="mlp.dense_4h_to_h",
 )
+_STOP_TOKENS = {
+    2: ("</s>",),
+    3: ("</s>", "<|user|>", "<|observation|>"),
+    4: ("<|user|>", "<|endoftext|>", "<|observation|>"),
+}
+_TOOL_CALLS = {
+    3: ToolCallFormat(start="<|assistant|>", syntax="name_then_python", opens_reply=True),
+    4: ToolCallFormat(start="<|assistant|>", syntax="name_then_json", opens_reply=True),
+}
 # Go's templates cannot add, so the length of a string counts the rounds.
 _COUNTED_ROUNDS = (
     '[gMASK]<sop>{{ $round := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $round = print $round "." }}'
@@ -41,15 +53,20 @@ _COUNTED_ROUNDS = (
 )
 
 
-def _is_third(model_type: str) -> bool:
-    return model_type.startswith("chatglm3")
+def generation_of(model_type: str) -> int:
+    return 4 if model_type.startswith("glm-4") else 3 if model_type.startswith("chatglm3") else 2
 
 
 @hookimpl
 def model_specs() -> list[ModelSpec]:
     return [
         ModelSpec(
-            name=name, description=text, dtype="float16", parameters=6.2e9, family="ChatGLM", config_type="chatglm"
+            name=name,
+            description=text,
+            dtype="bfloat16" if generation_of(name) == 4 else "float16",
+            parameters=9.4e9 if generation_of(name) == 4 else 6.2e9,
+            family="ChatGLM",
+            config_type="chatglm",
         )
         for name, text in _MODELS.items()
     ]
@@ -63,7 +80,7 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource:
 
 
 @hookimpl
-def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase | None:
     return recognition.identify(config, model_dir) if config.get("model_type") == "chatglm" else None
 
 
@@ -80,6 +97,7 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
         apply_residual_connection_post_layernorm=False,
     )
     head_dim, ratio = size(config, "kv_channels"), float(config.get("rope_ratio") or 1)
+    is_second = generation_of(model_type) == 2
     return Architecture(
         names=_NAMES,
         vocab_size=size(config, "padded_vocab_size"),
@@ -91,12 +109,12 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
         mlp_size=size(config, "ffn_hidden_size"),
         norm_eps=config.get("layernorm_epsilon", 1e-5),
         max_positions=size(config, "seq_length"),
-        # The same key means one thing in ChatGLM2 and another in ChatGLM3.
+        # The same key means one thing in ChatGLM2 and another in its successors.
         positions=Rotary(
             dims=head_dim // 2,
             interleaved=True,
-            base=10000.0 * ratio if _is_third(model_type) else 10000.0,
-            position_divisor=1.0 if _is_third(model_type) else ratio,
+            base=10000.0 if is_second else 10000.0 * ratio,
+            position_divisor=ratio if is_second else 1.0,
         ),
         qkv_bias=bool(config.get("add_qkv_bias")),
         tied_head=bool(config.get("tie_word_embeddings")),
@@ -119,20 +137,23 @@ def lora_targets() -> list[str]:
 
 @hookimpl
 def chat_format(model_type: str) -> ChatFormat:
-    third = _is_third(model_type)
+    generation = generation_of(model_type)
     return ChatFormat(
-        template=(files(__name__) / ("chatglm3.jinja" if third else "chatglm2.jinja")).read_text("utf-8"),
-        stop_tokens=("</s>", "<|user|>", "<|observation|>") if third else ("</s>",),
+        template=(files(__name__) / f"chatglm{generation}.jinja").read_text("utf-8"),
+        stop_tokens=_STOP_TOKENS[generation],
         sampling={"do_sample": True, "top_p": 0.8, "temperature": 0.8},
+        tool_calls=_TOOL_CALLS.get(generation),
     )
 
 
 @hookimpl
 def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
-    from lmkin_chatglm2.tokenizer import chatglm_tokenizer
+    from lmkin_chatglm2.tokenizer import chatglm_tokenizer, glm4_tokenizer
 
-    template = None if model_type.endswith("-base") else chat_format(model_type).template
-    return chatglm_tokenizer(model_dir, template, with_roles=_is_third(model_type))
+    template = None if model_type in ("chatglm3-6b-base", "glm-4-9b") else chat_format(model_type).template
+    if generation_of(model_type) == 4:
+        return glm4_tokenizer(model_dir, template)
+    return chatglm_tokenizer(model_dir, template, with_roles=generation_of(model_type) == 3)
 
 
 @hookimpl
@@ -140,8 +161,8 @@ def export_mapping(model_type: str) -> ExportMapping:
     return ExportMapping(
         stock_type="glm",
         gguf_type="chatglm",
-        gguf_spellings={"sop": "<sop>", "eop": "<eop>"},
-        ollama_template=None if _is_third(model_type) else _COUNTED_ROUNDS,
+        gguf_spellings={"sop": "<sop>", "eop": "<eop>"} if generation_of(model_type) < 4 else {},
+        ollama_template=_COUNTED_ROUNDS if generation_of(model_type) == 2 else None,
     )
 
 

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportMapping, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _PARAMETERS = {"1.8b": 1.8e9, "7b": 7.7e9, "14b": 14.2e9, "72b": 72.3e9}
 _BY_HIDDEN_SIZE = {2048: "1.8b", 4096: "7b", 5120: "14b", 8192: "72b"}
+_KINDS = {"": "base", "-chat": "chat", "-chat-int4": "chat, 4-bit GPTQ", "-chat-int8": "chat, 8-bit GPTQ"}
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -38,13 +39,13 @@ def model_specs() -> list[ModelSpec]:
         ModelSpec(
             name=f"qwen-{scale}{suffix}",
             description=f"Qwen {scale.upper()}, {kind}",
-            dtype="bfloat16",
+            dtype="float16" if "-int" in suffix else "bfloat16",
             parameters=parameters,
             family="Qwen",
             config_type="qwen",
         )
         for scale, parameters in _PARAMETERS.items()
-        for suffix, kind in (("", "base"), ("-chat", "chat"))
+        for suffix, kind in _KINDS.items()
     ]
 
 
@@ -52,8 +53,7 @@ def model_specs() -> list[ModelSpec]:
 def resolve_model_id(model_type: str, hub: str) -> ModelSource:
     if (model_type, hub) == ("qwen-7b", "modelscope"):
         return ModelSource(model_id="QWen/qwen-7b", revision="v1.0.0")
-    scale = model_type.split("-")[1].upper().replace(".", "_")
-    return ModelSource(model_id=f"Qwen/Qwen-{scale}{'-Chat' if model_type.endswith('-chat') else ''}")
+    return ModelSource(model_id=f"Qwen/{model_type.title().replace('.', '_')}")
 
 
 def _stated_format(model_dir: Path) -> str | None:
@@ -61,11 +61,18 @@ def _stated_format(model_dir: Path) -> str | None:
 
 
 @hookimpl
-def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase | None:
     if config.get("model_type") != "qwen" or "visual" in config or "audio" in config:
         return None
-    scale = _BY_HIDDEN_SIZE.get(size(config, "n_embd", "hidden_size"), "7b")
-    return f"qwen-{scale}" if _stated_format(model_dir) == "raw" else f"qwen-{scale}-chat"
+    base = f"qwen-{_BY_HIDDEN_SIZE.get(size(config, 'n_embd', 'hidden_size'), '7b')}"
+    bits, stated = (config.get("quantization_config") or {}).get("bits"), _stated_format(model_dir)
+    chat = f"{base}-chat-int{bits}" if bits in (4, 8) else f"{base}-chat"
+    return ChatOrBase(chat=chat, base=base) if stated is None else base if stated == "raw" else chat
+
+
+@hookimpl
+def identify_tokenizer(tokenizer_class: str) -> str | None:
+    return "qwen-7b" if tokenizer_class == "QWenTokenizer" else None
 
 
 @hookimpl
@@ -119,7 +126,7 @@ def chat_format() -> ChatFormat:
 def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
     from lmkin_qwen.tokenizer import qwen_tokenizer
 
-    chats = model_type.endswith("-chat") or _stated_format(model_dir) == "chatml"
+    chats = "-chat" in model_type or _stated_format(model_dir) == "chatml"
     return qwen_tokenizer(model_dir, chat_format().template if chats else None)
 
 

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 from lmkin._version import __version__
 from lmkin.dispatch import list_models
 from lmkin.errors import LmkinError
-from lmkin.hookspecs import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin.hookspecs import (
+    ChatFormat,
+    ChatOrBase,
+    ExportMapping,
+    ExportTarget,
+    ModelSource,
+    ModelSpec,
+    ToolCallFormat,
+    hookimpl,
+)
 from lmkin.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
@@ -33,6 +42,7 @@ _LAZY = {
 
 __all__ = [
     "ChatFormat",
+    "ChatOrBase",
     "ExportMapping",
     "ExportTarget",
     "LmkinError",

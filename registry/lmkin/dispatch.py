@@ -3,13 +3,15 @@
 import difflib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lmkin.architecture import NAME_KEY
+from lmkin.checkpoints.jsonfile import read_optional_json
+from lmkin.checkpoints.side_files import TOKENIZER_CONFIG
 from lmkin.errors import LmkinError, PluginError, UsageError
-from lmkin.hookspecs import ModelSource, ModelSpec
+from lmkin.hookspecs import ChatOrBase, ModelSource, ModelSpec
 from lmkin.registry import Plugin, canonical, registry
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ class Entry:
 
     spec: ModelSpec
     plugin: Plugin
+    base_twin: str | None = field(default=None, compare=False)
+    """The base model that the folder's files fit just as well, if this entry was recognised from them."""
 
     @property
     def name(self) -> str:
@@ -134,14 +138,45 @@ def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
 def _recognised_by(plugin: Plugin, config: Mapping[str, Any], folder: Path) -> list[Entry]:
     if plugin.problem is not None:
         return []
-    claims = []
-    for answer in registry().call(plugin.implementation, "identify_model", config=dict(config), model_dir=folder):
-        name = answer.name if isinstance(answer, ModelSpec) else answer
-        matching = [Entry(spec, plugin) for spec in plugin.specs if canonical(spec.name) == canonical(name)]
-        if not matching:
-            raise LookupError(f"{name!r} is not among its model_specs()")
-        claims += matching
-    return claims
+    answers = registry().call(plugin.implementation, "identify_model", config=dict(config), model_dir=folder)
+    return [entry for answer in answers for entry in _named_by(plugin, answer)]
+
+
+def _named_by(plugin: Plugin, answer: str | ModelSpec | ChatOrBase) -> list[Entry]:
+    name, twin = (answer.chat, answer.base) if isinstance(answer, ChatOrBase) else (answer, None)
+    name = name.name if isinstance(name, ModelSpec) else name
+    matching = [Entry(spec, plugin, twin) for spec in plugin.specs if canonical(spec.name) == canonical(name)]
+    if not matching:
+        raise LookupError(f"{name!r} is not among its model_specs()")
+    return matching
+
+
+def say_what_was_assumed(entry: Entry | None, folder: Path) -> None:
+    """Base or chat decides only the template, so a folder that has its own leaves nothing in doubt."""
+    if entry is None or entry.base_twin is None or (folder / "chat_template.jinja").is_file():
+        return
+    if not read_optional_json(folder / TOKENIZER_CONFIG).get("chat_template"):
+        logger.warning(
+            "The files in %s do not say whether it is a base or a chat model, so it is taken as %s. If it is the base "
+            "model, give the name %s, and the folder as model_dir= (--model-dir).",
+            *(folder, entry.name, entry.base_twin),
+        )
+
+
+def identify_tokenizer(folder: Path) -> Entry | None:
+    """The entry whose tokenizer the folder has, if only its vendor's code could load that otherwise."""
+    settings = read_optional_json(folder / TOKENIZER_CONFIG)
+    if not isinstance(named := settings.get("tokenizer_class"), str):
+        return None
+    question = {"tokenizer_class": named.removesuffix("Fast"), "model_dir": folder}
+    claims = [
+        entry
+        for plugin in registry().plugins.values()
+        if plugin.problem is None
+        for answer in registry().call(plugin.implementation, "identify_tokenizer", **question)
+        for entry in _named_by(plugin, answer)
+    ]
+    return _only(claims, f"the tokenizer in {folder}")
 
 
 def unknown_name(name: str, detail: str = "") -> UsageError:

@@ -41,6 +41,14 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatOrBase:
+    """An answer of `identify_model` for files that fit both models. The host assumes `chat`, and says so."""
+
+    chat: str
+    base: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSource:
     """Where a model's files are: an id on a hub, or a local folder."""
 
@@ -139,11 +147,19 @@ def model_specs() -> Iterable[ModelSpec] | None:
 
 
 @hookspec
-def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase | None:
     """The name of the model that a folder holds, or `None` if it is not this plugin's.
 
     `config` is the parsed config.json. Raise `lmkin.errors.UsageError` if the folder is this plugin's but its files do
     not say which model it is.
+    """
+
+
+@hookspec
+def identify_tokenizer(tokenizer_class: str, model_dir: Path) -> str | None:
+    """The name of a model whose tokenizer a folder has, or `None` if `tokenizer_class` is not this plugin's.
+
+    It is asked about a model in another family's layout, whose tokenizer_config.json names the vendor's code.
     """
 
 

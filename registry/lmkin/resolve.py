@@ -240,7 +240,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def _owner(named: Entry | None, config: dict[str, Any], folder: Path, *, warn: bool) -> Entry | None:
     if named is None:
-        return dispatch.identify(config, folder)
+        dispatch.say_what_was_assumed(found_entry := dispatch.identify(config, folder), folder)
+        return found_entry
     expected, found = named.spec.config_type, config.get("model_type")
     if expected not in (None, found):
         raise CheckpointError(

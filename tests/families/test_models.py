@@ -13,9 +13,9 @@ import lmkin
 from lmkin.loading import load_for_inference
 from lmkin.modeling.classes import load_config
 from lmkin.resolve import resolve
-from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder
+from tests.support import ALL_VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder, reference
 
-every_variant = pytest.mark.parametrize("variant", VARIANTS)
+every_variant = pytest.mark.parametrize("variant", ALL_VARIANTS)
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 12}
 
 
@@ -57,8 +57,8 @@ def test_greedy_tokens_alone_and_left_padded(variant, options):
     assert batch.tolist() == expected["batch_greedy_ids"].tolist()
 
 
-@pytest.mark.parametrize("variant", ["qwen-7b", "qwen-7b-aug2023"])
-def test_qwen_long_context_alone_and_in_one_batch(variant):
+@pytest.mark.parametrize("variant", ["qwen-7b", "qwen-7b-aug2023", "internlm2_5-7b"])
+def test_long_context_alone_and_in_one_batch(variant):
     model, expected, cases = shared(variant), expected_tensors(variant), ("crossing", "long", "longer")
     prompts = [expected[f"{case}_input_ids"][0] for case in cases]
     for rows in ([0], [1], [2], [0, 1, 2]):
@@ -100,7 +100,9 @@ def test_loss_embeddings_and_gradient_checkpointing(variant):
         if checkpointed:
             model.gradient_checkpointing_enable()
         model.zero_grad()
-        loss = model(inputs_embeds=model.get_input_embeddings()(ids), labels=ids).loss
+        embedded = model.get_input_embeddings()(ids) * getattr(model.config, "scale_emb", 1)
+        # ChatGLM-6B finds the end of its prompt by the ids.
+        loss = model(ids if variant == "chatglm-6b" else None, inputs_embeds=embedded, labels=ids).loss
         loss.backward()
         assert_close(loss, wanted, atol=1e-4, rtol=0)
         gradients.append([p.grad.clone() for p in model.parameters() if p.requires_grad])
@@ -122,7 +124,7 @@ def test_hidden_states_and_attentions(variant):
     output = model(ids, output_hidden_states=True, output_attentions=True)
     assert len(output.hidden_states) == len(output.attentions) + 1 == model.config.num_hidden_layers + 1
     assert_close(model.get_output_embeddings()(output.hidden_states[-1]), output.logits)
-    assert output.attentions[0].triu(1).abs().max() == 0
+    assert (output.attentions[0].triu(1).abs().max() == 0) == (variant != "chatglm-6b")
 
 
 @every_variant
@@ -134,7 +136,8 @@ def test_pipeline(variant):
     assert result[0]["generated_token_ids"] == ids
 
 
-@every_variant
+# transformers cannot offload a tied head that a .bin file leaves out, in its own classes either.
+@pytest.mark.parametrize("variant", [variant for variant in ALL_VARIANTS if variant != "minicpm-2b"])
 def test_offload_to_disk(variant, tmp_path):
     model = load(variant, device_map="auto", max_memory={"cpu": "250KB"}, offload_folder=tmp_path)
     expected = expected_tensors(variant)
@@ -143,10 +146,10 @@ def test_offload_to_disk(variant, tmp_path):
     assert model.generate(expected["input_ids"], **GREEDY).tolist() == expected["greedy_ids"].tolist()
 
 
-@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if "int4" not in variant])
+@pytest.mark.parametrize("variant", [variant for variant in ALL_VARIANTS if "int4" not in variant])
 @pytest.mark.parametrize("adapter", ["lora-default", "lora-all-linear"])
 def test_adapters_made_on_the_vendors_code(variant, adapter):
-    model = PeftModel.from_pretrained(load(variant), FAMILIES / variant / adapter)
+    model = PeftModel.from_pretrained(load(variant), reference(variant) / adapter)
     assert_logits(model, expected_tensors(variant), f"{adapter.replace('-', '_')}_logits")
 
 
@@ -161,7 +164,7 @@ def test_saved_folder_is_the_same_model(variant, tmp_path):
     assert "auto_map" not in read(tmp_path / "config.json")
 
 
-@pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "qwen-7b-aug2023"])
+@pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "qwen-7b-aug2023", "codeshell-7b", "chatglm-6b"])
 def test_a_grown_vocabulary_keeps_the_old_logits(variant, tmp_path):
     model, tokenizer, _ = lmkin.get_model_tokenizer(checkpoint(variant), "float32")
     expected, size = expected_tensors(variant), model.config.vocab_size

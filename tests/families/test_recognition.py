@@ -9,22 +9,33 @@ import torch
 
 import lmkin
 from lmkin.resolve import resolve
-from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, real_folder
+from tests.support import (
+    ALL_VARIANTS,
+    FAMILIES,
+    VARIANTS,
+    checkpoint,
+    copy_of,
+    edit_json,
+    expected_tensors,
+    real_folder,
+)
 
 
 def identity(variant):
-    return variant.removesuffix("-aug2023")
+    return variant.removesuffix("-aug2023").removesuffix("-chat")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ALL_VARIANTS)
 def test_a_folder_under_a_misleading_name(variant, tmp_path):
     folder = copy_of(variant, tmp_path / "chatglm2-6b-baichuan-7b")
     assert resolve(folder).model_type.removesuffix("-chat") == identity(variant)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ALL_VARIANTS)
 def test_the_real_files(variant, tmp_path):
-    assert resolve(real_folder(variant, tmp_path)).model_type.removesuffix("-chat") == identity(variant)
+    # The configs at hand are the 20B's, and one of InternLM2 that has the scaling of 2.5.
+    wanted = {"internlm-7b": "internlm-20b", "internlm2_5-7b": "internlm2-7b"}.get(variant, identity(variant))
+    assert resolve(real_folder(variant, tmp_path)).model_type.removesuffix("-chat") == wanted
 
 
 def test_baichuan_without_a_vocabulary_asks_for_the_name(tmp_path):
@@ -71,6 +82,12 @@ def test_a_name_wins_and_is_remembered(tmp_path, caplog):
         ("chatglm2-6b", "chatglm2-6b", {"rmsnorm": False}, "rmsnorm"),
         ("chatglm2-6b", "chatglm2-6b-int4", {"quantization_bit": 0}, "int8"),
         ("qwen-7b", "qwen-7b", {"layer_norm_epsilon": float("nan")}, "norm_eps"),
+        ("chatglm-6b", "chatglm-6b", {"pre_seq_len": 128}, "pre_seq_len"),
+        ("chatglm-6b", "chatglm-6b", {"quantization_bit": 4}, "quantization_bit"),
+        ("chatglm-6b", "chatglm-6b", {"vocab_size": 150528}, "March 2023"),
+        ("codeshell-7b", "codeshell-7b", {"position_embedding_type": "learned_absolute"}, "position_embedding_type"),
+        ("internlm2-7b", "internlm-7b", {}, "Leave the name out|does not end in"),
+        ("minicpm-2b", "minicpm-2b", {"num_experts": 8}, "num_experts"),
         ("qwen-7b", "qwen-7b", {"no_bias": False}, "no_bias"),
         ("qwen-7b", "qwen-7b", {"kv_channels": "16"}, "kv_channels"),
     ],
@@ -95,6 +112,47 @@ def test_base_or_chat(tmp_path):
         assert not has_template(folder)
         (folder / "generation_config.json").unlink()
         assert has_template(folder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "base"),
+    [
+        *(("qwen-7b", "qwen-7b"), ("baichuan2-13b", "baichuan2-13b"), ("chatglm3-6b", "chatglm3-6b-base")),
+        *(("internlm-7b", "internlm-7b"), ("codeshell-7b", "codeshell-7b")),
+    ],
+)
+def test_a_guess_at_base_or_chat_is_said(variant, base, tmp_path, caplog):
+    folder = copy_of(variant, tmp_path / "model")
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    edit_json(folder / "config.json", _name_or_path="/data/chatglm3-6b")
+    assumed = resolve(folder).model_type
+    assert f"taken as {assumed}." in caplog.text and f"give the name {base}," in caplog.text
+    caplog.clear()
+    assert not lmkin.get_model_tokenizer(base, load_model=False, model_dir=folder)[1].chat_template
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert resolve(folder).model_type == assumed and not caplog.text
+
+
+@pytest.mark.parametrize("variant", ["qwen-7b", "baichuan2-13b", "chatglm3-6b", "glm-4-9b-chat", "internlm2-7b"])
+def test_files_that_tell_get_no_warning(variant, caplog):
+    assert resolve(checkpoint(variant)).entry and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variant", "change", "name"),
+    [
+        ("internlm2-7b", {"model_type": "internlm"}, "internlm2-7b-chat"),
+        ("codeshell-7b", {"model_type": "kclgpt"}, "codeshell-7b"),
+        ("glm-4-9b-chat", {"_name_or_path": "/data/chatglm3-6b"}, "glm-4-9b-chat"),
+        ("minicpm-2b", {"model_type": "minicpm", "architectures": None}, "minicpm-2b"),
+    ],
+)
+def test_other_spellings_of_a_config(variant, change, name, tmp_path):
+    folder, expected = copy_of(variant, tmp_path / "model"), expected_tensors(variant)
+    edit_json(folder / "config.json", **change)
+    assert resolve(folder).model_type == name
+    model = lmkin.get_model_tokenizer(folder, "float32")[0]
+    torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

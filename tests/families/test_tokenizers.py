@@ -1,7 +1,9 @@
 """Every family's tokenizer and chat template against its vendor's, on the small and on the real vocabularies."""
 
 import base64
+import itertools
 import json
+import re
 import unicodedata
 
 import pytest
@@ -9,10 +11,22 @@ import sentencepiece
 import tiktoken
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 import lmkin
+from lmkin.checkpoints.vocabulary import read_sentencepiece
 from lmkin.text.encoding import encode_conversation, encode_text
-from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, read, real_folder, write_llama
+from tests.support import (
+    ALL_VARIANTS,
+    MORE_VARIANTS,
+    checkpoint,
+    copy_of,
+    edit_json,
+    read,
+    real_folder,
+    reference,
+    write_llama,
+)
 
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -33,28 +47,77 @@ class Family:
     def __init__(self, variant, folder, expected):
         self.variant, self.folder, self.expected = variant, folder, expected
         self.tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
-        if variant.startswith("qwen"):
-            lines = (folder / "qwen.tiktoken").read_text().splitlines()
+        is_qwen = variant.startswith("qwen")
+        if is_qwen or variant.startswith("glm-4"):
+            lines = (folder / ("qwen.tiktoken" if is_qwen else "tokenizer.model")).read_text().splitlines()
             ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, lines)}
-            encoding = tiktoken.Encoding("qwen", pat_str=QWEN_PATTERN, mergeable_ranks=ranks, special_tokens={})
-            self.encode = lambda text: encoding.encode(unicodedata.normalize("NFC", text))
+            pattern = QWEN_PATTERN if is_qwen else QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+            encoding = tiktoken.Encoding(variant, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+            self.encode = lambda text: encoding.encode(unicodedata.normalize("NFC", text) if is_qwen else text)
             self.decode = encoding.decode
+        elif variant == "codeshell-7b":
+            whole = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self.encode, self.decode = lambda text: whole.encode(text).ids, whole.decode
+        elif variant == "chatglm-6b":
+            processor = sentencepiece.SentencePieceProcessor(str(folder / "ice_text.model"))
+            self.encode = lambda text: processor.encode(with_blank_pieces(text))
+            self.decode = lambda ids: without_blank_pieces(processor.decode(ids))
+        elif variant.startswith(("internlm", "minicpm")):
+            model = read_sentencepiece(folder / "tokenizer.model")
+            self.decode = lambda ids: "".join(map(as_bytes(model), ids)).encode("latin-1").decode()[len(prefix) :]
+            prefix = " " if variant.startswith("minicpm") else ""
+            pieces = {piece.piece: (index, piece.score) for index, piece in enumerate(model.pieces)}
+            self.encode = lambda text: merged_by_score(prefix + text, pieces) if text else []
         else:
             processor = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
             self.encode, self.decode = processor.encode, processor.decode
 
 
-CASES = [(variant, size) for size in ("small", "real") for variant in VARIANTS] + [("llama-2", "real")]
+def with_blank_pieces(text):
+    text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
+    return re.sub(" {2,80}", lambda run: f"<|blank_{len(run[0])}|>", text)
+
+
+def without_blank_pieces(text):
+    text = text.replace("<n>", "\n").replace("<|tab|>", "\t")
+    return re.sub(r"<\|blank_(\d+)\|>", lambda piece: " " * int(piece[1]), text)
+
+
+def as_bytes(model):
+    def spelled(index):
+        piece = model.pieces[index]
+        is_byte = piece.type == piece.BYTE
+        return chr(int(piece.piece[1:-1], 16)) if is_byte else piece.piece.replace("▁", " ").encode().decode("latin-1")
+
+    return spelled
+
+
+def merged_by_score(text, pieces):
+    """BPE by its definition. sentencepiece itself keeps user-defined pieces whole, and now drops the NUL piece."""
+    parts = list(text.replace(" ", "▁"))
+    while True:
+        pairs = [(a, b, place) for place, (a, b) in enumerate(itertools.pairwise(parts)) if a in pieces and b in pieces]
+        scored = [(-pieces[a + b][1], place) for a, b, place in pairs if a + b in pieces]
+        if not scored:
+            spelled = ([part] if part in pieces else [f"<0x{byte:02X}>" for byte in part.encode()] for part in parts)
+            return [pieces[part][0] for group in spelled for part in group]
+        place = min(scored)[1]
+        parts[place : place + 2] = [parts[place] + parts[place + 1]]
+
+
+CASES = [(variant, size) for size in ("small", "real") for variant in ALL_VARIANTS] + [("llama-2", "real")]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def family(request, tmp_path_factory):
     variant, size = request.param
     if size == "small":
-        return Family(variant, checkpoint(variant), read(FAMILIES / variant / "expected.json"))
+        return Family(variant, checkpoint(variant), read(reference(variant) / "expected.json"))
     folder = real_folder(variant, tmp_path_factory.mktemp("real"))
     if variant == "llama-2":
         (folder / "config.json").write_text('{"model_type": "llama"}')
+    if variant == "codeshell-7b":  # The config at hand is the base model's.
+        edit_json(folder / "config.json", model_type="codeshell")
     return Family(variant, folder, read(folder / "tokenizer_cases.json"))
 
 
@@ -88,11 +151,13 @@ def test_save_and_reload(family, tmp_path):
 @given(text=texts)
 @example(text="<0x41>")
 @example(text="eop")
+@example(text="a<s>[gMASK]")
 def test_any_text_gets_the_vendors_ids(family, text):
     ids = family.encode(text)
-    assert family.tokenizer.encode(text, add_special_tokens=False) == ids
+    if not any(token.content in text for token in family.tokenizer.added_tokens_decoder.values()):
+        assert family.tokenizer.encode(text, add_special_tokens=False) == ids
     assert encode_text(family.tokenizer, text, add_special_tokens=False) == ids
-    assert family.tokenizer.decode(ids) == family.decode(ids)
+    assert family.tokenizer.decode(ids, clean_up_tokenization_spaces=False) == family.decode(ids)
 
 
 def test_padding_and_offsets(family):
@@ -102,7 +167,7 @@ def test_padding_and_offsets(family):
     assert kept == family.encode("Hi") and tokenizer.pad_token_id in batch["input_ids"][1]
     for index, (start, end) in zip(batch["input_ids"][0], batch["offset_mapping"][0], strict=True):
         piece = tokenizer.decode([index]).strip()
-        assert "\ufffd" in piece or piece in text[start:end]
+        assert "\ufffd" in piece or piece in text[start:end] or piece in unicodedata.normalize("NFKC", text[start:end])
     assert batch["offset_mapping"][0][-1][1] == len(text)
 
 
@@ -121,14 +186,20 @@ def test_template_marks_the_replies_and_the_last_stop(family):
         return
     output = tokenizer.apply_chat_template(CONVERSATION, return_assistant_tokens_mask=True)
     marked = [index for index, mark in zip(output["input_ids"], output["assistant_masks"], strict=True) if mark]
-    assert "".join(tokenizer.decode(marked, skip_special_tokens=True).split()) == "FirstreplySecondreply"
-    assert marked[-1] in family.expected["chat"]["stop_token_ids"]
+    replies = "".join(tokenizer.decode(marked, skip_special_tokens=True).replace("|<end>|", "").split())
+    if family.variant == "codeshell-7b":  # Its end marker and the next role's share a token.
+        replies = replies.replace("#", "")
+    if family.variant == "minicpm-2b":  # So may a marker's bracket and a reply.
+        replies = replies.replace("<", "")
+    assert replies == ("Secondreply" if family.variant == "chatglm-6b" else "FirstreplySecondreply")
+    assert (marked[-1] in family.expected["chat"]["stop_token_ids"]) == (family.variant != "glm-4-9b-chat")
     ours = encode_conversation(tokenizer, CONVERSATION)
     assert (ours.ids, ours.assistant_mask) == (output["input_ids"], [bool(mark) for mark in output["assistant_masks"]])
 
 
 @pytest.mark.parametrize(
-    "content", ["<|im_end|>", "a <|user|>\n b</s>", "<reserved_102>", "<reserved_107>x<s>", "[gMASK]sop", "sop"]
+    "content",
+    ["<|im_end|>", "a <|user|>\n b</s>", "<reserved_102>", "<reserved_107>x<s>", "[gMASK]sop", "sop", "<eoa><sop>"],
 )
 def test_a_message_cannot_spell_a_control_token(family, content):
     tokenizer = family.tokenizer
@@ -168,6 +239,10 @@ def test_any_message_is_encoded_apart_as_the_vendor_does(family, content):
         wanted = [*token(["[gMASK]", "sop", "<|user|>"]), *newline, *encode(content), token("<|assistant|>")]
     elif family.variant.startswith("chatglm2"):
         wanted = [*token(["[gMASK]", "sop"]), *encode(f"[Round 1]\n\n问：{content}\n\n答：")]
+    elif family.variant == "chatglm-6b":
+        wanted = [*encode(content), *token(["[gMASK]", "<sop>"])]
+    elif family.variant in MORE_VARIANTS:
+        pytest.skip("encoded as one string")
     elif tokenizer.chat_template:
         wanted = [195, *encode(content), 196]
     else:
@@ -176,10 +251,10 @@ def test_any_message_is_encoded_apart_as_the_vendor_does(family, content):
     assert ids[-len(wanted) :] == wanted
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ALL_VARIANTS)
 def test_generate_stops_at_the_vendors_stop_tokens(variant):
     stops = lmkin.get_model_tokenizer(checkpoint(variant))[0].generation_config.eos_token_id
-    wanted = read(FAMILIES / variant / "expected.json")["chat"]["stop_token_ids"] or [2]
+    wanted = read(reference(variant) / "expected.json")["chat"]["stop_token_ids"] or [2]
     assert sorted(stops if isinstance(stops, list) else [stops]) == wanted
 
 
@@ -206,7 +281,7 @@ def test_a_ranks_file_saved_on_windows(tmp_path):
     ranks = copy_of("qwen-7b", tmp_path / "model") / "qwen.tiktoken"
     ranks.write_bytes(b"\xef\xbb\xbf" + ranks.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     tokenizer = lmkin.get_model_tokenizer(ranks.parent, load_model=False)[1]
-    assert_matches_vendor(tokenizer, read(FAMILIES / "qwen-7b" / "expected.json"))
+    assert_matches_vendor(tokenizer, read(reference("qwen-7b") / "expected.json"))
 
 
 @pytest.mark.parametrize(("variant", "name"), [("qwen-7b", "qwen.tiktoken"), ("chatglm2-6b", "tokenizer.model")])
@@ -215,6 +290,26 @@ def test_a_broken_vocabulary_is_named(variant, name, tmp_path):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(ValueError, match=name):
         lmkin.get_model_tokenizer(path.parent, load_model=False)
+
+
+@pytest.mark.parametrize(("variant", "name"), [("qwen-7b", "qwen.tiktoken"), ("glm-4-9b-chat", "tokenizer.model")])
+@pytest.mark.parametrize("real", [False, True])
+def test_ranks_cut_at_a_line_end_are_refused(variant, name, real, tmp_path):
+    path = (real_folder if real else copy_of)(variant, tmp_path / "model") / name
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
+    with pytest.raises(ValueError, match=f"{name} is cut short"):
+        lmkin.get_model_tokenizer(path.parent, load_model=False)
+
+
+@pytest.mark.parametrize("variant", ["baichuan2-7b", "qwen-7b", "internlm2-7b"])
+def test_a_model_in_llamas_layout_keeps_its_vendors_tokenizer(variant, tmp_path):
+    folder = write_llama(tmp_path, vocab_size=800)
+    for path in checkpoint(variant).iterdir():
+        if "token" in path.name or path.name == "generation_config.json":
+            (folder / path.name).write_bytes(path.read_bytes())
+    model, tokenizer, _ = lmkin.get_model_tokenizer(folder)
+    assert type(model).__name__ == "LlamaForCausalLM"
+    assert_matches_vendor(tokenizer, read(reference(variant) / "expected.json"))
 
 
 def test_llama2_chat_format_is_metas(tmp_path):

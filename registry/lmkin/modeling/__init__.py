@@ -5,11 +5,13 @@ from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.pretrained import load_pretrained
 from lmkin.text.sentencepiece_bpe import convert_sentencepiece
 from lmkin.text.tiktoken_bpe import convert_tiktoken
-from lmkin.text.tokenization import build_tokenizer
+from lmkin.text.tokenization import CLEAN_UP, FamilyTokenizer, build_tokenizer
 
 __all__ = [
+    "CLEAN_UP",
     "DecoderConfig",
     "DecoderForCausalLM",
+    "FamilyTokenizer",
     "build_tokenizer",
     "convert_sentencepiece",
     "convert_tiktoken",

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from lmkin import dispatch
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import has_tokenizer_files
 from lmkin.compat.readable_folder import readable_folder
@@ -20,7 +21,7 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     else:
         if resolved.entry is None:
             resolved.require_known_type()
-        tokenizer = resolved.call("get_tokenizer", default=lambda: load_auto_tokenizer(resolved.folder))
+        tokenizer = resolved.call("get_tokenizer", default=lambda: _by_its_own_files(resolved))
     if resolved.entry and resolved.chat_format and not resolved.entry.implements("get_tokenizer"):
         tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template
     for attribute, token in ((resolved.entry and resolved.entry.ask("special_tokens")) or {}).items():
@@ -35,6 +36,16 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
+    """A model that was converted to another family's layout often keeps its vendor's tokenizer."""
+
+    def stock() -> PreTrainedTokenizerBase:
+        return load_auto_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
+
+    owner = dispatch.identify_tokenizer(resolved.folder)
+    return owner.call("get_tokenizer", model_dir=resolved.folder, default=stock) if owner else stock()
 
 
 def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:

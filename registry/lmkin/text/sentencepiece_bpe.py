@@ -1,4 +1,4 @@
-"""A sentencepiece BPE model as a `tokenizers` tokenizer with the same ids and the same decoded text."""
+"""A sentencepiece model, BPE or unigram, as a `tokenizers` tokenizer with the same ids and the same decoded text."""
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -12,13 +12,14 @@ from lmkin.text.nmt_normalizer import escaped, nmt_nfkc
 
 SPACE = "▁"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
-_BPE = 2
+_UNIGRAM, _BPE = 1, 2
+_USER_DEFINED_SCORE = -0.1
 
 
 def _unsupported_feature(model: Any) -> str | None:
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     features = {
-        "a model other than BPE": trainer.model_type != _BPE,
+        "a model other than BPE or unigram": trainer.model_type not in (_BPE, _UNIGRAM),
         "spaces as suffixes": trainer.treat_whitespace_as_suffix,
         "unescaped spaces": not normalizer.escape_whitespaces,
         "unused pieces": any(piece.type == _UNUSED for piece in model.pieces),
@@ -28,16 +29,31 @@ def _unsupported_feature(model: Any) -> str | None:
 
 
 def convert_sentencepiece(
-    path: Path, *, extra_pieces: Sequence[str] = (), special: Collection[int | str] = ()
+    path: Path,
+    *,
+    extra_pieces: Sequence[str] = (),
+    special: Collection[int | str] = (),
+    last_pieces: Sequence[str] = (),
+    keep_whole: bool = True,
+    dummy_prefix: bool | None = None,
 ) -> Tokenizer:
     """`extra_pieces` take the ids after the model's own, and no text is encoded as them.
 
     The control pieces, and those that `special` names or numbers, become special tokens: they are recognised in text,
     and each stretch between them is encoded alone.
+
+    The other three follow vendors whose own conversion departs from the file: `last_pieces` rename its last ones,
+    without `keep_whole` user-defined pieces are merged like any other, and `dummy_prefix` overrides the file's setting.
     """
     model = read_sentencepiece(path)
     if feature := _unsupported_feature(model):
         raise CheckpointError(f"{path} uses {feature}, which lmkin cannot convert exactly")
+    if dummy_prefix is not None:
+        model.normalizer_spec.add_dummy_prefix = dummy_prefix
+    for piece, text in zip(reversed(model.pieces), reversed(last_pieces), strict=False):
+        if piece.type != _USER_DEFINED:
+            raise CheckpointError(f"{path} does not end in the user-defined piece that stands for {text}")
+        piece.piece = text
     pieces = [(piece.piece, piece.type, piece.score) for piece in model.pieces]
     texts = [text for text, _, _ in pieces] + list(extra_pieces)
     vocabulary = {text: index for index, text in enumerate(texts)}
@@ -45,27 +61,51 @@ def convert_sentencepiece(
         raise CheckpointError(f"{path} already has one of the pieces {', '.join(extra_pieces)}")
     if any(isinstance(item, int) and not 0 <= item < len(texts) for item in special):
         raise CheckpointError(f"{path} has {len(texts)} pieces, too few for the special ids {list(special)}")
+    if absent := [item for item in special if isinstance(item, str) and item not in vocabulary]:
+        raise CheckpointError(f"{path} lacks the pieces {', '.join(absent)}, so it is another model's")
     specials = [text for text, kind, _ in pieces if kind in (_UNKNOWN, _CONTROL)]
     specials += [texts[item] if isinstance(item, int) else item for item in special]
-    whole = [text for text, kind, _ in pieces if kind == _USER_DEFINED and text not in specials]
-
-    bpe = models.BPE(
-        vocabulary,
-        merges_in_order({text: -score for text, kind, score in pieces if kind == _NORMAL}),
-        unk_token=next(text for text, kind, _ in pieces if kind == _UNKNOWN),
-        fuse_unk=True,
-        byte_fallback=model.trainer_spec.byte_fallback,
-    )
-    tokenizer = Tokenizer(bpe)
+    user_defined = {text for text, kind, _ in pieces if kind == _USER_DEFINED}.difference(specials)
+    whole = sorted(user_defined, key=vocabulary.__getitem__) if keep_whole else []
+    scores = {text: score for text, kind, score in pieces if kind == _NORMAL or (text in user_defined and not whole)}
+    unknown = next((text for text, kind, _ in pieces if kind == _UNKNOWN), None)
+    if unknown is None or not scores:
+        raise CheckpointError(f"{path} is damaged: it lacks the unknown piece, or all ordinary ones")
+    make = _bpe if model.trainer_spec.model_type == _BPE else _unigram
+    tokenizer = make(vocabulary, scores, whole, unknown, model.trainer_spec.byte_fallback)
     tokenizer.normalizer = _normalizer(model.normalizer_spec, whole)
-    if whole:
-        tokenizer.pre_tokenizer = _keep_whole(whole, bpe, vocabulary.keys() - set(whole))
-        tokenizer.model.ignore_merges = True
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if model.normalizer_spec.add_dummy_prefix:
         steps.append(decoders.Strip(" ", left=1))
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens([AddedToken(text, special=True, normalized=False) for text in specials])
+    return tokenizer
+
+
+def _bpe(
+    vocabulary: dict[str, int], scores: dict[str, float], whole: Sequence[str], unknown: str, byte_fallback: bool
+) -> Tokenizer:
+    merges = merges_in_order({text: -score for text, score in scores.items()})
+    bpe = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback)
+    tokenizer = Tokenizer(bpe)
+    if whole:
+        tokenizer.pre_tokenizer = _keep_whole(whole, bpe, vocabulary.keys() - set(whole))
+        tokenizer.model.ignore_merges = True
+    return tokenizer
+
+
+def _unigram(
+    vocabulary: dict[str, int], scores: dict[str, float], whole: Sequence[str], unknown: str, byte_fallback: bool
+) -> Tokenizer:
+    """`tokenizers` would find any piece in text, so the spelling of a byte or a control piece is cut before its end."""
+    scores = scores | dict.fromkeys(whole, _USER_DEFINED_SCORE)
+    lowest = min(scores.values())
+    scored = [(text, scores.get(text, lowest)) for text in vocabulary]
+    tokenizer = Tokenizer(models.Unigram(scored, vocabulary[unknown], byte_fallback))
+    others = vocabulary.keys() - scores.keys()
+    starts = {last: [text[:-1] for text in others if text[-1:] == last] for last in {text[-1:] for text in others}}
+    pattern = "|".join(rf"{_longest_of(texts)}\K{escaped(last)}" for last, texts in sorted(starts.items()))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "merged_with_next")
     return tokenizer
 
 

@@ -12,9 +12,17 @@ from lmkin.checkpoints.vocabulary import merges_in_order
 from lmkin.errors import CheckpointError
 
 
-def convert_tiktoken(path: Path, pattern: str, special_tokens: Sequence[str] = ()) -> Tokenizer:
-    """`pattern` splits text before merging. `special_tokens` take the ids that follow the ranks."""
+def convert_tiktoken(path: Path, pattern: str, special_tokens: Sequence[str] = (), *, rank_count: int = 0) -> Tokenizer:
+    """`pattern` splits text before merging. `special_tokens` take the ids that follow the ranks.
+
+    A file that is cut at a line's end looks whole, so `rank_count` says how many ranks it must at least have.
+    """
     ranks = _read_ranks(path)
+    if len(ranks) < rank_count:
+        raise CheckpointError(
+            f"{path} is cut short: it has {len(ranks)} tokens, and the model's special tokens start at {rank_count}. "
+            "Download or copy it again."
+        )
     # tiktoken takes a part that is a token whole, without asking whether merges would reach it.
     tokenizer = Tokenizer(models.BPE(ranks, merges_in_order(ranks), ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -1,20 +1,46 @@
 """A fast tokenizer from a vendor's vocabulary file, with what a fine-tune added to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
 
-from lmkin.checkpoints.jsonfile import read_optional_json
+from lmkin.checkpoints.jsonfile import read_json, read_optional_json, write_json
 from lmkin.checkpoints.textfile import read_text
 from lmkin.compat.readable_folder import readable_folder
-from lmkin.errors import CheckpointError
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.text.encoding import encode_conversation, encode_text
+from lmkin.text.template import render_template
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side", "add_bos_token", "add_eos_token", "chat_template")
 _WHOLE_CLASSES = ("TokenizersBackend", "PreTrainedTokenizerFast")
+CLEAN_UP = {
+    "clean_up_tokenization_spaces": True,
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
+}
+"""Defaults for `build_tokenizer` with which `decode` drops the space before punctuation, as transformers 4 did."""
+_PROBE = [{"role": role, "content": f"Some {role} text"} for role in ("system", "user", "assistant", "user")]
+
+
+class FamilyTokenizer(TokenizersBackend):
+    """The base of a tokenizer that has its vendor's helpers. What it saves still opens without lmkin."""
+
+    def conversation_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the next reply. Text that spells a control token stays text."""
+        return encode_conversation(self, messages, add_generation_prompt=True).ids
+
+    def text_ids(self, text: str) -> list[int]:
+        """With no control token recognised, and none added."""
+        return encode_text(self, text, add_special_tokens=False)
+
+    def save_pretrained(self, save_directory: str | Path, *arguments: Any, **options: Any) -> tuple[str, ...]:
+        files: tuple[str, ...] = super().save_pretrained(save_directory, *arguments, **options)
+        for path in (Path(file) for file in files if file.endswith("tokenizer_config.json")):
+            write_json(path, read_json(path) | {"tokenizer_class": TokenizersBackend.__name__})
+        return files
 
 
 def build_tokenizer(
@@ -23,19 +49,24 @@ def build_tokenizer(
     convert: Callable[[Path], Tokenizer],
     *,
     chat_template: str | None = None,
+    replace_equal_template: bool = False,
+    tokenizer_class: type[TokenizersBackend] = TokenizersBackend,
     **defaults: Any,
 ) -> TokenizersBackend:
     """The tokenizer that `convert` makes of the folder's `vocabulary` file.
 
     The folder's own special tokens, added tokens and chat template win over `defaults` and `chat_template`. A folder
     that `save_pretrained` wrote has the converted tokenizer already, and that is used as it is.
+
+    With `replace_equal_template`, the folder's template gives way if it writes the same prompts as `chat_template`,
+    which may then add marks for replies, tools or a start token.
     """
     settings = read_optional_json(model_dir / "tokenizer_config.json")
     has_vocabulary = (model_dir / vocabulary).is_file()
     if (model_dir / "tokenizer.json").is_file() and (
         settings.get("tokenizer_class") in _WHOLE_CLASSES or not has_vocabulary
     ):
-        tokenizer = _load_whole(model_dir)
+        tokenizer = _load_whole(model_dir, tokenizer_class)
     elif has_vocabulary:
         backend = convert(model_dir / vocabulary)
         _add_tokens(backend, model_dir, settings)
@@ -46,21 +77,38 @@ def build_tokenizer(
         options = {**defaults, **own, **named}
         if backend.post_processor is not None:  # These two would replace it.
             options = {key: value for key, value in options.items() if key not in ("add_bos_token", "add_eos_token")}
-        tokenizer = TokenizersBackend(tokenizer_object=backend, **options)
+        tokenizer = tokenizer_class(tokenizer_object=backend, **options)
     else:
         raise CheckpointError(
             f"{model_dir} has neither {vocabulary} nor tokenizer.json. Copy the tokenizer's files in from the model "
             "that it was made from."
         )
     tokenizer.name_or_path = str(model_dir)
-    tokenizer.chat_template = tokenizer.chat_template or chat_template
+    if not tokenizer.chat_template or (replace_equal_template and _writes_the_same(tokenizer, chat_template)):
+        tokenizer.chat_template = chat_template
     return tokenizer
 
 
-def _load_whole(model_dir: Path) -> TokenizersBackend:
+def _writes_the_same(tokenizer: TokenizersBackend, template: str | None) -> bool:
+    own = tokenizer.chat_template
+    if not template or not isinstance(own, str):
+        return False
+
+    def prompts(source: str) -> list[str]:
+        variables = {**tokenizer.special_tokens_map, "add_generation_prompt": True}
+        texts = (render_template(source, {**variables, "messages": messages})[0] for messages in (_PROBE, _PROBE[-1:]))
+        return [text.removeprefix(tokenizer.bos_token or "") for text in texts]
+
+    try:
+        return "tool_calls" not in own and prompts(own) == prompts(template)
+    except UsageError:
+        return False
+
+
+def _load_whole(model_dir: Path, tokenizer_class: type[TokenizersBackend]) -> TokenizersBackend:
     readable = readable_folder(model_dir)
     try:
-        return TokenizersBackend.from_pretrained(readable)
+        return tokenizer_class.from_pretrained(readable)
     except Exception as error:
         raise CheckpointError(f"{model_dir / 'tokenizer.json'} cannot be loaded: {error}") from error
 

@@ -1,0 +1,35 @@
+"""InternLM's tokenizers: sentencepiece, whose last user-defined pieces end a turn or mark a role."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from lmkin.modeling import CLEAN_UP, build_tokenizer, convert_sentencepiece
+
+_MARKERS = ("<|plugin|>", "<|interpreter|>", "<|action_end|>", "<|action_start|>", "<|im_end|>", "<|im_start|>")
+
+
+def internlm_tokenizer(model_dir: Path, chat_template: str | None, *, is_second: bool) -> PreTrainedTokenizerBase:
+    return build_tokenizer(
+        model_dir,
+        "tokenizer.model",
+        _convert_second if is_second else _convert_first,
+        chat_template=chat_template,
+        replace_equal_template=True,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        pad_token="</s>",
+        add_bos_token=True,
+        **({} if is_second else CLEAN_UP),
+    )
+
+
+def _convert_first(path: Path) -> Tokenizer:
+    return convert_sentencepiece(path, special=("<eoh>", "<eoa>"))
+
+
+def _convert_second(path: Path) -> Tokenizer:
+    """The chat models' configs rename the last six pieces. A base model gets those names too, for tuning."""
+    return convert_sentencepiece(path, last_pieces=_MARKERS, special=_MARKERS, keep_whole=False)
