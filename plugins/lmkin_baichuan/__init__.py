@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Alibi, Architecture, ModuleNames, Rotary, require, size
+from lmkin.architecture import NAME_KEY, Alibi, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import CheckpointError
 from lmkin_baichuan import recognition
 
@@ -133,6 +133,14 @@ def export_mapping() -> ExportMapping:
     return ExportMapping(stock_type="llama")
 
 
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's head is used as it is, as in the first generation. With rotary positions, the rest is a Llama."""
+    if config["num_hidden_layers"] != 40:
+        return config | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    config["model_max_length"] = config.pop("max_position_embeddings")
+    return config | {NAME_KEY: "baichuan-13b", "architectures": ["BaichuanForCausalLM"]}
+
+
 def _depth_refusal(architecture: Architecture) -> str | None:
     if architecture.num_layers == 40:
         return None
@@ -146,6 +154,13 @@ def _depth_refusal(architecture: Architecture) -> str | None:
 def export_targets() -> list[ExportTarget]:
     return [
         ExportTarget(
-            to="gguf", name="baichuan", needs=("alibi",), refusal=_depth_refusal, separate_head=True, general=True
+            to="gguf",
+            name="baichuan",
+            interleaved=True,
+            needs=("alibi",),
+            refusal=_depth_refusal,
+            separate_head=True,
+            general=True,
+            reopen=_reopen,
         )
     ]

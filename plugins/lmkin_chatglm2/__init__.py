@@ -166,6 +166,12 @@ def export_mapping(model_type: str) -> ExportMapping:
     )
 
 
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """As transformers' GLM, which can hold the rotary settings of every generation."""
+    own = {"model_type": "glm", "architectures": ["GlmForCausalLM"], "attention_bias": config.pop("qkv_bias", False)}
+    return {"partial_rotary_factor": 1.0} | config | own
+
+
 def _stock_settings(architecture: Architecture) -> dict[str, Any]:
     assert isinstance(architecture.positions, Rotary)
     return {
@@ -195,5 +201,6 @@ def export_targets() -> list[ExportTarget]:
             interleaved=True,
             features=features,
             general=True,
+            reopen=_reopen,
         ),
     ]

@@ -110,6 +110,7 @@ def export_targets() -> list[ExportTarget]:
             needs=(*needs, "attention_softcap", "logit_softcap", "tied_head"),
             features=features,
             settings=partial(_gguf_settings, "gemma2", 46),
+            reopen=partial(_reopen, 46),
             refusal=_gguf_refusal,
             general=True,
         ),
@@ -119,6 +120,7 @@ def export_targets() -> list[ExportTarget]:
             needs=(*needs, "qk_norms", "window_positions"),
             features=(*features, "position_divisor", "logit_softcap"),
             settings=partial(_gguf_settings, "gemma3", 62),
+            reopen=partial(_reopen, 62),
             refusal=_gguf_refusal,
             general=True,
         ),
@@ -138,6 +140,23 @@ def _gguf_settings(name: str, layers_of_27b: int, network: Architecture) -> dict
         f"{name}.attention.sliding_window_pattern": _period(network),
         f"{name}.rope.scaling.attn_factor": None if math.isclose(amplitude, 1) else amplitude,
     }
+
+
+def _reopen(layers_of_27b: int, config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    is_second, layers = config["model_type"] == "gemma2", config["num_hidden_layers"]
+    width = config["hidden_size"] // config["num_attention_heads"] if layers == layers_of_27b else config["head_dim"]
+    window = metadata.get("attention.sliding_window", 4096 if is_second else 0)
+    period = metadata.get("attention.sliding_window_pattern", 2 if is_second else 6) if window else 1
+    config |= {
+        "architectures": ["Gemma2ForCausalLM" if is_second else "Gemma3ForCausalLM"],
+        "query_pre_attn_scalar": round(width / metadata.get("rope.scaling.attn_factor", 1.0) ** 4),
+        "sliding_window": window or config["max_position_embeddings"],
+        "layer_types": ["sliding_attention" if n % period else "full_attention" for n in range(1, layers + 1)],
+        "final_logit_softcapping": metadata.get("final_logit_softcapping", 30.0 if is_second else None),
+    }
+    if is_second:
+        return config | {"attn_logit_softcapping": metadata.get("attn_logit_softcapping", 50.0)}
+    return config | {"model_type": "gemma3_text", "rope_local_base_freq": metadata.get("rope.freq_base_swa", 10000.0)}
 
 
 def _gguf_refusal(network: Architecture) -> str | None:

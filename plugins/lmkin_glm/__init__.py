@@ -75,5 +75,11 @@ def export_targets() -> list[ExportTarget]:
             needs=("post_norms",),
             features=("qkv_bias", "partial_rotary", "own_head_dim", "position_divisor", "yarn", "amplitude"),
             general=True,
+            reopen=_reopen,
         )
     ]
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    own = {"attention_bias": config.pop("qkv_bias", False), "architectures": ["Glm4ForCausalLM"]}
+    return {"partial_rotary_factor": 1.0} | config | own

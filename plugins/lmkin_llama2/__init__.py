@@ -131,8 +131,16 @@ def export_targets() -> list[ExportTarget]:
         ExportTarget(
             to="transformers", features=plain, settings=lambda _: {"architectures": ["LlamaForCausalLM"]}, **shared
         ),
-        ExportTarget(to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, **shared),
+        ExportTarget(
+            to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, reopen=_reopen, **shared
+        ),
     ]
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """llama.cpp's Llama also holds two networks that transformers keeps apart."""
+    kind = "mixtral" if "num_local_experts" in config else "qwen2" if config.pop("qkv_bias", False) else "llama"
+    return config | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]}
 
 
 def _gguf_refusal(network: Architecture) -> str | None:
@@ -146,8 +154,9 @@ def gguf_splitters() -> dict[str, tuple[str, ...]]:
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     return {
-        "llama-bpe": (words + rest, "ignore_merges"),
-        "dbrx": (words + rest,),
-        "smollm": ("Digits", "ByteLevel"),
-        "gpt-2": ("ByteLevel",),
+        # Export writes the last of the names for one rule.
+        **dict.fromkeys(("llama3", "llama-v3", "falcon3", "llama-bpe"), (words + rest, "ignore_merges")),
+        **dict.fromkeys(("smaug-bpe", "chatglm-bpe", "glm4", "dbrx"), (words + rest,)),
+        **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "smollm"), ("Digits", "ByteLevel")),
+        **dict.fromkeys(("phi-2", "mpt", "olmo", "gpt-2"), ("ByteLevel",)),
     }

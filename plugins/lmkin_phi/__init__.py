@@ -58,7 +58,24 @@ def export_mapping() -> ExportMapping:
 def export_targets() -> list[ExportTarget]:
     names = replace(GGUF_NAMES, qkv=("attn_qkv",), gate_up=("ffn_up",))
     features = ("partial_rotary", "long_rope", "amplitude")
-    return [ExportTarget(to="gguf", name="phi3", names=names, features=features, settings=_gguf_settings)]
+    return [
+        ExportTarget(
+            to="gguf",
+            name="phi3",
+            names=names,
+            features=features,
+            settings=_gguf_settings,
+            reopen=_reopen,
+            stripping_names=("phi-3", "phi3"),
+        )
+    ]
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    length = config.get("rope_scaling", {}).get("original_max_position_embeddings", config["max_position_embeddings"])
+    window = metadata.get("attention.sliding_window") or None
+    own = {"original_max_position_embeddings": length, "sliding_window": window}
+    return config | own | {"architectures": ["Phi3ForCausalLM"]}
 
 
 def _gguf_settings(network: Architecture) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
 @hookimpl
 def export_targets() -> list[ExportTarget]:
     rotary = ("position_divisor", "yarn", "amplitude")
-    qwen3: dict[str, Any] = {"to": "gguf", "features": (*rotary, "own_head_dim"), "general": True}
+    qwen3: dict[str, Any] = {"to": "gguf", "features": (*rotary, "own_head_dim"), "general": True, "reopen": _reopen}
     return [
         ExportTarget(
             to="transformers",
@@ -92,10 +92,21 @@ def export_targets() -> list[ExportTarget]:
             settings=lambda _: {"architectures": ["Qwen2ForCausalLM"]},
             general=True,
         ),
-        ExportTarget(to="gguf", name="qwen2", needs=("qkv_bias",), features=rotary, general=True),
+        ExportTarget(to="gguf", name="qwen2", needs=("qkv_bias",), features=rotary, general=True, reopen=_reopen),
+        ExportTarget(to="gguf", name="qwen", needs=("qkv_bias",), reopen=_reopen),
         ExportTarget(name="qwen3", needs=("qk_norms",), **qwen3),
         ExportTarget(name="qwen3moe", needs=("qk_norms", "experts"), refusal=_mixture_refusal, **qwen3),
     ]
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The first Qwen, as llama.cpp's converter writes it, computes what a Qwen2 does."""
+    config.pop("qkv_bias", None)
+    if config["model_type"] != "qwen3moe":
+        kind = "qwen3" if config["model_type"] == "qwen3" else "qwen2"
+        return config | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]}
+    config |= {"num_experts": config.pop("num_local_experts"), "moe_intermediate_size": config["intermediate_size"]}
+    return config | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "norm_topk_prob": True}
 
 
 def _mixture_refusal(network: Architecture) -> str | None:
@@ -107,4 +118,5 @@ def _mixture_refusal(network: Architecture) -> str | None:
 @hookimpl
 def gguf_splitters() -> dict[str, tuple[str, ...]]:
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    return {"qwen2": (words + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",)}
+    rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return dict.fromkeys(("deepseek-r1-qwen", "qwen2"), (words + rest,))  # Export writes the last name.

@@ -132,13 +132,15 @@ class ExportTarget:
     """It needs a head of its own, also where the model's is tied."""
     general: bool = False
     """It is offered to families that name no target."""
+    reopen: Callable[[dict[str, Any], Mapping[str, Any]], Mapping[str, Any]] = lambda config, metadata: config
+    """For GGUF, the way back: the config.json of the model in such a file. It is given one with Llama's keys and
+    this name as its `model_type`, and the file's metadata without the `<name>.` in front of the keys. `qkv_bias` is set
+    where the attention's output has no bias."""
+    stripping_names: Collection[str] = ()
+    """llama.cpp drops the white space after control tokens if a file's `general.name` holds one of these."""
 
     def computes(self, feature: str) -> bool:
         return feature in self.features or feature in self.needs
-
-    reopen: Callable[[dict[str, Any], Mapping[str, Any]], Mapping[str, Any]] = lambda config, metadata: config
-    """For GGUF, the way back: the config.json of the model in such a file. It is given one with Llama's keys and
-    this name as its `model_type`, and the file's metadata without the `<name>.` in front of the keys."""
 
 
 @hookspec

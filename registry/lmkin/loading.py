@@ -13,11 +13,12 @@ from lmkin.errors import UsageError
 from lmkin.modeling import loading
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.devices import as_torch_dtype, fast_dtype
-from lmkin.modeling.lowbit.loading import load_quantized
+from lmkin.modeling.lowbit.loading import load_folder, load_quantized
+from lmkin.modeling.packed import stays_on_cpu
 from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.text.loading import add_stop_tokens, load_tokenizer
 from lmkin.text.overlay import with_adapter
-from lmkin.weights.folder import is_low_bit
+from lmkin.weights.folder import is_low_bit, is_packed
 
 
 def get_model_tokenizer(
@@ -89,6 +90,8 @@ def load_base(
         dtype = dtype or records[0].quantization.dtype
     if low_bit is not None:
         model = load_quantized(resolved, low_bit, dtype)
+    elif dtype is None and is_packed(resolved) and stays_on_cpu("auto"):
+        model = load_folder(resolved)
     else:
         chosen = dtype or (None if is_low_bit(resolved) else fast_dtype(resolved))
         model = loading.load_model(resolved, chosen, tokenizer=tokenizer, **options)

@@ -9,12 +9,14 @@ from typing import Any
 
 from lmkin import dispatch, hubs
 from lmkin.architecture import NAME_KEY, Architecture
+from lmkin.checkpoints.gguf_header import is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.dispatch import Entry
 from lmkin.errors import CheckpointError, HubError, LmkinError, PluginError, StorageError, UsageError
+from lmkin.gguf_source import folder_for, gguf_in, read_gguf_config
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.registry import canonical, registry
 
@@ -34,6 +36,8 @@ class ResolvedModel:
     revision: str | None = None
     weight_bytes: int | None = None
     trust_remote_code: bool = False
+    gguf: Path | None = None
+    """The file, if the model is one. `folder` is then a temporary one, with the config and tokenizer that it holds."""
 
     @property
     def model_type(self) -> str | None:
@@ -139,6 +143,8 @@ def resolve(
         if entry is None:
             raise dispatch.unknown_name(str(model), "With a model folder given, the model must be a registered name.")
         target = Path(model_dir).expanduser()
+    if isinstance(target, Path) and (file := gguf_in(target.absolute())):
+        return _from_gguf(file, entry, model_id=str(file))
     if isinstance(target, Path):
         folder = target.absolute()
         has_own_format = entry and entry.implements("load_weights") and folder.is_dir() and not entry.spec.config_type
@@ -147,6 +153,10 @@ def resolve(
         return ResolvedModel(folder=folder, config=config, entry=entry, trust_remote_code=trust_remote_code)
 
     def examine(snapshot: hubs.Snapshot) -> ResolvedModel:
+        if snapshot.gguf:
+            model_id = f"{snapshot.model_id}/{snapshot.gguf.relative_to(snapshot.folder).as_posix()}"
+            source = {"hub": snapshot.hub, "revision": snapshot.revision, "weight_bytes": snapshot.weight_bytes}
+            return _from_gguf(snapshot.gguf, entry, model_id=model_id, **source)
         config = read_config(snapshot.folder)
         return ResolvedModel(
             folder=snapshot.folder,
@@ -177,6 +187,13 @@ def resolve(
     return examine(snapshot)
 
 
+def _from_gguf(file: Path, named: Entry | None, **source: Any) -> ResolvedModel:
+    folder, config = folder_for(file)
+    return ResolvedModel(
+        folder=folder, config=config, entry=_owner(named, config, folder, warn=True), gguf=file, **source
+    )
+
+
 def resolve_keywords(model: Location, keywords: dict[str, Any], **options: Any) -> ResolvedModel:
     """`resolve`, taking those that say where the model comes from out of the keywords of a loading call."""
     source = {key: keywords.pop(key) for key in SOURCE_OPTIONS if key in keywords}
@@ -200,6 +217,10 @@ def locate(
             logger.warning("%r is taken as the registered name. For the folder of that name, write ./%s", text, text)
         return entry, _local_source(sources, hub) or sources
     if text and os.path.exists(path):  # noqa: PTH110
+        return None, path
+    if hubs.split_gguf_id(text)[1] and not os.path.isdir(path.parts[0]):  # noqa: PTH112
+        return None, {name: ModelSource(model_id=text) for name in dispatch.HUBS}
+    if is_gguf_name(text):
         return None, path
     if not hubs.is_hub_id(text):
         if text.startswith((".", "~")) or os.sep in text:
@@ -226,6 +247,8 @@ def _local_source(sources: dict[str, ModelSource], hub: str | None) -> Path | No
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    if file := gguf_in(folder):
+        return read_gguf_config(file)
     if not folder.is_dir():
         raise StorageError(f"{folder} is {'a file, not a model folder' if folder.exists() else 'not there'}.")
     if not (folder / "config.json").is_file():

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lmkin.checkpoints.claim import Claim, claim, contents, flush, real_path, recover, remove
+from lmkin.checkpoints.layout import GGUF_LINK
 from lmkin.checkpoints.model_files import model_entries
 from lmkin.errors import StorageError, UsageError
 
@@ -90,7 +91,8 @@ def _refuse_inputs(real: Path, target: str | Path, inputs: Iterable[str | Path],
         if real in source.parents or any(real in file.parents for file in linked):
             raise UsageError(f"the output {target} contains the input {given}; choose another place")
         # A GGUF file beside a checkpoint is an earlier output, not something that the checkpoint needs.
-        if real.is_file() and real in linked and not folder and real.suffix != ".gguf":
+        is_needed = real.suffix != ".gguf" or (source / GGUF_LINK).is_symlink()
+        if real.is_file() and real in linked and not folder and is_needed:
             raise UsageError(f"the output {target} is a file of the input {given}; choose another place")
 
 

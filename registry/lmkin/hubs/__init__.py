@@ -2,6 +2,15 @@
 
 from lmkin.hubs.client import Access
 from lmkin.hubs.copy import Snapshot
-from lmkin.hubs.fetching import cached_model, chosen_hub, fetch_adapter, fetch_model, is_hub_id
+from lmkin.hubs.fetching import cached_model, chosen_hub, fetch_adapter, fetch_model, is_hub_id, split_gguf_id
 
-__all__ = ["Access", "Snapshot", "cached_model", "chosen_hub", "fetch_adapter", "fetch_model", "is_hub_id"]
+__all__ = [
+    "Access",
+    "Snapshot",
+    "cached_model",
+    "chosen_hub",
+    "fetch_adapter",
+    "fetch_model",
+    "is_hub_id",
+    "split_gguf_id",
+]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmkin.checkpoints.gguf_header import is_gguf_name, part_names
 from lmkin.checkpoints.side_files import TOKENIZER_FILES, VOCABULARY_FILES, matches
 from lmkin.errors import CheckpointError, HubError
 from lmkin.hubs.client import TITLES, Listing, Repository
@@ -26,6 +27,8 @@ class Snapshot:
     model_id: str
     revision: str
     weight_bytes: int | None = None
+    gguf: Path | None = None
+    """The file, if the model is one."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Copy:
         if needed := self._needed(absent, side, selection, has_tokenizer):
             return Cached(fault=f"lacks {needed[0]}")
         try:
-            weights = selection.weight_files() if self.weights else []
+            weights = selection.weight_files() if self.weights or selection.gguf_files else []
         except CheckpointError as error:
             return Cached(fault=f"has a broken index ({error})")
         if self.weights and not weights:
@@ -93,17 +96,24 @@ class Copy:
     def download(self, listing: Listing, wants_code: Callable[[Snapshot], bool], *, recheck: bool) -> Snapshot:
         """With `recheck`, files that were there already are compared with their checksums too."""
         selection = Selection(self.kind, listing, self.ignore_patterns, None)
+        if not selection.has_config and (self.kind.gguf or selection.gguf_files):
+            raise HubError(self._which_gguf(listing, len(selection.gguf_files)))
         if not selection.has_config:
             raise HubError(f"{self} has no {self.kind.configs[0]}, so it is no {self.kind.noun}.")
-        folder = self.repository.open(min(selection.names.intersection(self.kind.configs)))
+        # Opening fetches one file, so where there is no config, the smallest serves.
+        smallest = min((name for name in listing if not name.endswith(".py")), key=lambda n: ("/" in n, listing[n]))
+        first = min(selection.names.intersection(self.kind.configs), default=smallest)
+        folder = self.repository.open(first)
         ledger = Ledger(folder)
         ledger.record(self.repository.revision, listing)
         # Small files first: a model that will be refused is refused before gigabytes are fetched.
         side = Selection(self.kind, listing, self.ignore_patterns, folder).side_files()
         self._download(folder, side, listing, ledger, recheck)
         selection = Selection(self.kind, listing, self.ignore_patterns, folder)
-        files = selection.code_files() if wants_code(self._snapshot(folder, listing)) else []
-        if self.weights:
+        files = (
+            selection.code_files() if not selection.gguf_files and wants_code(self._snapshot(folder, listing)) else []
+        )
+        if self.weights or selection.gguf_files:
             weights = selection.weight_files()
             if not weights:
                 raise HubError(f"{self} has no weights that lmkin reads ({', '.join(self.kind.weights)} or shards).")
@@ -112,6 +122,13 @@ class Copy:
             files += weights
         self._download(folder, files, listing, ledger, recheck)
         return self._snapshot(folder, listing)
+
+    def _which_gguf(self, listing: Listing, matches: int) -> str:
+        files = sorted({part_names(name)[0] for name in listing if is_gguf_name(name)})
+        if not files:
+            return f"{self} has no GGUF file."
+        problem = "several GGUF files" if matches else f"no GGUF file {self.kind.gguf}"
+        return f"{self} has {problem}. Name one, as in {self.repository.model_id}/{files[0]}: {', '.join(files[:40])}."
 
     def _download(self, folder: Path, files: list[str], listing: Listing, ledger: Ledger, recheck: bool) -> None:
         repository = self.repository
@@ -144,7 +161,9 @@ class Copy:
         selection, repository = Selection(self.kind, listing, self.ignore_patterns, folder), self.repository
         has_entry = selection.entry and (self.weights or (folder / selection.entry).is_file() or not selection.index)
         size = sum(listing.get(name, 0) for name in selection.weight_files()) if has_entry else 0
-        return Snapshot(folder, repository.hub, repository.model_id, repository.exact_revision(folder), size or None)
+        gguf = folder / selection.entry if selection.entry and selection.gguf_files else None
+        revision = repository.exact_revision(folder)
+        return Snapshot(folder, repository.hub, repository.model_id, revision, size or None, gguf)
 
 
 def _damaged(folder: Path, files: list[str], listing: Listing, ledger: Ledger) -> list[str]:

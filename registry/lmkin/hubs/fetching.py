@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from lmkin.errors import HubError, StorageError, UsageError
@@ -25,6 +26,12 @@ _PATIENCE_WITH_A_CACHE_SECONDS = 3.0
 
 def is_hub_id(text: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", text) is not None and ".." not in text
+
+
+def split_gguf_id(text: str) -> tuple[str, str]:
+    """The repository and the choice of file in `owner/name/file.gguf` or `owner/name:Q4_K_M`. Else no choice."""
+    match = re.fullmatch(r"([^/:]+/[^/:]+)(?:/(.{1,400}\.gguf)|:([\w.-]{1,400}))", text, re.IGNORECASE)
+    return (match[1], match[2] or match[3]) if match and is_hub_id(match[1]) else (text, "")
 
 
 def chosen_hub(hub: str | None) -> str | None:
@@ -50,8 +57,15 @@ def _copies(
         else:
             from lmkin.hubs.modelscope import ModelScopeRepository as repository
         for model_id in (source.model_id, *source.former_ids):
-            found = repository(model_id, revision or source.revision, access)
-            yield Copy(found, kind, source.ignore_patterns, weights, former=model_id != source.model_id)
+            repository_id, gguf = split_gguf_id(model_id)
+            found = repository(repository_id, revision or source.revision, access)
+            yield Copy(
+                found,
+                replace(kind, gguf=gguf) if gguf else kind,
+                source.ignore_patterns,
+                weights,
+                former=model_id != source.model_id,
+            )
 
 
 def _answers(copies: list[Copy], patience: float) -> Iterator[tuple[Copy, Listing | HubError]]:

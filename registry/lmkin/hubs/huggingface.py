@@ -69,10 +69,13 @@ class HuggingFaceRepository:
         return {file.path: file.size for file in files}
 
     def open(self, config: str) -> Path:
+        depth = config.count("/")
         with self._explained():
-            folder = Path(self._fetch(config, self.revision, again=False)).parent  # This also records the branch.
+            folder = Path(self._fetch(config, self.revision, again=False)).parents[
+                depth
+            ]  # This also records the branch.
             if self._commit not in (None, folder.name):  # After a failure, the client falls back on an older copy.
-                folder = Path(self._fetch(config, str(self._commit), again=False)).parent
+                folder = Path(self._fetch(config, str(self._commit), again=False)).parents[depth]
         return folder
 
     def download(self, folder: Path, files: list[str], listing: Listing, *, again: bool) -> None:

@@ -1,12 +1,22 @@
 """Which of a repository's files to fetch: an allow-list, with no code and one format of weights."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lmkin.checkpoints.layout import INDEX_SUFFIX, MODEL_FILES, PEFT_FILES, gptq_names, is_complete, read_index
+from lmkin.checkpoints.gguf_header import is_gguf_name, part_names
+from lmkin.checkpoints.layout import (
+    GPTQ_SETTINGS,
+    INDEX_SUFFIX,
+    MODEL_FILES,
+    PEFT_FILES,
+    gptq_names,
+    is_complete,
+    read_index,
+)
 from lmkin.checkpoints.side_files import DOWNLOADED_FILES, SIDE_FOLDERS, matches
 from lmkin.errors import CheckpointError
 
@@ -19,6 +29,8 @@ class Kind:
     configs: tuple[str, ...]
     weights: tuple[str, ...]
     """The names of unsharded weight files, the preferred format first."""
+    gguf: str = ""
+    """Which GGUF file is wanted: its path, or a part of its name such as `Q4_K_M`."""
 
 
 MODEL = Kind("model", ("config.json",), MODEL_FILES)
@@ -43,6 +55,13 @@ class Selection:
         offered = [name for single in singles for name in (single, single + INDEX_SUFFIX) if name in self.names]
         cached = [name for name in offered if folder and is_complete(folder / name)]
         self.entry = next(iter(cached or offered), None)
+        has_no_other = kind is MODEL and not offered and GPTQ_SETTINGS not in self.names
+        self.gguf_files = _gguf_files(self.names, kind.gguf) if kind.gguf or has_no_other else []
+        """The first part of each file that may be the one meant."""
+        if kind.gguf or self.gguf_files:  # Such a file is the whole model.
+            self.entry = self.gguf_files[0] if len(self.gguf_files) == 1 else None
+            self.names &= set(part_names(self.entry) if self.entry else ())
+            self.has_config = self.entry is not None
         self.index = self.entry if self.entry and self.entry.endswith(INDEX_SUFFIX) else None
 
     def side_files(self) -> list[str]:
@@ -61,12 +80,22 @@ class Selection:
     def weight_files(self) -> list[str]:
         """Empty if there are none. The side files, among which is the index, must be in the folder."""
         if self.index is None or (folder := self._folder) is None:
-            return [self.entry] if self.entry else []
+            return [] if self.entry is None else part_names(self.entry) if self.gguf_files else [self.entry]
         index = folder / self.index
         shards = sorted(shard.relative_to(folder).as_posix() for shard in set(read_index(index).values()))
         if code := [shard for shard in shards if shard.endswith(".py")]:
             raise CheckpointError(f"{index} names {code[0]!r}, which is no shard of its own.")
         return shards
+
+
+def _gguf_files(names: set[str], wanted: str) -> list[str]:
+    files = sorted({part_names(name)[0] for name in names if is_gguf_name(name)})
+    if is_gguf_name(wanted):
+        return [name for name in files if name.lower() == part_names(wanted)[0].lower()]
+    # Projectors for images and importance matrices lie beside the models.
+    files = [name for name in files if not re.search(r"mmproj|imatrix\.gguf", name.lower())]
+    ending = rf"(?:^|[-./]|_(?!k|\d)){re.escape(wanted.lower())}(?:-\d+-of-\d+)?\.gguf$" if wanted else ""
+    return [name for name in files if re.search(ending, name.lower())]
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

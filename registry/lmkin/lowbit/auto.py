@@ -81,7 +81,7 @@ def _load_float(resolved: ResolvedModel, torch_dtype: Any = None, *, auto_class:
     options.setdefault("device_map", "cpu")
     is_causal = auto_class is transformers.AutoModelForCausalLM
     build = None if is_causal else loading.Build(resolved, auto_class, dict(options))
-    if build is None or isinstance(build.config, DecoderConfig):
+    if build is None or resolved.gguf or isinstance(build.config, DecoderConfig):
         return load_model(resolved, torch_dtype, **options)
     Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
     return build.from_pretrained(readable_folder(resolved.folder), dtype=as_torch_dtype(torch_dtype) or "auto")

@@ -10,10 +10,11 @@ from lmkin.errors import UsageError
 from lmkin.modeling.classes import family_class, load_config
 from lmkin.modeling.devices import as_torch_dtype
 from lmkin.modeling.lowbit.loading import load_folder
+from lmkin.modeling.packed import load_packed, stays_on_cpu
 from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
 from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import add_stop_tokens
-from lmkin.weights.folder import is_low_bit
+from lmkin.weights.folder import has_other_reader, is_low_bit, is_packed, refuse_unknown_layout
 
 
 def load_model(
@@ -26,8 +27,10 @@ def load_model(
     """The model alone. Passing its `tokenizer` saves loading that again for the stop tokens."""
     model_kwargs.pop("trust_remote_code", None)
     asked = model_kwargs.pop("dtype", torch_dtype)
-    if is_low_bit(resolved):
+    packed = is_packed(resolved)
+    if is_low_bit(resolved) and not packed:
         return load_folder(resolved, asked, **model_kwargs)
+    refuse_unknown_layout(resolved)
     dtype = as_torch_dtype(asked or (resolved.dtype if resolved.entry and resolved.entry.spec.dtype else None))
     if model_kwargs.keys().isdisjoint(("tp_plan", "distributed_config")):
         model_kwargs.setdefault("device_map", _default_device_map())
@@ -40,6 +43,8 @@ def load_model(
         nonlocal loaded_by_host
         loaded_by_host = True
         options = {**model_kwargs, **overrides}
+        if resolved.gguf or (packed and not _suits_another_package(resolved, options)):
+            return load_packed(resolved, dtype, **options)
         if resolved.needs_remote_code():
             return load_pretrained(resolved.folder, dtype, trust_remote_code=True, **options)
         options["config"] = options.get("config") or load_config(resolved)
@@ -50,6 +55,14 @@ def load_model(
         refuse_unfilled(model, resolved.folder)
     add_stop_tokens(model, resolved, tokenizer)
     return model
+
+
+def _suits_another_package(resolved: ResolvedModel, options: dict[str, Any]) -> bool:
+    """Its kernels keep the weights packed on a GPU, and it alone knows its own options."""
+    needs_it = (
+        "quantization_config" in options or "device_map" not in options or not stays_on_cpu(options["device_map"])
+    )
+    return (needs_it or resolved.needs_remote_code()) and has_other_reader(resolved)
 
 
 def _default_device_map() -> str | dict[str, str]:

@@ -1,20 +1,46 @@
 """A model's weights as float tensors, whatever form they are stored in."""
 
 import functools
+import importlib.util
+import logging
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
 from lmkin.resolve import ResolvedModel
-from lmkin.weights import bigdl, bitsandbytes, low_bit, paddle, row_scaled
+from lmkin.weights import (
+    awq,
+    bigdl,
+    bitsandbytes,
+    bitsandbytes_lists,
+    compressed_tensors,
+    gguf,
+    gptq,
+    low_bit,
+    paddle,
+    row_scaled,
+)
+from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.encoding import ShapeOf, Weights
+from lmkin.weights.grouped import Settings, stored_settings
+from lmkin.weights.packing import WIDEST
 from lmkin.weights.tensor import stored
 
+logger = logging.getLogger(__name__)
+
 # Each `decode` leaves alone what is not its own. One folder can need two: a low-bit one may keep row-scaled layers.
-_ENCODINGS = (paddle, low_bit, bigdl, row_scaled, bitsandbytes)
+_ENCODINGS = (gguf, paddle, low_bit, bigdl, row_scaled, bitsandbytes_lists, bitsandbytes)
+_BY_METHOD = {encoding.METHOD: encoding for encoding in (gptq, awq, compressed_tensors)}
 
 
-def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None) -> Weights:
-    """Checks the headers and each packed tensor's size, and reads no weights."""
+def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in_memory: bool = False) -> Weights:
+    """Checks the headers and each packed tensor's size, and reads no weights unless `in_memory` asks for them."""
+    encoding, settings = _named_encoding(resolved)
+    if encoding and (layout := encoding.refusal(settings)):
+        raise _unreadable(resolved, layout)
     checkpoint = Checkpoint(resolved.folder)
     shapes = functools.cache(lambda: resolved.architecture.linear_shapes() if resolved.architecture else {})
     weights = Weights(
@@ -24,21 +50,94 @@ def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None) -> We
         config=resolved.config,
         shape_of=shape_of or (lambda name: shapes().get(name)),
         is_paddle=paddle.is_paddle(checkpoint, resolved.config),
+        in_memory=in_memory,
     )
-    for encoding in _ENCODINGS:
-        weights = encoding.decode(weights)
+    weights = encoding.decode(weights, settings) if encoding else weights
+    for other in _ENCODINGS:
+        weights = other.decode(weights)
     if (left := weights.config.get("quantization_config")) and not weights.is_paddle:
-        method = left.get("quant_method") if isinstance(left, dict) else left
-        raise UsageError(
-            f"{weights.name} is quantised with {method}, which lmkin cannot read. Use the float model that it was "
-            "made from."
+        raise _unreadable(resolved, left.get("quant_method") if isinstance(left, dict) else left)
+    return _with_main_form(weights)
+
+
+def _named_encoding(resolved: ResolvedModel) -> tuple[Any, Settings]:
+    settings = stored_settings(resolved)
+    return _BY_METHOD.get(str(settings.get("quant_method")).lower()), settings
+
+
+def _unreadable(resolved: ResolvedModel, method: object) -> UsageError:
+    return UsageError(
+        f"{resolved.model_id or resolved.folder} is quantised with {method}, which lmkin cannot read. Use the float "
+        "model that it was made from."
+    )
+
+
+def _with_main_form(weights: Weights) -> Weights:
+    sizes: Counter[BlockFormat] = Counter()
+    if weights.stored_quant and (network := weights.architecture) and network.normalized_head:
+        name = f"{network.names.head}.weight"
+        if (head := weights.tensors.get(name)) and head.packing:  # In blocks, it would count as normalised already.
+            weights = replace(weights, tensors=weights.tensors | {name: head.with_values(head.open)})
+    for tensor in weights.tensors.values():
+        if tensor.packing and tensor.form:
+            sizes[tensor.form] += math.prod(tensor.shape)
+    return replace(weights, form=sizes.most_common(1)[0][0]) if sizes else weights
+
+
+def in_block_types(weights: Weights, asked: BlockFormat | None = None) -> Weights:
+    """Another tool's packed weights, about to become blocks of the `asked` type or of their own. Says what is lost."""
+    packed = {name: one for name, one in weights.tensors.items() if one.packing}
+    if asked:
+        names = weights.architecture.names if weights.architecture else None
+        # As in a float model, the type does not concern the embedding.
+        changed = {
+            name: replace(one, form=asked)
+            for name, one in packed.items()
+            if not names or name != f"{names.embedding}.weight"
+        }
+        packed |= changed
+        weights = replace(weights, tensors=weights.tensors | changed, form=asked if packed else weights.form)
+    rounded = {
+        (one.packing.name, one.form) for one in packed.values() if one.packing and one.form not in one.packing.holders
+    }
+    if narrowed := sorted(name for name, form in rounded if form != WIDEST):
+        logger.warning(
+            "%s is already quantised, and %s cannot hold its weights in %s. This is a second rounding, which loses "
+            "accuracy: leave the type out, or start from the float model.",
+            *(weights.name, asked and asked.name, " and ".join(narrowed)),
+        )
+    elif rounded:
+        logger.warning(
+            "No block type holds the weights in %s exactly, so they become %s, which loses next to nothing.",
+            *(" and ".join(sorted(name for name, _ in rounded)), WIDEST.name),
         )
     return weights
 
 
+def is_packed(resolved: ResolvedModel) -> bool:
+    """Whether another tool quantised it, in a layout that is read here and that transformers alone cannot load."""
+    encoding, settings = _named_encoding(resolved)
+    return not encoding.refusal(settings) if encoding else gguf.holds(resolved) or bitsandbytes_lists.holds(resolved)
+
+
+def has_other_reader(resolved: ResolvedModel) -> bool:
+    """Whether a package is installed through which transformers loads this encoding."""
+    encoding, _ = _named_encoding(resolved)
+    is_declared = bool(encoding and resolved.config.get("quantization_config"))
+    return is_declared and any(importlib.util.find_spec(name) for name in encoding.OTHER_READERS)
+
+
+def refuse_unknown_layout(resolved: ResolvedModel) -> None:
+    """Before transformers tries, whose error would name a package and not the cause."""
+    encoding, settings = _named_encoding(resolved)
+    if encoding and (layout := encoding.refusal(settings)) and not has_other_reader(resolved):
+        raise _unreadable(resolved, layout)
+
+
 def is_low_bit(resolved: ResolvedModel) -> bool:
-    """Whether it is stored in blocks, and so opens as a low-bit model."""
-    return low_bit.CONFIG_KEY in resolved.config or bool(resolved.config.get(bigdl.CONFIG_KEY))
+    """Whether it is stored in blocks, or packed in a way that becomes blocks, and so opens as a low-bit model."""
+    is_saved = low_bit.CONFIG_KEY in resolved.config or bool(resolved.config.get(bigdl.CONFIG_KEY))
+    return is_saved or is_packed(resolved)
 
 
 def is_quantized(resolved: ResolvedModel) -> bool:

@@ -20,7 +20,7 @@ class DecoderWeights:
     """Checks that the folder holds exactly the tensors that the architecture needs. The head comes normalised."""
 
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
-        self.architecture, self._folder = architecture, weights.checkpoint.folder
+        self.architecture, self._folder = architecture, weights.resolved.gguf or weights.checkpoint.folder
         tensors = unstacked(weights.tensors, architecture)
         self._left = left = {name: one for name, one in tensors.items() if not name.endswith(".inv_freq")}
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"

@@ -16,6 +16,7 @@ from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.blocks import dequantize, scales_are_finite
+from lmkin.weights.packing import Packing, shared_packing
 
 if TYPE_CHECKING:
     import torch
@@ -45,11 +46,13 @@ class LazyTensor:
     computed: bool = False
     """Its values are not simply those of a file. A decoded weight is `[out, in]`, however its layer holds it."""
     form: BlockFormat | None = None
-    """The block type that it is stored in."""
+    """The block type that it is stored in, or that its `packing` is to become."""
     exact_blocks: BlockReader = _no_blocks
-    """Rows as uint8 `[rows, bytes]` blocks of a type, or `None` where that would take a rounding."""
+    """Rows as uint8 `[rows, bytes]` blocks of a type, or `None` where they must be rounded from floats."""
     read_array: Callable[[Rows], np.ndarray] | None = None
     """Rows in any float dtype, without torch. uint16 stands for bfloat16. It may be a read-only map of a file."""
+    packing: Packing | None = None
+    """How another tool packed it."""
 
     @property
     def is_float(self) -> bool:
@@ -72,7 +75,7 @@ class LazyTensor:
     def with_values(self, opener: Opener, **changes: Any) -> LazyTensor:
         """Under the same label, a tensor with other values."""
         cleared: dict[str, Any] = {"computed": True, "form": None, "exact_blocks": _no_blocks, "read_array": None}
-        return replace(self, open=opener, **cleared | changes)
+        return replace(self, open=opener, **cleared | {"packing": None} | changes)
 
 
 def widened(values: np.ndarray) -> np.ndarray:
@@ -107,14 +110,42 @@ def in_blocks(label: str, shape: tuple[int, int], form: BlockFormat, read: Calla
     def values(rows: Rows) -> np.ndarray:
         return dequantize(require_finite_scales(read(rows), form, label), form)[:, : shape[1]]
 
+    return replace(from_arrays(label, shape, "float16", values), form=form, exact_blocks=blocks)
+
+
+def from_arrays(label: str, shape: tuple[int, ...], dtype: str, values: Callable[[Rows], np.ndarray]) -> LazyTensor:
+    """A tensor whose rows `values` gives as `read_array` does."""
+
     def open_floats(device: Any) -> Reader:
         import torch
 
-        return lambda rows: torch.from_numpy(values(rows)).to(device)
+        def read(rows: Rows) -> torch.Tensor:
+            found = values(rows)
+            is_ours = found.dtype == np.float32 and found.flags.writeable
+            return torch.from_numpy(found if is_ours else widened(found)).to(device)
 
-    return LazyTensor(
-        shape, "float16", label, open_floats, computed=True, form=form, exact_blocks=blocks, read_array=values
-    )
+        return read
+
+    return LazyTensor(shape, dtype, label, open_floats, computed=True, read_array=values)
+
+
+def packed(
+    label: str,
+    shape: tuple[int, int],
+    dtype: str,
+    packing: Packing,
+    values: Callable[[Rows], np.ndarray],
+    convert: BlockReader = _no_blocks,
+    *,
+    also: BlockFormat | None = None,
+) -> LazyTensor:
+    """A matrix that another tool packed. `convert` gives the blocks of its holders, and of the type `also`."""
+
+    def blocks(form: BlockFormat, rows: Rows) -> np.ndarray | None:
+        found = convert(form, rows) if form == also or form in packing.holders else None
+        return None if found is None else require_finite_scales(found, form, label)
+
+    return replace(from_arrays(label, shape, dtype, values), form=packing.form, exact_blocks=blocks, packing=packing)
 
 
 def require_finite_scales(blocks: np.ndarray, form: BlockFormat, label: str) -> np.ndarray:
@@ -185,11 +216,13 @@ def joined(parts: Sequence[LazyTensor]) -> LazyTensor:
     def values(rows: Rows) -> np.ndarray:
         return np.concatenate([parts[index].array(share) for index, share in shares(rows)])
 
+    packing = shared_packing([(part.packing, part.shape[0]) for part in parts])
     return parts[0].with_values(
         open_joined,
         shape=(starts[-1], *parts[0].shape[1:]),
         computed=any(part.computed for part in parts),
-        form=parts[0].form if len({part.form for part in parts}) == 1 else None,
+        form=parts[0].form if len({part.form for part in parts}) == 1 else packing and packing.form,
+        packing=packing,
         exact_blocks=blocks,
         read_array=values if all(part.read_array for part in parts) else None,
     )

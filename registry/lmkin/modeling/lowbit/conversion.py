@@ -65,6 +65,8 @@ def convert(
     """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are."""
     jobs, mixtures = _plan(model, form, left_in_float), _plan_experts(model, form, left_in_float)
     sizes = [PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs]
+    tables = _plan_embeddings(model, jobs)
+    sizes += [PackedMatrix.size(rows.form, *rows.shape) for rows in tables]
     experts = (part for stacks in mixtures.values() for stack in stacks for part in stack.by_stored_name().values())
     arena = Arena(sum(sizes) + sum(PackedMatrix.size(part.form or form, *part.shape) for part in experts))
 
@@ -89,6 +91,11 @@ def convert(
             embedding.weight = weight
             give_plain_state(embedding)
         job.layers.clear()  # Frees the float weight, if it was in memory.
+    for rows, modules in tables.items():
+        weight = compact_parameter(pack(rows, rows.form), rows.shape, dtype)
+        for embedding in modules:
+            embedding.weight = weight
+            give_plain_state(embedding)
     for path in progress_bar("Experts", list(mixtures)) if mixtures else ():
         module, weights = model.get_submodule(path), []
         for stack, given in zip(mixtures.pop(path), map(module.get_parameter, STACKS), strict=True):
@@ -144,6 +151,16 @@ def _plan(model: nn.Module, form: BlockFormat | None, left_in_float: Collection[
     if unknown:
         logger.warning("Layers of type %s have code of their own, and stay in float.", ", ".join(sorted(unknown)))
     return list(jobs.values())
+
+
+def _plan_embeddings(model: nn.Module, jobs: list[_Job]) -> dict[Any, list[nn.Embedding]]:
+    """Those that are stored in blocks and that no head shares, by their stored rows."""
+    tied, tables = {module for job in jobs for module in job.embeddings}, defaultdict(list)
+    for module in model.modules():
+        rows = content_of(module.weight) if isinstance(module, nn.Embedding) and module not in tied else None
+        if isinstance(rows, LazyTensor) and rows.form:
+            tables[rows].append(module)
+    return tables
 
 
 def _plan_experts(

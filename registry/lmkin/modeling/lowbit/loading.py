@@ -32,8 +32,9 @@ from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import add_stop_tokens
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.encoding import Weights
-from lmkin.weights.folder import is_low_bit, open_weights
+from lmkin.weights.folder import in_block_types, is_low_bit, is_packed, open_weights
 from lmkin.weights.low_bit import CONFIG_KEY
+from lmkin.weights.packing import WIDEST
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ def load_quantized(
 ) -> PreTrainedModel:
     """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give."""
     form = block_format(low_bit)
+    if is_packed(resolved):
+        return _take_over(resolved, form, torch_dtype, auto_class, options, left_in_float, on_packed)
     if is_low_bit(resolved):
         raise UsageError(
             f"{resolved.folder} is already low-bit ({open_weights(resolved).stored_quant}), and quantising twice "
@@ -81,7 +84,9 @@ def load_quantized(
 def load_folder(
     resolved: ResolvedModel, torch_dtype: Dtype = None, *, auto_class: Any = None, **options: Any
 ) -> PreTrainedModel:
-    """Open a saved low-bit folder. Nothing is initialised or quantised."""
+    """Open a saved low-bit folder. Nothing is initialised or quantised. A packed model gets its own block types."""
+    if is_packed(resolved):
+        return _take_over(resolved, None, torch_dtype, auto_class, options)
     _check_options(options)
     build = Build(resolved, auto_class, options)
     weights = open_weights(resolved, lambda name: linear_shape(build.owner_of(name)))
@@ -89,6 +94,25 @@ def load_folder(
     dtype = _compute_dtype(torch_dtype, resolved.config.get(CONFIG_KEY, {}).get("dtype"))
     model = build.with_stand_ins(weights, dtype)
     convert(model, None, dtype)
+    return _finish(model, resolved, weights.form)
+
+
+def _take_over(
+    resolved: ResolvedModel,
+    form: BlockFormat | None,
+    torch_dtype: Dtype,
+    auto_class: Any,
+    options: dict[str, Any],
+    left_in_float: Collection[str] = (),
+    on_packed: OnPacked | None = None,
+) -> PreTrainedModel:
+    """Another tool's packed weights as blocks. The layers that it spared, such as the head, get the widest type."""
+    _check_options(options)
+    weights, dtype = in_block_types(open_weights(resolved), form), _compute_dtype(torch_dtype)
+    assert weights.form is not None
+    resolved = dataclasses.replace(resolved, config=weights.config)
+    model = Build(resolved, auto_class, options).with_stand_ins(weights, dtype)
+    convert(model, WIDEST, dtype, left_in_float, on_packed)
     return _finish(model, resolved, weights.form)
 
 

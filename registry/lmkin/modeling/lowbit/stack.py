@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.weights.tensor import LazyTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Stack:
 
     @property
     def is_packed(self) -> bool:
-        return isinstance(self.parts[0][0], PackedMatrix)
+        return not isinstance(self.parts[0][0], LazyTensor)
 
     @property
     def nbytes(self) -> int:

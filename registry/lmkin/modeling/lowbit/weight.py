@@ -141,4 +141,4 @@ def compact_parameter(content: Any, shape: tuple[int, ...], dtype: torch.dtype) 
 def look_up(weight: Tensor, ids: Tensor) -> Tensor:
     """Rows of an embedding, in whatever float dtype costs least."""
     content = content_of(weight)
-    return content.lookup(ids) if isinstance(content, PackedMatrix) else torch.embedding(content, ids)
+    return torch.embedding(content, ids) if isinstance(content, Tensor) else content.lookup(ids)

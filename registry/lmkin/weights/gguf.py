@@ -1,0 +1,73 @@
+"""The tensors of a GGUF file, under the names and in the row order of the model that its config describes."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary
+from lmkin.checkpoints.config_edits import with_dtype
+from lmkin.checkpoints.reader import Checkpoint
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.gguf_source import target_of
+from lmkin.gguf_source.config import ROTARY_TABLES
+from lmkin.resolve import ResolvedModel
+from lmkin.weights.encoding import Source, Weights
+from lmkin.weights.ggml_types import ggml_matrix
+from lmkin.weights.roles import DecoderWeights, shifted
+from lmkin.weights.tensor import LazyTensor, Rows, from_arrays
+
+
+def holds(resolved: ResolvedModel) -> bool:
+    """Whether it is a GGUF file with quantised tensors."""
+    return bool(resolved.gguf) and any(info.ggml_type for info in Checkpoint(resolved.folder).tensors.values())
+
+
+def decode(weights: Weights) -> Weights:
+    if (file := weights.resolved.gguf) is None:
+        return weights
+    if (network := weights.architecture) is None:
+        raise UsageError(f"{file} cannot be opened: {weights.resolved.description}.")
+    target = target_of(file)
+    tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in ROTARY_TABLES}
+    rotary = network.positions if isinstance(network.positions, Rotary) else None
+    as_stored: Architecture = replace(
+        network,
+        names=_fused_as_stored(target.names or GGUF_NAMES, tensors),
+        positions=replace(rotary, interleaved=target.interleaved) if rotary else network.positions,
+        offset_norms=False,
+    )
+    by_role = DecoderWeights(replace(weights, tensors=tensors), as_stored)
+    tensors = by_role.arranged(network.names, interleaved=bool(rotary and rotary.interleaved))
+    if network.offset_norms:
+        tensors |= {name: shifted(one, -1) for name, one in tensors.items() if name.endswith("norm.weight")}
+    kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})
+    config = with_dtype(weights.config, "float16", "torch_dtype") if kinds else weights.config
+    return replace(weights, tensors=tensors, config=config, stored_quant=" and ".join(kinds) or None)
+
+
+def _fused_as_stored(names: ModuleNames, tensors: dict[str, LazyTensor]) -> ModuleNames:
+    """Within one architecture, converters differ in what they fuse."""
+    first = f"{names.blocks}.0"
+    qkv = ("attn_qkv",) if f"{first}.attn_qkv.weight" in tensors else GGUF_NAMES.qkv
+    return replace(
+        names, qkv=qkv, gate_up=GGUF_NAMES.gate_up[f"{first}.{GGUF_NAMES.gate_up[0]}.weight" not in tensors :]
+    )
+
+
+def _tensor(weights: Weights, name: str) -> LazyTensor:
+    """A stack of experts is one tall matrix."""
+    info, plain = weights.checkpoint.tensors[name], weights.tensors[name]
+    shape = (math.prod(info.shape[:-1]), info.shape[-1])
+    if info.ggml_type and len(info.shape) > 1:
+        return ggml_matrix(plain.label, info.ggml_type, shape, partial(_rows, weights.source(name), shape))
+    if not info.is_float:
+        raise CheckpointError(f"{plain.label} is {info.ggml_type or info.dtype}, where floats are expected")
+    if len(info.shape) <= 2:
+        return plain
+    return from_arrays(plain.label, shape, info.dtype, partial(_rows, weights.source(name), shape))
+
+
+def _rows(source: Source, shape: tuple[int, int], rows: Rows) -> np.ndarray:
+    return source().reshape(shape)[rows or slice(None)]
