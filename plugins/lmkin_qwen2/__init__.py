@@ -68,7 +68,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     config = {**_DEFAULTS, **experts, "num_key_value_heads": 4, **config}
     return llama_style(
         {**config, "max_window_layers": 0},  # A mixture that has a window has it in every block.
-        known=(*experts, "num_local_experts", "norm_topk_prob"),
+        known=(*experts, "num_local_experts", "norm_topk_prob", "use_qk_norm"),
         qk_norms=True,
         mlp_size=size(config, "moe_intermediate_size"),
         experts=Experts(

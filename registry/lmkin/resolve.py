@@ -1,7 +1,9 @@
 """From whatever the user called a model to a folder and its plugin. Imports neither torch nor transformers."""
 
+import hashlib
 import logging
 import os
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
+CHECKED_KEY = "lmkin_checked"
+_BESIDE_THE_NETWORK = re.compile(r"^(lmkin_|bigdl_|architectures$|auto_map$|use_cache$)|_token_id$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +74,19 @@ class ResolvedModel:
     @property
     def architecture(self) -> Architecture | None:
         return None if isinstance(self.description, str) else self.description
+
+    @property
+    def description_digest(self) -> str:
+        """Stands for the description together with all of the config that bears on the network."""
+        keys = sorted((key, value) for key, value in self.config.items() if not _BESIDE_THE_NETWORK.search(key))
+        return hashlib.sha256(repr((self.description, keys)).encode(errors="replace")).hexdigest()
+
+    @cached_property
+    def description_is_checked(self) -> bool:
+        """Whether the weight files record that this description computes what the family's own class does."""
+        if self.architecture is None or not any(self.folder.glob("*.safetensors")):
+            return False
+        return Checkpoint(self.folder).metadata.get(CHECKED_KEY) == self.description_digest
 
     @cached_property
     def chat_format(self) -> ChatFormat | None:

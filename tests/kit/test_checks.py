@@ -107,6 +107,7 @@ def forgetting(argument, replacement):
         (loading_with(rescale), "save_and_reload"),
         (loading_with(rescale), "merge"),
         (WrongDescription, "low_bit"),
+        (WrongDescription, "description"),
     ],
 )
 def test_a_planted_fault_fails_its_check(plugin, check, register, run_cli, tmp_path):

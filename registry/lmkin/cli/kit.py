@@ -21,6 +21,10 @@ def new_plugin(
 
 def check(
     model: ModelArgument,
+    reference: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A safetensors file with input_ids, and the logits of the model's own code."),
+    ] = None,
     hub: HubOption = None,
     revision: RevisionOption = None,
     model_dir: ModelDirOption = None,

@@ -1,6 +1,8 @@
 """What lmkin takes from transformers 5.27 that is outside its documented interface."""
 
 # ruff: noqa: F401
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -17,6 +19,7 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.utils import logging
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
@@ -31,3 +34,16 @@ def is_plain_experts(module: Any) -> bool:
         and hasattr(module, "act_fn")
         and dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
     )
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' warnings and bars, for models that the user never asked for."""
+    verbosity = logging.get_verbosity()
+    previous = logging.set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(previous)

@@ -13,6 +13,7 @@ from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.export.targets import choose_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
+from lmkin.modeling.description_check import why_untrusted
 from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.profile import chat_profile
@@ -75,12 +76,11 @@ class ExportedModel:
 
 
 def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
-    architecture = resolved.architecture
-    if resolved.entry is None or architecture is None:
+    architecture, doubt = resolved.architecture, why_untrusted(resolved)
+    if resolved.entry is None or architecture is None or doubt:
         raise UsageError(
-            f"No plugin describes the network in {resolved.model_id or resolved.folder} (describe_decoder), so lmkin "
-            "cannot export it. If transformers knows it, its folder already is a stock one, which llama.cpp's own "
-            "converter takes."
+            f"{resolved.model_id or resolved.folder} cannot be exported: {doubt}. If transformers knows the model, its "
+            "float folder already is a stock one, which llama.cpp's own converter takes."
         )
     mapping = resolved.entry.ask("export_mapping") or ExportMapping()
     target = choose_target(architecture, mapping, to, resolved.entry.name)

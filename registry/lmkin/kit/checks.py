@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lmkin import dispatch
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import UsageError
+from lmkin.kit.reference import Reference
+from lmkin.modeling.description_check import why_untrusted
 from lmkin.modeling.loading import load_model
 from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
@@ -135,12 +137,21 @@ def hooks(subject: Subject) -> None:
         _require(found and found.plugin is entry.plugin, "identify_model() does not recognise the plugin's own folder")
     if architecture := resolved.architecture:
         modules, names = dict(subject.model.named_modules()), architecture.names
-        block = [f"{names.blocks}.{architecture.num_layers - 1}.{name}" for name in names.block_linears]
+        linears = (*names.qkv, names.attention_out) if architecture.experts else names.block_linears
+        block = [f"{names.blocks}.{architecture.num_layers - 1}.{name}" for name in linears]
         absent = [name for name in (names.embedding, names.head, names.final_norm, *block) if name not in modules]
         _require(not absent, f"describe_decoder() names modules that the model lacks: {', '.join(absent)}")
     if resolved.chat_format:
         unknown = [token for token in resolved.chat_format.stop_tokens if token not in subject.tokenizer.get_vocab()]
         _require(not unknown, f"chat_format() has stop tokens that are not in the vocabulary: {unknown}")
+
+
+def description(subject: Subject) -> None:
+    """The family's own class computes what `describe_decoder` says."""
+    if isinstance(subject.resolved.description, str):
+        raise NotApplicable(subject.resolved.description)
+    doubt = why_untrusted(subject.resolved)
+    _require(doubt is None, str(doubt))
 
 
 def weights(subject: Subject) -> None:
@@ -239,6 +250,8 @@ def low_bit(subject: Subject) -> None:
     subject.require_float()
     from lmkin.modeling.lowbit.loading import load_quantized
 
+    with suppress(NotApplicable):
+        description(subject)  # Otherwise this would pass on the ordinary path.
     subject.release()
     model = load_quantized(subject.resolved, "sym_int8")
     logits = _logits(model, subject.ids)
@@ -254,7 +267,17 @@ def low_bit(subject: Subject) -> None:
     _require_close(stepwise, whole, _EIGHT_BITS, "generating in 8 bits and float")
 
 
+def reference(subject: Subject, recorded: Reference) -> None:
+    """The model gives the logits that its authors' own code gave."""
+    rows = subject.model.get_input_embeddings().num_embeddings
+    _require(recorded.ids.max() < rows, f"the reference has the id {recorded.ids.max()}, but the model {rows} rows")
+    mask = torch.ones_like(recorded.ids) if recorded.mask is None else recorded.mask
+    tolerance = max(subject.tolerance, recorded.tolerance)
+    for ids, logits, real in zip(recorded.ids, recorded.logits, mask.bool(), strict=True):
+        _require_close(_logits(subject.model, ids[real][None])[0], logits[real], tolerance, "lmkin and the reference")
+
+
 CHECKS: dict[str, Callable[[Subject], None]] = {
     check.__name__: check
-    for check in (hooks, weights, lora_targets, tokenizer, cache, padding, save_and_reload, merge, low_bit)
+    for check in (hooks, description, weights, lora_targets, tokenizer, cache, padding, save_and_reload, merge, low_bit)
 }

@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from lmkin.architecture import Architecture
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.checkpoints.tensor_info import parse_dtype
@@ -22,13 +23,14 @@ from lmkin.engine import native
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.modeling.classes import load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
+from lmkin.modeling.description_check import why_untrusted
 from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert, linear_shape
 from lmkin.modeling.lowbit.experts import take_stacks
 from lmkin.modeling.lowbit.model import make_low_bit
 from lmkin.modeling.lowbit.saving import Origin
 from lmkin.modeling.lowbit.weight import CompactWeight
 from lmkin.modeling.pretrained import load_strictly, with_overrides
-from lmkin.resolve import ResolvedModel
+from lmkin.resolve import CHECKED_KEY, ResolvedModel
 from lmkin.text.loading import add_stop_tokens
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.encoding import Weights
@@ -126,7 +128,11 @@ def _finish(model: PreTrainedModel, resolved: ResolvedModel, form: BlockFormat) 
     origin = Origin(resolved, form, load_config(resolved).to_dict())
     # Keywords may have changed the config, and the fast path must follow the model as it was built.
     described = dataclasses.replace(resolved, config=origin.current_config(model))
-    return make_low_bit(model, origin, described.architecture)
+    doubt = why_untrusted(described)
+    model = make_low_bit(model, origin, doubt or described.description)
+    if isinstance(model._low_bit.architecture, Architecture):
+        origin.metadata[CHECKED_KEY] = described.description_digest
+    return model
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ _generating: ContextVar[tuple[Any, FastDecoder | str] | None] = ContextVar("lmki
 @dataclass
 class _State:
     origin: saving.Origin
-    architecture: Architecture | None
+    architecture: Architecture | str
     module_types: dict[str, type]
     native_passes: int = 0
     last_refusal: str | None = None
@@ -99,12 +99,12 @@ def runtime_info(model: Any) -> RuntimeInfo | None:
     )
 
 
-def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Architecture | None) -> PreTrainedModel:
+def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Architecture | str) -> PreTrainedModel:
     types = module_types(model)
-    if architecture and (
+    if not isinstance(architecture, str) and (
         has_foreign_code(model) or not {architecture.names.head, architecture.names.embedding} <= types.keys()
     ):
-        architecture = None
+        architecture = "the model has code of its own, or other modules than its plugin describes"
     model.__class__ = _low_bit_class(model.__class__)
     model._low_bit = _State(origin, architecture, types)
     return model
@@ -112,8 +112,8 @@ def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Ar
 
 def _fast_decoder(model: Any) -> FastDecoder | str:
     state = model._low_bit
-    if state.architecture is None:
-        return "no plugin describes this model as a plain decoder"
+    if isinstance(state.architecture, str):
+        return state.architecture
     try:
         return FastDecoder(model, state.architecture, state.module_types)
     except NotCovered as refusal:

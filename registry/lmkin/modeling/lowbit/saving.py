@@ -54,6 +54,7 @@ class Origin:
     def __init__(self, resolved: ResolvedModel, form: BlockFormat, config_as_loaded: dict[str, Any]) -> None:
         self.folder, self.form, self.needs_code = resolved.folder, form, resolved.needs_remote_code()
         self.lineage = Lineage(resolved.folder)
+        self.metadata: dict[str, str] = {}
         self._file_config = resolved.config | resolved.config_updates
         self._config_as_loaded = config_as_loaded
 
@@ -113,7 +114,7 @@ def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, ma
     check_room(target, sum(byte_count(*entry) for entry in plan.values()))
 
     metadata = {CONFIG_KEY: json.dumps(manifest, separators=(",", ":")), SOURCE_KEY: origin.lineage.source}
-    with CheckpointWriter(folder, plan, max_shard_size=max_shard_size, metadata=metadata) as writer:
+    with CheckpointWriter(folder, plan, max_shard_size=max_shard_size, metadata=metadata | origin.metadata) as writer:
         for name, value in tensors.items():
             for part in map(value.blocks, value.runs()) if isinstance(value, PackedMatrix) else [value]:
                 writer.write(name, part)

@@ -1,0 +1,168 @@
+"""Whether a plugin's `Architecture` computes what its family's own class does.
+
+A shrunken copy of the model gets random weights, and runs both on that class and on the shared decoder.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkin.architecture import NAME_KEY, Architecture, Layer
+from lmkin.compat.transformers import quietly
+from lmkin.errors import CheckpointError, LmkinError
+from lmkin.modeling.classes import family_class, load_config, stock_class
+from lmkin.modeling.config import DECODED_KEY, DecoderConfig
+from lmkin.modeling.decoder import DecoderForCausalLM
+from lmkin.modeling.shrinking import shrunken_configs
+from lmkin.resolve import ResolvedModel
+
+_ROWS, _TOKENS, _FARTHEST = 3, 8, 16384
+# As shares of the logits' size. At far positions, the last bit of a float32 frequency shows.
+_NEAR_TOLERANCE, _FAR_TOLERANCE = 1e-4, 5e-3
+_outcomes: dict[tuple[str, type | None], str | None] = {}
+
+
+def why_untrusted(resolved: ResolvedModel) -> str | None:
+    """Why the fast path and export cannot rely on the model's description, or `None` if they can."""
+    if isinstance(resolved.description, str):
+        return resolved.description
+    if resolved.description_is_checked:
+        return None
+    own_class = family_class(resolved)
+    if (key := (resolved.description_digest, own_class)) not in _outcomes:
+        _outcomes[key] = None if _is_built_from_it(own_class, resolved) else _first_difference(resolved)
+    return _outcomes[key]
+
+
+def _is_built_from_it(own_class: Any, resolved: ResolvedModel) -> bool:
+    return (
+        own_class is not None
+        and (own_class.__init__, own_class.forward) == (DecoderForCausalLM.__init__, DecoderForCausalLM.forward)
+        and load_config(resolved).architecture == resolved.description
+    )
+
+
+def _first_difference(resolved: ResolvedModel) -> str | None:
+    difference = None
+    # A description may hold a number that is right only at the real width, so that has the last word.
+    for config in shrunken_configs(resolved):
+        try:
+            with quietly(), torch.random.fork_rng(devices=[]), torch.no_grad():
+                difference = _compare(dataclasses.replace(resolved, config=config))
+        except Exception as error:  # The class may be anybody's.
+            cause = error if isinstance(error, LmkinError) else repr(error)
+            difference = f"cannot be compared with the model's class: {cause}"
+        if difference is None:
+            return None
+    return f"its plugin's description {difference}"
+
+
+def _compare(small: ResolvedModel) -> str | None:
+    if isinstance(small.description, str):
+        raise CheckpointError(small.description)
+    architecture, config = dataclasses.replace(small.description, packed_bits=None), load_config(small)
+    if isinstance(config, DecoderConfig):
+        setattr(config, DECODED_KEY, True)
+    own_class, state = family_class(small) or stock_class(config), _random_state(architecture)
+    own, misfit = _filled(own_class, config, state)
+    if misfit:
+        return f"does not fit {own_class.__name__}: {misfit}"
+    described, _ = _filled(*_shared_decoder(architecture), state)
+    ids = torch.randint(architecture.vocab_size, (_ROWS, _TOKENS), generator=torch.Generator().manual_seed(0))
+    stride = min(2 * architecture.max_positions, _FARTHEST) // (_TOKENS - 1)
+    for step, tolerance, where in ((1, _NEAR_TOLERANCE, ""), (stride, _FAR_TOLERANCE, " at far positions")):
+        positions = (torch.arange(_TOKENS) * step).expand(_ROWS, -1)
+        wanted, found = (_stages(model, architecture, ids, positions) for model in (own, described))
+        if not (distance := _distance(found["the logits"], wanted["the logits"])) <= tolerance:
+            shared = [stage for stage in wanted if stage in found]
+            first = next(stage for stage in shared if not _distance(found[stage], wanted[stage]) <= tolerance)
+            return f"gives logits {100 * distance:.3g}% off those of {own_class.__name__}{where}, first in {first}"
+    return None
+
+
+def _random_state(architecture: Architecture) -> dict[str, Tensor]:
+    """Sized so that a norm's epsilon and the soft caps matter. All blocks share their values."""
+    generator = torch.Generator().manual_seed(0)
+    spreads = {"embedding": 0.02, "head": 0.02, "final_norm": 20.0, "q": 2.0}
+
+    def tensors(layers: list[Layer]) -> Iterator[tuple[str, Tensor]]:
+        for layer in layers:
+            role = next(iter(layer.roles))
+            for kind, shape in layer.shapes.items():
+                values = torch.randn(shape, generator=generator)
+                if len(shape) == 1:
+                    values = 0.3 * values + (kind == "weight")
+                elif role not in ("embedding", "head"):
+                    values /= math.sqrt(shape[1])
+                yield f"{layer.path}.{kind}", values * spreads.get(role, 1.0)
+
+    names, block = architecture.names, dict(tensors(architecture.block_layers()))
+    state = dict(tensors(architecture.outer_layers()))
+    if architecture.tied_head:
+        del state[f"{names.head}.weight"]
+    blocks = range(architecture.num_layers)
+    return state | {f"{names.blocks}.{index}.{name}": values for index in blocks for name, values in block.items()}
+
+
+def _filled(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple[Any, str]:
+    """The model, and which of its tensors the state does not fit."""
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = model_class.from_pretrained(None, config=config, state_dict=dict(state), **options)
+    faults = {
+        "it leaves out": report["missing_keys"],
+        "the class has no": report["unexpected_keys"],
+        "it gives another shape to": [name for name, *_ in report["mismatched_keys"]],
+    }
+    return model, "; ".join(f"{fault} {min(names)}" for fault, names in faults.items() if names)
+
+
+def _shared_decoder(architecture: Architecture) -> tuple[type, DecoderConfig]:
+    class Config(DecoderConfig):
+        model_type = "described"
+        describe = staticmethod(lambda name, config: architecture)
+
+    class Described(DecoderForCausalLM):
+        config_class = Config
+
+    return Described, Config(**{NAME_KEY: "described"})
+
+
+def _stages(model: Any, architecture: Architecture, ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
+    """What each stage of the network gives, in order, as seen from the input of the layer that follows it."""
+    names, modules = architecture.names, dict(model.named_modules())
+    watched = {}
+    for index in range(architecture.num_layers):
+        within = {
+            names.attention_norm: f"what block {index - 1}'s MLP adds" if index else "the embeddings (their scale)",
+            names.qkv[0]: f"block {index}'s first norm",
+            names.attention_out: f"block {index}'s attention (its scale, cap, window or positions)",
+            names.mlp_norm: f"what block {index}'s attention adds",
+            names.down: f"block {index}'s MLP (its norm or activation)",
+        }
+        watched |= {f"{names.blocks}.{index}.{path}": stage for path, stage in within.items()}
+    watched[names.final_norm] = "what the last MLP adds"
+    stages: dict[str, Tensor] = {}
+
+    def keep(stage: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
+        stages.update({stage: inputs[0]} if inputs else {})
+
+    hooks = [
+        modules[path].register_forward_pre_hook(functools.partial(keep, stage))
+        for path, stage in watched.items()
+        if path in modules
+    ]
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False).logits
+    for hook in hooks:
+        hook.remove()
+    return stages | {"the logits": logits}
+
+
+def _distance(found: Tensor, wanted: Tensor) -> float:
+    """The median over tokens, since a last bit may tip a close choice between experts."""
+    found, wanted = (values.reshape(_ROWS * _TOKENS, -1) for values in (found, wanted))
+    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median())
