@@ -1,17 +1,20 @@
 """Our families pass the suite that strangers get, and planted faults do not."""
 
 import dataclasses
+import importlib
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
 import lmkin
 import lmkin_llama2
 from lmkin import hookimpl
 from lmkin.kit.checks import CHECKS
-from lmkin.testing import FamilyChecks
-from tests.support import VARIANTS, checkpoint, write_llama
+from lmkin.testing import FamilyChecks, write_tiny_checkpoint
+from tests.families.modern import CONFIGS, SIZES, write_modern
+from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, write_llama
 
 
 class TestOurFamilies(FamilyChecks):
@@ -107,7 +110,7 @@ def forgetting(argument, replacement):
         (loading_with(rescale), "save_and_reload"),
         (loading_with(rescale), "merge"),
         (WrongDescription, "low_bit"),
-        (WrongDescription, "description"),
+        (WrongDescription, "hooks"),
     ],
 )
 def test_a_planted_fault_fails_its_check(plugin, check, register, run_cli, tmp_path):
@@ -118,3 +121,44 @@ def test_a_planted_fault_fails_its_check(plugin, check, register, run_cli, tmp_p
         assert status == 0 and output.split()[::2] == ["ok"] * len(CHECKS), output
     else:
         assert status == 1 and f"FAILED   {check}: " in output and check in message
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_todays_families_pass(name, run_cli, tmp_path):
+    status, output, _ = run_cli("check", write_modern(tmp_path, name))
+    assert status == 0, output
+
+
+@pytest.mark.parametrize(("changes", "passes"), [({}, True), ({"rotary_emb_base": 500}, False)])
+def test_reference_logits_show_what_no_other_check_can(changes, passes, run_cli, tmp_path):
+    folder, recorded = copy_of("qwen-7b", tmp_path / "model"), FAMILIES / "qwen-7b" / "expected.safetensors"
+    edit_json(folder / "config.json", **changes)
+    status, output, _ = run_cli("check", folder, "--reference", recorded)
+    assert (status == 0) == passes and output.count("FAILED") == (not passes), output
+    assert output.splitlines()[-1].split()[1].startswith("reference")
+
+
+@pytest.mark.parametrize("tensors", [None, {"logits": torch.ones(2, 3)}, {"input_ids": torch.ones(4).long()}])
+def test_an_unusable_reference_is_a_message(tensors, run_cli, tmp_path):
+    if tensors:
+        save_file({"logits": torch.ones(2, 3)} | tensors, tmp_path / "reference")
+    status, output, message = run_cli("check", checkpoint("qwen-7b"), "--reference", tmp_path / "reference")
+    assert status == 1 and not output and "input_ids" in message
+
+
+@pytest.mark.parametrize(
+    "rope", [{"rope_theta": 50.0}, {"rope_parameters": {"rope_type": "default", "rope_theta": 50}}]
+)
+def test_the_scaffold_computes_what_a_llama_does(rope, run_cli, register, tmp_path, monkeypatch):
+    name = f"fresh{len(str(rope))}"
+    assert run_cli("new-plugin", tmp_path / name)[0] == 0
+    monkeypatch.syspath_prepend(tmp_path / name)
+    register(importlib.import_module(f"lmkin_{name}"))
+    folder = write_tiny_checkpoint(tmp_path / "model", {**SIZES, **rope, "model_type": "llama", "hidden_act": "gelu"})
+    ids = torch.arange(20)[None]
+    wanted = LlamaForCausalLM.from_pretrained(folder)(ids).logits
+    edit_json(folder / "config.json", model_type=name)
+    torch.testing.assert_close(lmkin.get_model_tokenizer(folder)[0](ids).logits, wanted, atol=1e-4, rtol=0)
+    edit_json(folder / "config.json", residual_multiplier=0.2)
+    with pytest.raises(lmkin.LmkinError, match="residual_multiplier"):
+        lmkin.get_model_tokenizer(folder)

@@ -1,11 +1,12 @@
 """Commands for plugin authors: new-plugin and check."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
+from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption, stderr
 from lmkin.errors import LmkinError, PluginError
 
 
@@ -37,18 +38,23 @@ def check(
         model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code, ownerless_ids=False
     )
 
-    from lmkin.kit.checks import CHECKS, NotApplicable, Subject
+    from lmkin.kit import checks
+    from lmkin.kit.reference import read_reference
 
-    subject, failed = Subject(resolved), []
-    for name, run in CHECKS.items():
+    subject, failed, chosen = checks.Subject(resolved), [], dict(checks.CHECKS)
+    if reference is not None:
+        chosen["reference"] = partial(checks.reference, recorded=read_reference(reference))
+    for name, run in chosen.items():
         try:
             run(subject)
             print(f"ok       {name}", flush=True)
-        except NotApplicable as reason:
+        except checks.NotApplicable as reason:
             print(f"skipped  {name}: {reason}", flush=True)
         except Exception as error:  # Whatever a plugin raises is a finding.
             failed.append(name)
             kind = "" if isinstance(error, AssertionError | LmkinError) else f"{type(error).__name__}: "
             print(f"FAILED   {name}: {kind}{error}", flush=True)
     if failed:
-        raise PluginError(f"{model} failed {len(failed)} of {len(CHECKS)} checks: {', '.join(failed)}.")
+        raise PluginError(f"{model} failed {len(failed)} of {len(chosen)} checks: {', '.join(failed)}.")
+    if reference is None and resolved.entry and resolved.entry.implements("model_class"):
+        stderr.print("These checks cannot see a wrong description. For that, give --reference the model's own logits.")

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -124,7 +124,7 @@ def _scratch() -> Iterator[Path]:
 
 
 def hooks(subject: Subject) -> None:
-    """The hooks answer, and agree with each other."""
+    """The hooks answer, and agree with each other and with the family's class."""
     resolved, entry = subject.resolved, subject.resolved.entry
     if entry is None:
         raise NotApplicable("no plugin claims this model")
@@ -141,17 +141,15 @@ def hooks(subject: Subject) -> None:
         block = [f"{names.blocks}.{architecture.num_layers - 1}.{name}" for name in linears]
         absent = [name for name in (names.embedding, names.head, names.final_norm, *block) if name not in modules]
         _require(not absent, f"describe_decoder() names modules that the model lacks: {', '.join(absent)}")
+    _require_true_description(resolved)
     if resolved.chat_format:
         unknown = [token for token in resolved.chat_format.stop_tokens if token not in subject.tokenizer.get_vocab()]
         _require(not unknown, f"chat_format() has stop tokens that are not in the vocabulary: {unknown}")
 
 
-def description(subject: Subject) -> None:
-    """The family's own class computes what `describe_decoder` says."""
-    if isinstance(subject.resolved.description, str):
-        raise NotApplicable(subject.resolved.description)
-    doubt = why_untrusted(subject.resolved)
-    _require(doubt is None, str(doubt))
+def _require_true_description(resolved: ResolvedModel) -> None:
+    doubt = resolved.architecture and why_untrusted(resolved)
+    _require(not doubt, str(doubt))
 
 
 def weights(subject: Subject) -> None:
@@ -250,8 +248,7 @@ def low_bit(subject: Subject) -> None:
     subject.require_float()
     from lmkin.modeling.lowbit.loading import load_quantized
 
-    with suppress(NotApplicable):
-        description(subject)  # Otherwise this would pass on the ordinary path.
+    _require_true_description(subject.resolved)  # Otherwise this would pass on the ordinary path.
     subject.release()
     model = load_quantized(subject.resolved, "sym_int8")
     logits = _logits(model, subject.ids)
@@ -279,5 +276,5 @@ def reference(subject: Subject, recorded: Reference) -> None:
 
 CHECKS: dict[str, Callable[[Subject], None]] = {
     check.__name__: check
-    for check in (hooks, description, weights, lora_targets, tokenizer, cache, padding, save_and_reload, merge, low_bit)
+    for check in (hooks, weights, lora_targets, tokenizer, cache, padding, save_and_reload, merge, low_bit)
 }
