@@ -70,7 +70,7 @@ class Vocabulary:
         return {"version": "1.0", "added_tokens": added, "post_processor": framing, **parts}
 
     def _sentencepiece(self) -> dict[str, Any]:
-        scores = self._metadata.numbers("scores", len(self.tokens), 0.0)
+        scores = self._metadata.numbers("scores", len(self._types), 0.0)
         pieces = zip(self.tokens, self._types, scores, strict=False)
         merges = merges_in_order({text: -score for text, kind, score in pieces if kind in (_NORMAL, _USER_DEFINED)})
         unknown = self.tokens[self.ids["unk"]] if "unk" in self.ids else None
