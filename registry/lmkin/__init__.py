@@ -24,11 +24,14 @@ if TYPE_CHECKING:
     from lmkin.loading import get_model_tokenizer
     from lmkin.merging import merge_adapter
     from lmkin.resolve import lora_targets
+    from lmkin.serving.batch import batch
+    from lmkin.serving.server import serve
     from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
     from lmkin.tuning.job import tune
 
 # Imported on first use, so that `import lmkin` costs neither torch nor transformers.
 _LAZY = {
+    "batch": "lmkin.serving.batch",
     "build_lora_model": "lmkin.tuning.builders",
     "build_model": "lmkin.tuning.builders",
     "build_qlora_model": "lmkin.tuning.builders",
@@ -37,6 +40,7 @@ _LAZY = {
     "lora_targets": "lmkin.resolve",
     "merge_adapter": "lmkin.merging",
     "register_auto_classes": "lmkin.auto_classes",
+    "serve": "lmkin.serving.server",
     "tune": "lmkin.tuning.job",
 }
 
@@ -50,6 +54,7 @@ __all__ = [
     "ModelSpec",
     "ToolCallFormat",
     "__version__",
+    "batch",
     "build_lora_model",
     "build_model",
     "build_qlora_model",
@@ -61,6 +66,7 @@ __all__ = [
     "merge_adapter",
     "register_auto_classes",
     "register_plugin",
+    "serve",
     "tune",
     "unregister_plugin",
 ]

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-from lmkin.architecture import Rotary
+from lmkin.chat.engine_writer import EngineWriter
 from lmkin.errors import UsageError
-from lmkin.text.encoding import encode_conversation, encode_text, shared_length
+from lmkin.generation.model import TextModel
+from lmkin.generation.opening import open_models
+from lmkin.resolve import Location
 from lmkin.text.profile import as_ids
 from lmkin.text.streaming import TextStream
 
 if TYPE_CHECKING:
-    import torch
-    from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from lmkin.chat.generate_writer import GenerateWriter
 
 logger = logging.getLogger(__name__)
 
@@ -36,134 +41,175 @@ class Conversation:
     """What the vendors' `model.chat()` does. Without a chat template, each text is continued on its own."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, system: str | None = None
+        self,
+        model: PreTrainedModel | TextModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        speculate: bool = True,
     ) -> None:
+        """`template_options` are variables of the chat template, such as `{"enable_thinking": False}`."""
         if system and not tokenizer.chat_template:
             raise UsageError("This model has no chat template, so it cannot take a system message.")
-        self.model, self.tokenizer = model, tokenizer
-        self.messages: list[dict[str, str]] = [{"role": "system", "content": system}] if system else []
-        self._cache: Cache | None = None
-        self._cached_ids: list[int] = []
-        self._first_prompt_length = 0
+        self._model = model if isinstance(model, TextModel) else _wrapped(model, tokenizer)
+        self._model.check_options(template_options or {})
+        self.model, self.tokenizer = self._model.module, tokenizer
+        self.template_options = dict(template_options or {})
+        self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        self.reply_ids: list[int] = []
+        """The latest reply's tokens, as far as it has come."""
+        self._writer = _writer(self._model, speculate)
+
+    @classmethod
+    def open(
+        cls,
+        model: Location,
+        *,
+        adapter: Location | None = None,
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        speculate: bool = True,
+        **loading: Any,
+    ) -> Conversation:
+        """What `lmkin chat` does: a low-bit model runs on the engine, and then `.model` is `None`.
+
+        `loading` takes `low_bit`, `dtype`, `hub`, `revision`, `model_dir` and `trust_remote_code`.
+        """
+        (opened,) = open_models(model, [adapter], may_generate=True, **loading)
+        return cls(opened, opened.tokenizer, system=system, template_options=template_options, speculate=speculate)
+
+    @property
+    def runs_on(self) -> str:
+        """For a low-bit model, its type, the instruction set, the threads and the path."""
+        return self._model.runs_on
 
     def reply(
         self,
-        text: str,
+        text: str | Mapping[str, Any],
         on_text: Callable[[str], object] = lambda piece: None,
         *,
         max_new_tokens: int = 512,
         **generate_options: Any,
     ) -> Reply:
-        """Answer `text`, passing each new piece to `on_text`. An interrupted reply is remembered as far as it came."""
-        import torch
+        """Answer `text`, or a whole message, passing each new piece to `on_text`.
 
-        question = {"role": "user", "content": text}
-        prompt = self._prompt(question, max_new_tokens)
-        max_new_tokens = min(max_new_tokens, self._context_length() - len(prompt))
-        stops = set(as_ids(generate_options.get("eos_token_id", self.model.generation_config.eos_token_id)))
-        context = [] if self.tokenizer.chat_template else prompt
-        stream = _Streamer(TextStream(self.tokenizer.backend_tokenizer, context), stops, on_text)
-        ids = torch.tensor([prompt], device=self.model.device)
-        cache = self._reusable_cache(prompt)
+        An interrupted reply is remembered as far as it came.
+        """
+        return self._reply(text, on_text, Event(), max_new_tokens, generate_options)
+
+    def stream(
+        self, text: str | Mapping[str, Any], *, max_new_tokens: int = 512, **generate_options: Any
+    ) -> Iterator[str]:
+        """`reply` as a generator of pieces. The model waits while a piece is being used, and stops if it is closed."""
+        pieces: SimpleQueue[str | BaseException | None] = SimpleQueue()
+        turns: SimpleQueue[None] = SimpleQueue()
+        closed = Event()
+
+        def hand_over(piece: str) -> None:
+            if not closed.is_set():
+                pieces.put(piece)
+                turns.get()
+
+        def run() -> None:
+            try:
+                self._reply(text, hand_over, closed, max_new_tokens, generate_options)
+                pieces.put(None)
+            except BaseException as error:
+                pieces.put(error)
+
+        thread = Thread(target=run, daemon=True)
+        thread.start()
         try:
-            output = self.model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=max_new_tokens,
-                streamer=stream,
-                return_dict_in_generate=True,
-                **({} if cache is None else {"cache": cache}),
-                **generate_options,
-            )
+            while isinstance(piece := pieces.get(), str):
+                yield piece
+                turns.put(None)
+            if piece is not None:
+                raise piece
         finally:
-            if self.tokenizer.chat_template and stream.ids:
-                self.messages += [question, {"role": "assistant", "content": stream.text}]
-        if not self.model.config.is_encoder_decoder:
-            self._cache, self._cached_ids = output.cache, (prompt + stream.ids)[:-1]
-        count, times = len(stream.ids), stream.times
-        speed = (count - 1) / (times[-1] - times[1]) if count > 1 else None
-        return Reply(stream.text, stream.ids, times[1] - times[0], speed, cut_short=stream.ids[-1] not in stops)
+            closed.set()
+            turns.put(None)
+            thread.join()
 
     def clear(self) -> None:
         """Forget everything but the system message."""
         self.messages = [message for message in self.messages if message["role"] == "system"]
 
-    def _context_length(self) -> int:
-        config = self.model.config.get_text_config()
-        return int(getattr(config, "max_position_embeddings", None) or 2**31)
+    def _reply(
+        self,
+        text: str | Mapping[str, Any],
+        on_text: Callable[[str], object],
+        closed: Event,
+        max_new_tokens: int,
+        options: dict[str, Any],
+    ) -> Reply:
+        if max_new_tokens < 1:
+            raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
+        question = {"role": "user", "content": text} if isinstance(text, str) else dict(text)
+        prompt, chats = self._prompt(question, max_new_tokens), bool(self.tokenizer.chat_template)
+        stop_ids, stop_strings = self._stops(options)
+        stream = TextStream(self.tokenizer.backend_tokenizer, () if chats else prompt, stop_strings)
+        ids: list[int] = []
+        self.reply_ids, times = ids, [time.perf_counter()]
 
-    def _prompt(self, question: dict[str, str], max_new_tokens: int) -> list[int]:
+        def take(token: int) -> bool:
+            if closed.is_set():
+                return True
+            ids.append(token)
+            times[2:] = [time.perf_counter()]
+            if token not in stop_ids and (piece := stream.add(token)):
+                on_text(piece)
+            return token in stop_ids or stream.stopped or closed.is_set()
+
+        try:
+            self._writer.write(prompt, min(max_new_tokens, self._model.context_length - len(prompt)), options, take)
+            if piece := stream.finish():
+                on_text(piece)
+        finally:
+            if chats and ids:
+                self.messages += [question, {"role": "assistant", "content": stream.text}]
+        first, last = times[min(1, len(ids))], times[-1]
+        speed = (len(ids) - 1) / (last - first) if last > first else None
+        return Reply(stream.text, ids, first - times[0], speed, not stream.stopped and stop_ids.isdisjoint(ids[-1:]))
+
+    def _stops(self, options: dict[str, Any]) -> tuple[set[int], list[str]]:
+        """The caller's, else the model's. lmkin looks for the strings itself, so they are taken out of `options`."""
+        own = self.model.generation_config if self.model is not None else None
+        configs = [config for config in (options.get("generation_config"), own) if config is not None]
+        ids = next(filter(None, (as_ids(config.eos_token_id) for config in configs)), self._model.stop_ids)
+        strings = options.pop("stop_strings", None) or next(filter(None, (one.stop_strings for one in configs)), ())
+        listed = [strings] if isinstance(strings, str) else list(strings)
+        return set(as_ids(options.get("eos_token_id", ids))), listed + self._model.stop_strings
+
+    def _prompt(self, question: dict[str, Any], max_new_tokens: int) -> list[int]:
         """The prompt's ids. The oldest turns go when the reply would not fit otherwise."""
-        length, forgotten = self._context_length(), 0
+        length, forgotten = self._model.context_length, 0
         kept = [message for message in self.messages if message["role"] == "system"]
-        turns = self.messages[len(kept) :]
+        turns = [message for message in self.messages if message["role"] != "system"]
+        messages = self.messages
         while True:
-            if self.tokenizer.chat_template:
-                messages = [*kept, *turns[forgotten:], question]
-                ids = encode_conversation(self.tokenizer, messages, add_generation_prompt=True).ids
-            else:
-                ids = encode_text(self.tokenizer, question["content"])
+            ids = self._model.encode([*messages, question], options=self.template_options)
             if len(ids) + min(max_new_tokens, length // 2) <= length or forgotten >= len(turns):
                 break
-            forgotten += 2
-        if not 0 < len(ids) < length:
-            raise UsageError(f"The prompt has {len(ids)} tokens, and this model takes 1 to {length - 1}.")
-        rows = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
-        if rows is not None and max(ids) >= rows:
-            token = self.tokenizer.convert_ids_to_tokens(max(ids))
-            raise UsageError(f"The token {token!r} has id {max(ids)}, but the model's embedding has only {rows} rows.")
+            questions = (place for place in range(forgotten + 1, len(turns)) if turns[place]["role"] == "user")
+            forgotten = next(questions, len(turns))
+            messages = [*kept, *turns[forgotten:]]
+        self._model.check_prompt(ids)
         if forgotten:
             logger.warning("To stay within %d tokens, the %d oldest messages were forgotten.", length, forgotten)
-            self.messages = [*kept, *turns[forgotten:]]
+            self.messages = messages
         return ids
 
-    def _reusable_cache(self, prompt: list[int]) -> Cache | None:
-        """The last reply's cache, cut to what it shares with `prompt`. It is handed over, so a failure discards it."""
-        cache, self._cache = self._cache, None
-        shared = shared_length(self._cached_ids, prompt[:-1])
-        rotary = getattr(getattr(self.model, "architecture", None), "positions", None)
-        other_base = isinstance(rotary, Rotary) and rotary.base_for(len(prompt)) != rotary.base_for(
-            self._first_prompt_length
-        )
-        if cache is None or not shared or other_base or not _can_be_cut(cache):
-            self._first_prompt_length = len(prompt)
-            return None
-        if surplus := cache.get_seq_length() - shared:
-            cache.crop(-surplus)
-        return cache
+
+def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:
+    from lmkin.generation.transformers_models import text_models
+
+    return text_models([module], [{"tokenizer": tokenizer}], getattr(module, "architecture", None))[0]
 
 
-def _can_be_cut(cache: Cache) -> bool:
-    """Sliding windows and recurrent states cannot go back."""
-    from transformers import DynamicLayer
+def _writer(model: TextModel, speculate: bool) -> EngineWriter | GenerateWriter:
+    if model.module is None:
+        return EngineWriter(model, speculate)
+    from lmkin.chat.generate_writer import GenerateWriter
 
-    layers = getattr(cache, "layers", [None])
-    return all(isinstance(layer, DynamicLayer) and not layer.is_sliding for layer in layers)
-
-
-class _Streamer:
-    """transformers' streamer protocol."""
-
-    def __init__(self, stream: TextStream, stops: set[int], on_text: Callable[[str], object]) -> None:
-        self.ids: list[int] = []
-        self.times = [time.perf_counter()]
-        self._stream, self._stops, self._on_text = stream, stops, on_text
-        self._saw_prompt = False
-
-    @property
-    def text(self) -> str:
-        return self._stream.text
-
-    def put(self, tokens: torch.Tensor) -> None:
-        if not self._saw_prompt:
-            self._saw_prompt = True
-            return
-        self.times.append(time.perf_counter())
-        for token in tokens.flatten().tolist():
-            self.ids.append(token)
-            if token not in self._stops and (piece := self._stream.add(token)):
-                self._on_text(piece)
-
-    def end(self) -> None:
-        if piece := self._stream.finish():
-            self._on_text(piece)
+    return GenerateWriter(model)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lmkin.cli import generating as shared
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption, stderr
 from lmkin.errors import UsageError
 
@@ -20,51 +22,51 @@ _MAX_PIPED_BYTES = 16 * 2**20
 def chat(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Option(help="Answer this once. Piped input does the same.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    adapter: Annotated[str | None, typer.Option(metavar="DIR", help="A LoRA adapter's folder or hub id.")] = None,
-    low_bit: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Run on the CPU in sym_int4 and the like.")
-    ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
-    temperature: Annotated[
-        float | None, typer.Option(min=0.0, help="0 always takes the likeliest token.", show_default="the model's")
-    ] = None,
-    dtype: Annotated[str | None, typer.Option(show_default="what is fast on the device")] = None,
+    system: shared.SystemOption = None,
+    adapter: shared.AdapterOption = None,
+    low_bit: shared.LowBitOption = None,
+    max_new_tokens: shared.MaxNewTokensOption = 512,
+    temperature: shared.TemperatureOption = None,
+    top_k: shared.TopKOption = None,
+    top_p: shared.TopPOption = None,
+    min_p: shared.MinPOption = None,
+    repetition_penalty: shared.PenaltyOption = None,
+    seed: shared.SeedOption = None,
+    template_option: shared.TemplateOption = None,
+    speculate: shared.SpeculateOption = True,
+    dtype: shared.DtypeOption = None,
     hub: HubOption = None,
     revision: RevisionOption = None,
     model_dir: ModelDirOption = None,
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Talk to a model. One without a chat template continues your text."""
-    from lmkin.adapters.record import read_record, resolve_base
-    from lmkin.hubs import fetch_adapter
+    from lmkin.chat import Conversation
+    from lmkin.generation.options import asked_options
 
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped_text()
     if prompt is not None and not prompt.strip():
         raise UsageError("The prompt is empty. Give --prompt TEXT, pipe text in, or run this in a terminal.")
-    if low_bit is not None:
-        from lmkin.weights.block_formats import block_format
-
-        block_format(low_bit)  # A mistyped name should not cost a download.
-    adapter_folder = fetch_adapter(adapter, hub=hub) if adapter else None
-    resolved = resolve_base(
+    prompt = prompt and shared.typed_text(prompt, "--prompt")
+    narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    options = asked_options(temperature=temperature, seed=seed, **narrowing) | {"max_new_tokens": max_new_tokens}
+    conversation = Conversation.open(
         model,
-        read_record(adapter_folder) if adapter_folder else None,
-        model_dir=model_dir,
+        adapter=shared.one_adapter(adapter),
+        system=system and shared.typed_text(system, "--system"),
+        template_options=shared.template_options(template_option),
+        speculate=speculate,
+        low_bit=low_bit,
+        dtype=dtype,
         hub=hub,
         revision=revision,
+        model_dir=model_dir,
         trust_remote_code=trust_remote_code,
-        ownerless_ids=False,
     )
-
-    from lmkin.chat import Conversation
-    from lmkin.loading import load_for_inference
-    from lmkin.text.profile import sampling_options
-
-    language_model, tokenizer = load_for_inference(resolved, adapter=adapter_folder, low_bit=low_bit, dtype=dtype)
-    conversation = Conversation(language_model, tokenizer, system=system)
-    options = {**sampling_options(resolved, temperature), "max_new_tokens": max_new_tokens}
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, a pipe or a file has the system's code page, which lacks most characters.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if prompt is not None:
         _answer(conversation, prompt, options)
     else:
@@ -81,23 +83,21 @@ def _piped_text() -> str:
 
 
 def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> None:
-    from lmkin.lowbit import runtime_info
-
     try:
         reply = conversation.reply(text, lambda piece: print(piece, end="", flush=True), **options)
     finally:
         print()
     notes = [f"{len(reply.token_ids)} tokens", f"first after {reply.seconds_to_first_token:.2f} s"]
     notes += [f"{reply.tokens_per_second:.1f} tokens/s"] if reply.tokens_per_second else []
-    notes += filter(
-        None, [str(runtime_info(conversation.model) or ""), "cut at the token limit" if reply.cut_short else ""]
-    )
+    notes += filter(None, [conversation.runs_on, "cut at the token limit" if reply.cut_short else ""])
     stderr.print(f"[{', '.join(notes)}]", style="dim")
 
 
 def _converse(conversation: Conversation, options: dict[str, Any]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     if not conversation.tokenizer.chat_template:
         stderr.print("This model has no chat template, so it continues each text that you give it.", style="dim")
     stderr.print("Ctrl-C stops a reply. /clear forgets the conversation. /exit or Ctrl-D leaves.", style="dim")
@@ -113,7 +113,7 @@ def _converse(conversation: Conversation, options: dict[str, Any]) -> None:
             conversation.clear()
         elif text.strip():
             try:
-                _answer(conversation, text, options)
+                _answer(conversation, shared.typed_text(text, "Your message"), options)
             except KeyboardInterrupt:
                 stderr.print("[stopped]", style="dim")
             except UsageError as error:

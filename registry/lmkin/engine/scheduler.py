@@ -8,9 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from lmkin.architecture import Architecture, Rotary
+from lmkin.architecture import Architecture
 from lmkin.engine.drafts import Drafter
-from lmkin.engine.prefixes import Prefix, Prefixes, frequency_kind
+from lmkin.engine.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
 from lmkin.engine.sampling import Sampler, Sampling, Score, score
 from lmkin.engine.step import Feed, SequenceCache
 from lmkin.errors import LmkinError
@@ -25,7 +25,7 @@ class Backend(Protocol):
     @property
     def architecture(self) -> Architecture | None: ...
 
-    def new_cache(self) -> SequenceCache: ...
+    def new_cache(self, dtype: str) -> SequenceCache: ...
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]: ...
 
@@ -90,12 +90,11 @@ class Scheduler:
         kept_caches: int = 1,
         cache_bytes: float = math.inf,
         token_bytes: int = 0,
+        cache_dtype: str = "float16",
     ) -> None:
         self._backend, self._speculate, self._max_running = backend, speculate, max_running
-        self._cache_bytes, self._token_bytes = cache_bytes, token_bytes
-        described = backend.architecture
-        schemes = (described.positions, described.window_positions) if described else ()
-        self._rotaries = [scheme for scheme in schemes if isinstance(scheme, Rotary)]
+        self._cache_bytes, self._token_bytes, self._cache_dtype = cache_bytes, token_bytes, cache_dtype
+        self._rotaries = rotaries_of(backend.architecture)
         self._prefixes = Prefixes(kept_caches)
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
@@ -177,7 +176,7 @@ class Scheduler:
         if sequence.cache is None:
             in_use = [self._as_prefix(other, other.cache) for other in self._running if other.cache]
             known = None if scoring else self._prefixes.cache_for(self._kind(sequence), sequence.tokens[:-1], in_use)
-            sequence.cache = known or self._backend.new_cache()
+            sequence.cache = known or self._backend.new_cache(self._cache_dtype)
             if not generation.tokens:
                 generation.reused, generation.prompt_scores = sequence.cache.length, []
         start = sequence.cache.length

@@ -48,14 +48,6 @@ def generation_settings(resolved: ResolvedModel) -> dict[str, Any]:
     return dict(resolved.chat_format.sampling) if resolved.chat_format else {}
 
 
-def sampling_options(resolved: ResolvedModel, temperature: float | None) -> dict[str, Any]:
-    """What to pass to `generate` over the checkpoint's own generation config."""
-    if temperature == 0:
-        return {"do_sample": False, "repetition_penalty": 1.0}
-    options = {} if (resolved.folder / GENERATION_CONFIG).is_file() else generation_settings(resolved)
-    return options if temperature is None else {**options, "do_sample": True, "temperature": temperature}
-
-
 def with_stop_ids(settings: dict[str, Any], stop_ids: list[int]) -> dict[str, Any]:
     """A generation config to save. Under its mark, transformers would make it anew from config.json."""
     return {key: value for key, value in settings.items() if key != "_from_model_config"} | {"eos_token_id": stop_ids}

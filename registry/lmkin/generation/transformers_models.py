@@ -1,0 +1,73 @@
+"""transformers models as `TextModel`s, and several adapters over one of them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from lmkin.adapters.lora_config import REBUILT_STARTS
+from lmkin.adapters.peft_adapter import PeftAdapter
+from lmkin.architecture import Architecture
+from lmkin.generation.model import TextModel
+from lmkin.generation.transformers_backend import TransformersBackend
+from lmkin.modeling.lowbit.model import LowBitModel, runtime_info
+from lmkin.text.profile import as_ids
+
+UNSTATED_CONTEXT = 2**17
+"""The longest sequence of a model whose config names no limit."""
+
+
+def text_models(
+    modules: Sequence[Any], facts: Sequence[Mapping[str, Any]], architecture: Architecture | None
+) -> list[TextModel]:
+    """`facts` are each one's own fields: its tokenizer at least."""
+    config = modules[0].config.get_text_config()
+    token_bytes = _token_bytes(config, architecture) * modules[0].dtype.itemsize
+    # The fast path keeps caches of its own kind, which cannot be stacked.
+    is_low_bit = any(isinstance(part, LowBitModel) for part in modules[0].modules())
+    backend = TransformersBackend(architecture, token_bytes, stacks=architecture is not None and not is_low_bit)
+    return [
+        TextModel(
+            backend=backend,
+            adapter=module,
+            module=module,
+            runs_on=str(runtime_info(module) or ""),
+            context_length=int(getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT),
+            vocabulary=getattr(module.get_input_embeddings(), "num_embeddings", None) or config.vocab_size,
+            token_bytes=token_bytes,
+            **{**known, "stop_ids": as_ids(module.generation_config.eos_token_id)},
+        )
+        for module, known in zip(modules, facts, strict=True)
+    ]
+
+
+def _token_bytes(config: Any, architecture: Architecture | None) -> int:
+    """At one byte a number. Without a description, every head is taken to have keys of its own."""
+    if architecture is not None:
+        return 2 * architecture.num_layers * architecture.num_kv_heads * architecture.head_dim
+    return 2 * int(getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0))
+
+
+def attach_each(base: Any, adapters: Sequence[PeftAdapter | None]) -> list[Any]:
+    """A model for each adapter, and `base` for `None`. They share every weight that their adapter leaves as it is."""
+    if not any(adapters):
+        return [base] * len(adapters)
+    from lmkin.modeling.live_adapter import attach_for_inference
+
+    return [
+        attach_for_inference(_twin(base, adapter) if len(adapters) > 1 else base, adapter) if adapter else base
+        for adapter in adapters
+    ]
+
+
+def _twin(base: Any, adapter: PeftAdapter) -> Any:
+    if adapter.start in REBUILT_STARTS:  # These rewrite the weights that they adapt.
+        return copy.deepcopy(base)
+    whole = (key for key in adapter.tensors if "lora_" not in key and key.endswith(("weight", "bias", "_delta")))
+    named = {part for key in whole for part in key.split(".")}
+    written = [module for path, module in base.named_modules() if path.rpartition(".")[2] in named]
+    if base.get_input_embeddings() in written:
+        written += filter(None, [base.get_output_embeddings()])
+    private = {id(tensor) for module in written for tensor in module.parameters(recurse=False)}
+    shared = {id(tensor): tensor for tensor in chain(base.parameters(), base.buffers()) if id(tensor) not in private}
+    return copy.deepcopy(base, shared)

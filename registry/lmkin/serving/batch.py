@@ -1,0 +1,162 @@
+"""`lmkin.batch`: a reply for every record of a file."""
+
+import hashlib
+import json
+import logging
+import time
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lmkin.checkpoints.atomic import atomic_file, check_target
+from lmkin.checkpoints.claim import claim, stamp
+from lmkin.data.examples import report_bad_records
+from lmkin.data.prompts import Prompt, read_prompts
+from lmkin.errors import UsageError
+from lmkin.generation.answers import Answer, Answering
+from lmkin.generation.model import TextModel
+from lmkin.generation.opening import open_models
+from lmkin.generation.options import TRANSFORMERS_DEFAULTS, as_sampling, asked_options
+from lmkin.progress import progress_bar, shows_bars
+from lmkin.resolve import Location
+from lmkin.serving.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
+from lmkin.serving.journal import Journal
+from lmkin.serving.responses import reply_fields
+
+logger = logging.getLogger(__name__)
+
+_FIELD_NAMES = {"content": "reply", "reasoning_content": "reply_reasoning", "tool_calls": "reply_tool_calls"}
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+_MODEL_FILES = (".safetensors", ".bin", ".gguf", ".jinja", "config.json")
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+def batch(
+    model: Location,
+    data: Location,
+    out: Location,
+    *,
+    system: str | None = None,
+    adapter: Location | None = None,
+    low_bit: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    speculate: bool = True,
+    parallel: int = DEFAULT_PARALLEL,
+    cache_size: int | str = DEFAULT_CACHE_SIZE,
+    encoding: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    overwrite: bool = False,
+    dtype: str | None = None,
+    hub: str | None = None,
+    revision: str | None = None,
+    model_dir: Location | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write each record of `data` to `out` as JSON Lines, in order, with its `reply`, and return the path.
+
+    The options are those of `lmkin chat`. `system` is for records that have no system message, and record i is sampled
+    with `seed + i`. The same call goes on where an interrupted one stopped.
+    """
+    capacity, path = Capacity.of(parallel, cache_size), Path(data).expanduser()
+    narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    asked = asked_options(temperature=temperature, seed=seed, **narrowing)
+    if max_new_tokens < 1:
+        raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
+    if str(out).lower().endswith(_TABLES):
+        raise UsageError(f"The output is JSON Lines, so call it {Path(out).with_suffix('.jsonl')}.")
+    target = check_target(out, overwrite=overwrite, inputs=[path], folder=False)
+    prompts = read_prompts(path, encoding=encoding, columns=columns)
+    taken = [(one.line, name) for one in prompts for name in _FIELD_NAMES.values() if one.record.get(name)]
+    problems = [(line, f"it has a {name!r} already, which would be lost; rename that field") for line, name in taken]
+    report_bad_records(path, problems, skip=False, way_out="")
+
+    loading = {"low_bit": low_bit, "dtype": dtype, "hub": hub, "revision": revision, "model_dir": model_dir}
+    choices = [asked, system, max_new_tokens, template_options, loading, *map(_identity, (model, adapter, model_dir))]
+    with claim(target.with_name(target.name + ".unfinished")):
+        journal = Journal(target, _digest(choices, prompts), overwrite=overwrite)
+        (opened,) = capacity.fit(open_models(model, [adapter], trust_remote_code=trust_remote_code, **loading))
+        opened.check_options(template_options or {})
+        ids = _encode_all(opened, path, prompts, system, template_options or {})
+        sampling = as_sampling({**TRANSFORMERS_DEFAULTS, **opened.settings, **asked})
+
+        def answer(index: int) -> Answer:
+            own = sampling if seed is None else replace(sampling, seed=seed + index)
+            names = [tool["function"]["name"] for tool in prompts[index].tools or () if "function" in tool]
+            chats = bool(opened.tokenizer.chat_template)
+            return Answer(opened, ids[index].tolist(), max_new_tokens, own, is_reply=chats, tool_names=names)
+
+        left = ((index, answer(index)) for index in range(len(prompts)) if index not in journal.replies)
+        _run(capacity.answering(opened, speculate=speculate), left, journal, len(prompts), parallel)
+        with atomic_file(out, overwrite=overwrite, inputs=[path]) as staging, staging.open("wb") as stream:
+            for index, prompt in enumerate(prompts):
+                line = json.dumps(prompt.record | journal.replies[index], ensure_ascii=False) + "\n"
+                stream.write(line.encode(errors="backslashreplace"))
+        journal.path.unlink()
+    return target
+
+
+def _encode_all(
+    model: TextModel, path: Path, prompts: Sequence[Prompt], system: str | None, options: Mapping[str, Any]
+) -> list["array[int]"]:
+    """Every prompt is checked before the first is answered."""
+    encoded, problems = [], []
+    for prompt in progress_bar("Checking", prompts, unit="record"):
+        opening = [{"role": "system", "content": system}] if system and prompt.messages[0]["role"] != "system" else []
+        try:
+            ids = model.encode([*opening, *prompt.messages], prompt.tools, {**options, **prompt.options})
+            model.check_prompt(ids)
+            encoded.append(array("i", ids))
+        except UsageError as error:
+            problems.append((prompt.line, str(error)))
+    report_bad_records(path, problems, skip=False, way_out="")
+    return encoded
+
+
+def _run(answering: Answering, left: Iterator[tuple[int, Answer]], journal: Journal, total: int, parallel: int) -> None:
+    if journal.replies:
+        logger.info("Going on after the %d of %d replies in %s.", len(journal.replies), total, journal.path)
+    places: dict[Answer, int] = {}
+    cut_short, reported = 0, time.monotonic()
+    with progress_bar("Answering", total=total, initial=len(journal.replies), unit="record") as bar:
+        while True:
+            while len(places) < parallel and (following := next(left, None)):
+                places[following[1]] = following[0]
+                answering.add(following[1])
+            if not places:
+                break
+            for answer, progress in answering.step():
+                if answer.generation.error:
+                    raise answer.generation.error
+                if progress.finish:
+                    fields = {_FIELD_NAMES[name]: value for name, value in reply_fields(answer.whole.parts).items()}
+                    journal.add(places.pop(answer), {"reply": ""} | fields)
+                    cut_short += progress.finish == "length"
+                    bar.update()
+            if not shows_bars() and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                logger.info("Answered %d of %d records.", len(journal.replies), total)
+                reported = time.monotonic()
+    logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
+
+
+def _identity(location: Location | None) -> Any:
+    """Changes when the model at this place does."""
+    if location is None or not (path := Path(location).expanduser()).exists():
+        return location
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [path.resolve(), *(stamp(file) for file in files if file.name.endswith(_MODEL_FILES))]
+
+
+def _digest(choices: Any, prompts: Sequence[Prompt]) -> str:
+    digest = hashlib.sha256()
+    for part in (choices, *([prompt.messages, prompt.tools, prompt.options] for prompt in prompts)):
+        digest.update(json.dumps(part, default=str).encode())
+    return digest.hexdigest()

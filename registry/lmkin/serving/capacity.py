@@ -1,0 +1,44 @@
+"""How much is worked on at once."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from lmkin.checkpoints.writer import parse_size
+from lmkin.errors import UsageError
+from lmkin.generation.answers import Answering
+from lmkin.generation.model import TextModel
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PARALLEL = 16
+DEFAULT_CACHE_SIZE = "4GB"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    parallel: int
+    cache_bytes: int
+
+    @classmethod
+    def of(cls, parallel: int, cache_size: int | str) -> Self:
+        if parallel < 1:
+            raise UsageError(f"parallel must be 1 or more, not {parallel}.")
+        try:
+            return cls(parallel, parse_size(cache_size))
+        except UsageError:
+            raise UsageError(f"The cache size must be like 500MB or 4GB, not {cache_size!r}.") from None
+
+    def fit(self, models: Sequence[TextModel]) -> list[TextModel]:
+        """The models, with no longer a context than the caches' memory holds."""
+        longest = self.cache_bytes // max(models[0].token_bytes, 1)
+        if longest < 2:
+            raise UsageError(f"One token takes {models[0].token_bytes:,} bytes of cache. Raise --cache-size.")
+        if longest < models[0].context_length:
+            logger.info("The context is %s tokens, which is what --cache-size holds.", f"{longest:,}")
+        return [replace(model, context_length=min(model.context_length, longest)) for model in models]
+
+    def answering(self, model: TextModel, *, speculate: bool) -> Answering:
+        sizes = {"max_running": self.parallel, "kept_caches": max(32, 2 * self.parallel)}
+        return Answering(model, speculate=speculate, cache_bytes=self.cache_bytes, **sizes)

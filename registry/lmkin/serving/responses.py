@@ -1,0 +1,149 @@
+"""Answers in OpenAI's shapes, whole and in chunks."""
+
+import secrets
+import string
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lmkin.engine.sampling import Score
+from lmkin.generation.answers import Answer, Progress
+from lmkin.generation.model import TextModel
+from lmkin.serving.protocol import ChatRequest, CompletionRequest
+from lmkin.text.reply_parts import Parts
+from lmkin.text.streaming import token_bytes
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Responder:
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request: Any, name: str, model: TextModel, answers: Sequence[Answer]) -> None:
+        self._request, self._answers, self._tokenizer = request, answers, model.tokenizer.backend_tokenizer
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
+        self._sent = [0] * len(answers)
+        """For each choice, how far its stream has come, in whatever the shape counts."""
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, answer.whole, whole=True) for index, answer in enumerate(self._answers)]
+        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
+
+    def first_chunks(self) -> Iterator[Json]:
+        return iter(())
+
+    def chunks(self, index: int, progress: Progress) -> Iterator[Json]:
+        if progress != Progress():
+            yield self._chunk(self._choice(index, progress, whole=False))
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self._request.stream_options.include_usage:
+            yield self._chunk() | {"usage": self._usage()}
+
+    def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
+        raise NotImplementedError
+
+    def _chunk(self, *choices: Json) -> Json:
+        usage = {"usage": None} if self._request.stream_options.include_usage else {}
+        return {**self._head, "object": self.chunk_kind, "choices": list(choices), **usage}
+
+    def _usage(self) -> Json:
+        asked = [answer.generation for answer in self._answers[:: self._request.n]]
+        prompt = sum(len(generation.prompt) for generation in asked)
+        completion = sum(answer.token_count for answer in self._answers)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(generation.reused for generation in asked)},
+        }
+
+    def _token(self, token: int, logprob: float) -> Json:
+        raw = token_bytes(self._tokenizer, token)
+        return {
+            "token": raw.decode(errors="backslashreplace"),
+            "logprob": max(logprob, _LOWEST_LOGPROB),
+            "bytes": [*raw],
+        }
+
+
+class ChatResponder(Responder):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _request: ChatRequest
+
+    def first_chunks(self) -> Iterator[Json]:
+        for index in range(len(self._answers)):
+            delta = {"role": "assistant", "content": ""}
+            yield self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+
+    def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
+        message = reply_fields(progress.parts)
+        if "reasoning_content" in message:  # Clients are divided over its name.
+            message["reasoning"] = message["reasoning_content"]
+        if whole:
+            message = {"role": "assistant", "content": None if progress.parts.calls else "", "refusal": None} | message
+        for call in message.get("tool_calls", ()) if not whole else ():
+            call["index"] = self._sent[index]
+            self._sent[index] += 1
+        scored = [
+            self._token(token, score.logprob) | {"top_logprobs": [self._token(*other) for other in score.likeliest]}
+            for token, score in progress.scores
+        ]
+        logprobs = {"content": scored, "refusal": None} if self._request.logprobs else None
+        body = "message" if whole else "delta"
+        return {"index": index, body: message, "logprobs": logprobs, "finish_reason": progress.finish}
+
+
+class CompletionResponder(Responder):
+    _request: CompletionRequest
+
+    def __init__(self, request: CompletionRequest, name: str, model: TextModel, answers: Sequence[Answer]) -> None:
+        super().__init__(request, name, model, answers)
+        self._begun: set[int] = set()
+
+    def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
+        request, generation, echo = self._request, self._answers[index].generation, ""
+        scores: list[tuple[int, Score | None]] = [*progress.scores]
+        if request.echo and index not in self._begun:
+            given = request.prompt[index // request.n]
+            echo = given if isinstance(given, str) else self._tokenizer.decode(given, skip_special_tokens=False)
+            scores[:0] = zip(generation.prompt, [None, *generation.prompt_scores], strict=False)
+        self._begun.add(index)
+        logprobs = None if request.logprobs is None else self._logprobs(index, scores)
+        return {
+            "index": index,
+            "text": echo + progress.parts.text,
+            "logprobs": logprobs,
+            "finish_reason": progress.finish,
+        }
+
+    def _logprobs(self, index: int, scores: Sequence[tuple[int, Score | None]]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, score in scores:
+            own = self._token(token, score.logprob if score else 0.0)
+            # Where two tokens read the same, the likelier one stays.
+            listed = [*(self._token(*other) for other in score.likeliest), own] if score else []
+            top = {one["token"]: one["logprob"] for one in sorted(listed, key=lambda one: one["logprob"])}
+            columns["tokens"].append(own["token"])
+            columns["token_logprobs"].append(own["logprob"] if score else None)
+            columns["top_logprobs"].append(dict(reversed(top.items())) or None)
+            columns["text_offset"].append(self._sent[index])
+            self._sent[index] += len(own["token"])
+        return columns
+
+
+def reply_fields(parts: Parts) -> Json:
+    """Those of an assistant's message that are not empty."""
+    calls = [
+        {"id": _call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in parts.calls
+    ]
+    fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call_id() -> str:
+    """Nine letters and digits, since some templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,122 @@
+"""The thread that runs the model, and the queue between it and the server's event loop."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from lmkin.errors import LmkinError, UsageError
+from lmkin.generation.answers import Answer, Answering, Progress
+from lmkin.serving.protocol import Refusal
+
+logger = logging.getLogger(__name__)
+
+News = tuple[int, Progress]
+"""A choice's index, and what came of it."""
+
+
+class Job:
+    """One request's answers. It belongs to the event loop."""
+
+    def __init__(self, places: int) -> None:
+        self.places, self.loop = places, asyncio.get_running_loop()
+        self.answers: Sequence[Answer] = ()
+        self.inbox: asyncio.Queue[News | Refusal] = asyncio.Queue()
+
+    async def news(self) -> AsyncIterator[list[News]]:
+        """All that has arrived each time, until every answer is finished."""
+        unfinished = self.places
+        while unfinished:
+            arrived = [await self.inbox.get(), *(self.inbox.get_nowait() for _ in range(self.inbox.qsize()))]
+            news = [item for item in arrived if not isinstance(item, Refusal)]
+            unfinished -= sum(progress.finish is not None for _, progress in news)
+            yield news
+            for item in arrived if unfinished else ():
+                if isinstance(item, Refusal):
+                    raise item
+
+
+class Worker:
+    """`open`, `start` and `close` are for the event loop, and `work` for the thread that runs the model."""
+
+    def __init__(self, answering: Answering, places: int) -> None:
+        self._answering, self._places = answering, places
+        self._open: set[Job] = set()
+        self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._owners: dict[Answer, tuple[Job, int]] = {}
+
+    def open(self, places: int) -> Job:
+        if places > self._places:
+            raise Refusal(400, f"This server takes at most {self._places} choices at once.", param="n")
+        if places + sum(job.places for job in self._open) > self._places:
+            raise Refusal(503, "The server's queue is full. Try again shortly.", code="queue_full")
+        self._open.add(job := Job(places))
+        return job
+
+    def start(self, job: Job, answers: Sequence[Answer]) -> None:
+        if job in self._open:
+            job.answers = answers
+            self._orders.put(lambda: self._add(job))
+
+    def close(self, job: Job) -> None:
+        """Free the job's places, whether it has finished or not."""
+        self._open.discard(job)
+        self._orders.put(lambda: self._drop(job))
+        job.inbox.put_nowait(Refusal(499, "The client has left."))
+
+    def wake(self) -> None:
+        self._orders.put(lambda: None)
+
+    def work(self) -> None:
+        """Take the orders that have come, waiting for one if there is nothing else to do, and run a step."""
+        if not self._answering:
+            with suppress(Empty):  # On Windows, Ctrl-C cannot interrupt a wait.
+                self._orders.get(timeout=0.5)()
+        while not self._orders.empty():
+            self._orders.get()()
+        try:
+            stepped = self._answering.step()
+        except Exception as error:  # The scheduler keeps a sequence's faults to itself, so this one is nobody's.
+            self.refuse_all(_as_refusal(error))
+            return
+        mail: list[tuple[Job, News | Refusal]] = []
+        for answer, progress in stepped:
+            job, index = self._owners.pop(answer) if progress.finish else self._owners[answer]
+            failure = answer.generation.error
+            mail.append((job, _as_refusal(failure) if failure else (index, progress)))
+        _post(mail)
+
+    def refuse_all(self, refusal: Refusal) -> None:
+        jobs = {job for job, _ in self._owners.values()}
+        for job in jobs:
+            self._drop(job)
+        _post([(job, refusal) for job in jobs])
+
+    def _add(self, job: Job) -> None:
+        for index, answer in enumerate(job.answers):
+            self._owners[answer] = job, index
+            self._answering.add(answer)
+
+    def _drop(self, job: Job) -> None:
+        for answer in job.answers:
+            self._owners.pop(answer, None)
+            self._answering.cancel(answer)
+
+
+def _post(mail: Sequence[tuple[Job, News | Refusal]]) -> None:
+    """The loop is woken once for a whole step."""
+
+    def deliver() -> None:
+        for job, item in mail:
+            job.inbox.put_nowait(item)
+
+    if mail and not (loop := mail[0][0].loop).is_closed():
+        loop.call_soon_threadsafe(deliver)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, UsageError):
+        return Refusal(400, str(error))
+    logger.warning("A request failed: %s", error if isinstance(error, LmkinError) else repr(error))
+    return Refusal(500, str(error) if isinstance(error, LmkinError) else f"The model failed: {type(error).__name__}.")
