@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkin.adapters.peft_adapter import LoraAdapter, PeftAdapter
-from lmkin.adapters.record import check_base, read_record, resolve_base
+from lmkin.adapters.peft_adapter import PeftAdapter
+from lmkin.adapters.record import read_record, resolve_base
 from lmkin.checkpoints.tensor_info import parse_dtype
-from lmkin.engine.step import NotCovered
-from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.options import only_in_generate
 from lmkin.hubs import fetch_adapter
 from lmkin.resolve import Location, ResolvedModel
-from lmkin.text.light_tokenizer import converted_tokenizer, open_light_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.text.profile import chat_profile, generation_settings
 from lmkin.weights.block_formats import block_format
-from lmkin.weights.folder import is_low_bit, open_weights
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +55,6 @@ def open_models(
     if lacking and not may_generate:
         logger.warning("The model's generation settings ask for %s, which only `lmkin chat` applies.", lacking)
     refusal = f"its generation settings ask for {lacking}" if lacking and may_generate else ""
-    if is_low_bit(resolved) and low_bit is None and not refusal and resolved.description_is_checked:
-        from lmkin.engine.opening import open_stepper
-
-        try:
-            return _on_engine(open_stepper(open_weights(resolved)), resolved, variants, dtype)
-        except NotCovered as reason:
-            refusal = str(reason)
     return _through_torch(resolved, variants, low_bit, dtype, refusal)
 
 
@@ -80,17 +69,11 @@ def _through_torch(
 ) -> list[TextModel]:
     from lmkin.generation.transformers_models import attach_each, text_models
     from lmkin.loading import load_base
-    from lmkin.modeling.lowbit.model import stepper_of
     from lmkin.text.loading import add_stop_tokens, load_tokenizer
 
     tokenizers = [load_tokenizer(variant.described) for variant in variants]
     adapters = [variant.adapter for variant in variants]
     base = load_base(resolved, list(filter(None, adapters)), tokenizers[0], low_bit=low_bit, dtype=dtype)
-    if (low_bit or is_low_bit(resolved)) and not refusal:
-        try:
-            return _on_engine(stepper_of(base), resolved, variants, dtype, tokenizers)
-        except NotCovered as reason:
-            refusal = str(reason)
     if refusal:
         logger.info("This runs through transformers, and not on the engine: %s.", refusal)
     modules = attach_each(base, adapters)
@@ -98,52 +81,6 @@ def _through_torch(
         add_stop_tokens(module, variant.described, tokenizer)
     facts = [_conversing(variant, tokenizer) for variant, tokenizer in zip(variants, tokenizers, strict=True)]
     return text_models(modules, facts, resolved.architecture)
-
-
-def _on_engine(
-    stepper: Any, resolved: ResolvedModel, variants: list[_Variant], dtype: str | None, tokenizers: Sequence[Any] = ()
-) -> list[TextModel]:
-    handles = [variant.adapter and stepper.load_adapter(_plain_lora(variant.adapter)) for variant in variants]
-    if not tokenizers:
-        for variant in variants:
-            if variant.adapter and variant.adapter.record:
-                check_base(variant.adapter.record, resolved.folder)
-        tokenizers = [_tokenizer(variant.described, resolved) for variant in variants]
-    network, threads, cache_dtype = stepper.architecture, stepper.threads, dtype or "float16"
-    numbers = 2 * network.num_layers * network.num_kv_heads * network.head_dim
-    runs_on = f"{stepper.low_bit}, {stepper.instruction_set}, {threads} thread{'s' * (threads > 1)}, fast path"
-    models = []
-    for variant, handle, tokenizer in zip(variants, handles, tokenizers, strict=True):
-        models.append(
-            TextModel(
-                backend=stepper,
-                adapter=handle,
-                runs_on=runs_on,
-                context_length=network.max_positions,
-                vocabulary=network.vocab_size,
-                token_bytes=numbers * (4 if cache_dtype == "float32" else 2),
-                cache_dtype=cache_dtype,
-                **_conversing(variant, tokenizer),
-            )
-        )
-    return models
-
-
-def _plain_lora(adapter: PeftAdapter) -> LoraAdapter:
-    try:
-        return LoraAdapter(adapter.folder)
-    except UsageError:
-        raise NotCovered(f"the adapter in {adapter.folder} is no plain LoRA") from None
-
-
-def _tokenizer(described: ResolvedModel, base: ResolvedModel) -> Any:
-    if base.gguf is not None and described is base:
-        return converted_tokenizer(base.folder)
-    if light := open_light_tokenizer(described, base.folder):
-        return light
-    from lmkin.text.loading import load_tokenizer
-
-    return load_tokenizer(described)
 
 
 def _conversing(variant: _Variant, tokenizer: Any) -> dict[str, Any]:
