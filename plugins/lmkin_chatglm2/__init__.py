@@ -45,11 +45,14 @@ _TOOL_CALLS = {
     3: ToolCallFormat(start="<|assistant|>", syntax="name_then_python", opens_reply=True),
     4: ToolCallFormat(start="<|assistant|>", syntax="name_then_json", opens_reply=True),
 }
-# Go's templates cannot add, so the length of a string counts the rounds.
+# Go's templates cannot add, so the length of a string counts the rounds. A reply whose question Ollama dropped is
+# left out, a last reply is continued, and a system message, which the format lacks, opens the first question.
 _COUNTED_ROUNDS = (
-    '[gMASK]<sop>{{ $round := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $round = print $round "." }}'
-    '[Round {{ len $round }}]{{ "\\n\\n问：" }}{{ .Content }}{{ "\\n\\n答：" }}'
-    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ "\\n\\n" }}{{ end }}{{ end }}'
+    '[gMASK]<sop>{{ $round := "" }}{{ range .Messages }}{{ if eq .Role "assistant" }}'
+    '{{ if $round }}{{ .Content }}{{ end }}{{ else if ne .Role "system" }}{{ if $round }}{{ "\\n\\n" }}{{ end }}'
+    '{{ $round = print $round "." }}[Round {{ len $round }}]{{ "\\n\\n问：" }}'
+    '{{ if and $.System (eq $round ".") }}{{ $.System }}{{ "\\n\\n" }}{{ end }}'
+    '{{ .Content }}{{ "\\n\\n答：" }}{{ end }}{{ end }}'
 )
 
 

@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TokenizersBackend,
+)
 
 from lmkin import dispatch
 from lmkin.architecture import NAME_KEY
@@ -13,6 +23,7 @@ from lmkin.modeling.loading import load_model
 from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.overlay import with_adapter
+from lmkin.weights import bigdl, low_bit
 
 _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
 
@@ -21,6 +32,7 @@ def register_auto_classes() -> None:
     """Let `AutoConfig`, `AutoTokenizer`, `AutoModel` and `AutoModelForCausalLM` open every plugin's family.
 
     They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
+    A family that transformers has itself is taken over only where its folder is a low-bit one.
     """
     for model_class in {entry.ask("model_class") for entry in dispatch.entries()} - {None}:
         config_class = model_class.config_class
@@ -37,12 +49,35 @@ def register_auto_classes() -> None:
         for name in getattr(config_class, "tokenizer_classes", ()):
             tokenizer_loader = _stand_in(TokenizersBackend, name, from_pretrained=_tokenizer_from_pretrained)
             AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
+    for config_type in {entry.spec.config_type for entry in dispatch.entries() if not entry.ask("model_class")}:
+        if config_type in CONFIG_MAPPING and CONFIG_MAPPING[config_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
+            _open_low_bit_folders(CONFIG_MAPPING[config_type])
+
+
+def _open_low_bit_folders(config_class: type[PreTrainedConfig]) -> None:
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+
+    def from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
+        if location is not None and _is_low_bit(keywords.get("config")):
+            return _model_from_pretrained(cls, location, **keywords)
+        return stock.from_pretrained(location, *arguments, **keywords)
+
+    if not hasattr(stock, "_stands_in"):
+        loader = _stand_in(stock, stock.__name__, from_pretrained=from_pretrained)
+        loader.__module__ = stock.__module__  # By this transformers knows that a folder's own code may come first.
+        AutoModelForCausalLM.register(config_class, loader, exist_ok=True)
+
+
+def _is_low_bit(config: PreTrainedConfig | None) -> bool:
+    return any(getattr(config, key, None) for key in (low_bit.CONFIG_KEY, bigdl.CONFIG_KEY))
 
 
 def _stand_in(base: type, name: str, **class_methods: Any) -> type:
     """A subclass for the Auto classes to call, whose class methods return instances of the real class."""
     methods: dict[str, Any] = {key: classmethod(function) for key, function in class_methods.items()}
-    return type(name, (base,), {**methods, "__module__": __name__})
+    if issubclass(base, PreTrainedModel):
+        methods["__new__"] = lambda _, *arguments, **keywords: base(*arguments, **keywords)  # For `from_config`.
+    return type(name, (base,), {**methods, "__module__": __name__, "_stands_in": True})
 
 
 def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> ResolvedModel:
@@ -66,7 +101,9 @@ def _config_from_dict(cls: type[PreTrainedConfig], keys: dict[str, Any], **keywo
 def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
     resolved = _resolve(location, keywords, weights=True)
     config = keywords.get("config")
-    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or getattr(config, "dtype", None)
+    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None)
+    if not _is_low_bit(config):  # A low-bit folder's config keeps the dtype of the float model.
+        dtype = dtype or getattr(config, "dtype", None)
     return load_model(resolved, dtype, **{"device_map": None, **keywords})
 
 

@@ -56,7 +56,7 @@ class ModelSource:
     revision: str | None = None
     ignore_patterns: Sequence[str] = ()
     """Glob patterns of files that are never downloaded."""
-    former_ids: Sequence[str] = ()
+    former_ids: Sequence[str] = field(default=(), compare=False)
     """Ids that it had on this hub before it moved. A cached copy under one of them is used."""
 
 

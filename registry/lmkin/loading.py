@@ -1,6 +1,7 @@
 """`get_model_tokenizer`: a model and its tokenizer, each made by the plugin that owns it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lmkin.adapters.peft_adapter import PeftAdapter
 from lmkin.adapters.record import check_base
+from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.errors import UsageError
 from lmkin.modeling import loading
 from lmkin.modeling.bnb import bnb_config
-from lmkin.modeling.devices import as_torch_dtype, fast_dtype
+from lmkin.modeling.devices import as_torch_dtype, fast_dtype, refuse_offloaded, supported_dtype, warn_if_offloaded
 from lmkin.modeling.lowbit.loading import load_folder, load_quantized
 from lmkin.modeling.packed import stays_on_cpu
 from lmkin.resolve import Location, ResolvedModel, resolve_keywords
@@ -86,8 +88,11 @@ def load_base(
                 "These adapters were trained on bases that were quantised differently, so they cannot share one. "
                 "Run them apart, or all on a low-bit base with --low-bit."
             )
-        options["quantization_config"] = bnb_config(records[0].quantization)
-        dtype = dtype or records[0].quantization.dtype
+        trained = records[0].quantization
+        if trained.dtype == "bfloat16" and not dtype:
+            trained = replace(trained, dtype=dtype_name(supported_dtype(trained.dtype)))
+        options["quantization_config"] = bnb_config(trained)
+        dtype = dtype or trained.dtype
     if low_bit is not None:
         model = load_quantized(resolved, low_bit, dtype)
     elif dtype is None and is_packed(resolved) and stays_on_cpu("auto"):
@@ -97,4 +102,7 @@ def load_base(
         model = loading.load_model(resolved, chosen, tokenizer=tokenizer, **options)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise UsageError(f"{resolved.folder} holds a {type(model).__name__}, which does not turn text into text.")
+    if adapters:
+        refuse_offloaded(model)
+    warn_if_offloaded(model)
     return model

@@ -11,6 +11,7 @@ from pathlib import Path
 from lmkin.checkpoints.claim import Claim, claim, contents, flush, real_path, recover, remove
 from lmkin.checkpoints.layout import GGUF_LINK
 from lmkin.checkpoints.model_files import model_entries
+from lmkin.checkpoints.side_files import utf8_path
 from lmkin.errors import StorageError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def atomic_folder(
     """
     real = check_target(target, overwrite=overwrite, inputs=inputs)
     with claim(target) as held:
-        yield held.staging
+        yield utf8_path(held.staging)
         _refuse_loss(real, target, overwrite, folder=True)
         publish_model(held, model_entries(real, held.staging) if overwrite else (), sync=sync)
 

@@ -72,6 +72,15 @@ def temporary_folder() -> Path:
     return folder
 
 
+def utf8_path(folder: Path) -> Path:
+    """`folder`, or a link to it if its path is not UTF-8, which the libraries written in Rust cannot open."""
+    if not any("\ud800" <= character <= "\udfff" for character in str(folder.absolute())):
+        return folder
+    link = temporary_folder() / "folder"
+    link.symlink_to(folder.absolute())
+    return link
+
+
 def without_dead_auto_map(config: dict[str, Any], present: Collection[str]) -> dict[str, Any]:
     """`config` without the `auto_map` entries whose Python files are not among the file names `present`."""
     auto_map = config.get("auto_map")

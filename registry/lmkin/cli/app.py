@@ -1,5 +1,6 @@
 """The list of commands, and the one place where errors become messages."""
 
+import io
 import logging
 import os
 import sys
@@ -8,16 +9,20 @@ from typing import Annotated
 import typer
 
 from lmkin import __version__
-from lmkin.cli import chat, export, kit, merge, models, quantize, tune
+from lmkin.cli import batch, chat, export, kit, merge, models, quantize, serve, tune
 from lmkin.cli.console import stderr
+from lmkin.compat.memory import is_out_of_memory
+from lmkin.compat.typer import Commands
 from lmkin.errors import LmkinError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("list")(models.list_models)
 app.command()(models.plugins)
 app.command()(models.info)
 app.command()(models.download)
 app.command()(chat.chat)
+app.command()(serve.serve)
+app.command()(batch.batch)
 app.command()(tune.tune)
 app.command()(merge.merge)
 app.command()(quantize.quantize)
@@ -49,7 +54,15 @@ class _ToStandardError(logging.Handler):
             stderr.print(record.getMessage(), style="dim")
 
 
+def _print_any_text() -> None:
+    """Windows gives a file or pipe its own code page, and a path may hold bytes that are no text at all."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
+
+
 def main() -> None:
+    _print_any_text()
     logger = logging.getLogger("lmkin")
     logger.handlers = [_ToStandardError()]
     logger.setLevel(logging.INFO)
@@ -60,4 +73,10 @@ def main() -> None:
         app(prog_name="lmkin")
     except (LmkinError, OSError) as error:
         stderr.print(f"error: {error}", style="red")
+        sys.exit(1)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "Use shorter texts or smaller batches, a model in fewer bits (--low-bit, --qlora), or free some."
+        stderr.print(f"error: memory ran out. {advice}", style="red")
         sys.exit(1)

@@ -1,20 +1,20 @@
-"""transformers 5.27 reads a folder's text files as plain UTF-8 only, and passes over a broken one with a log line."""
+"""transformers 5.27 takes only plain UTF-8, in paths and in text files, and passes over a broken file in silence."""
 
 import json
 from pathlib import Path
 
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json, write_json
-from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder
+from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder, utf8_path
 from lmkin.checkpoints.textfile import read_text
 
 
 def readable_folder(folder: Path) -> Path:
-    """`folder` itself, or, if a text file in it is not plain UTF-8, a temporary folder of links and cleaned copies."""
+    """`folder` itself, or, if its path or a text in it is not plain UTF-8, a folder of links and cleaned copies."""
     for name in (GENERATION_CONFIG, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"):
         read_optional_json(folder / name)
     unclean = [path for path in folder.iterdir() if path.is_file() and not _is_clean(path)]
     if not unclean:
-        return folder
+        return utf8_path(folder)
     view = temporary_folder()
     for path in folder.iterdir():
         if path not in unclean:

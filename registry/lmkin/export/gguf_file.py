@@ -15,9 +15,10 @@ from gguf import GGMLQuantizationType as GgmlType
 from lmkin.architecture import GGUF_NAMES
 from lmkin.checkpoints.atomic import atomic_file, check_room
 from lmkin.errors import UsageError
-from lmkin.export import gguf_vocabulary, modelfile
+from lmkin.export import gguf_vocabulary
 from lmkin.export.gguf_metadata import network_keys, rotary_tensors
 from lmkin.export.model import ExportedModel, float_chunks, runs
+from lmkin.export.modelfile import Modelfile
 from lmkin.modeling.lowbit.formats import block_reader
 from lmkin.progress import byte_bar
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
@@ -59,15 +60,12 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
         writer.add_tensor_info(tensor_name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.ggml_type)
     total = sum(tensor.nbytes for tensor in tensors.values())
     check_room(target, total)
-    recipe, recipe_path = modelfile.text(model, target, length), modelfile.path_beside(target)
+    modelfile = Modelfile(model, target, length, overwrite=overwrite)
     inputs = [model.resolved.folder]
-    # The Modelfile appears last, so it never points at a file that is not there.
     with (
-        atomic_file(recipe_path, overwrite=overwrite or modelfile.is_for(recipe_path, target)) as staged_recipe,
         atomic_file(target, overwrite=overwrite, inputs=inputs) as staged,
         byte_bar("Exporting", total) as progress,
     ):
-        staged_recipe.write_text(recipe, encoding="utf-8")
         try:
             writer.write_header_to_file(staged)
             writer.write_kv_data_to_file()
@@ -77,7 +75,8 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
                 progress.update(tensor.nbytes)
         finally:
             writer.close()
-    return [target, recipe_path]
+    # It appears last, so it never points at a file that is not there.
+    return [target, modelfile.write()]
 
 
 def _describe(writer: gguf.GGUFWriter, model: ExportedModel, length: int, form: BlockFormat | None) -> None:

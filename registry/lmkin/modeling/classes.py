@@ -7,6 +7,7 @@ from lmkin.architecture import NAME_KEY
 from lmkin.errors import CheckpointError, LmkinError, PluginError, UsageError
 from lmkin.modeling.config import DecoderConfig
 from lmkin.resolve import ResolvedModel
+from lmkin.text.loading import has_row
 
 
 def family_class(resolved: ResolvedModel) -> type[PreTrainedModel] | None:
@@ -43,6 +44,8 @@ def load_config(resolved: ResolvedModel) -> PreTrainedConfig:
         return transformers.AutoConfig.from_pretrained(resolved.folder, trust_remote_code=True)
     config_class = _config_class(resolved)
     keys = {key: value for key, value in resolved.config.items() if key != "auto_map"} | resolved.config_updates
+    if isinstance(pad := keys.get("pad_token_id"), int) and pad >= 0 and not has_row(resolved, pad):
+        keys["pad_token_id"] = None  # torch would refuse it as the embedding's padding index.
     if resolved.entry is not None and issubclass(config_class, DecoderConfig):
         keys[NAME_KEY] = resolved.entry.spec.name
         _ = resolved.architecture  # Refuses a config that the family's network cannot follow.

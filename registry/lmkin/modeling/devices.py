@@ -1,15 +1,29 @@
-"""The dtype that a model runs in."""
+"""The dtype that a model runs in, and what happens when it does not fit in memory."""
 
+import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
+from lmkin.compat.memory import is_out_of_memory
+from lmkin.errors import UsageError
 from lmkin.resolve import ResolvedModel
 
+logger = logging.getLogger(__name__)
+
 _LARGE_MODEL_PARAMETERS = 1e9
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WAYS_OUT = (
+    "Run it in fewer bits (--low-bit sym_int4 on the CPU, or a quantization_config on a GPU), in 16 bits if it is in "
+    "32 (--dtype bfloat16), or with more memory free."
+)
 
 
 def as_torch_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -20,14 +34,68 @@ def as_torch_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
     """`None`, the model's own, on an accelerator. A CPU is slow in float16, and in bfloat16 unless built for it."""
     if torch.accelerator.current_accelerator(check_available=True) is not None:
-        return None
+        return supported_dtype("bfloat16") if resolved.dtype == "bfloat16" else None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
-    native = has_fast_bfloat16()
-    too_large = 4 * parameters > 0.7 * psutil.virtual_memory().total
+    capabilities = torch.cpu.get_capabilities()
+    native = any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    too_large = 4 * parameters > 0.8 * _free_memory()
     return torch.bfloat16 if too_large or (native and parameters >= _LARGE_MODEL_PARAMETERS) else torch.float32
 
 
-def has_fast_bfloat16() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+def supported_dtype(dtype: str) -> torch.dtype:
+    """`dtype`, but float16 for bfloat16 on an accelerator that lacks it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if dtype == "bfloat16" and accelerator is not None and not _has_bfloat16(accelerator.type):
+        logger.warning(
+            "This GPU has no bfloat16, so the model runs in float16. If that overflows, use --dtype float32."
+        )
+        return torch.float16
+    return getattr(torch, dtype)
+
+
+def _has_bfloat16(kind: str) -> bool:
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+
+
+def _free_memory() -> int:
+    """In a container, the machine's own figure can be far beyond the limit."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_bytes()))
+    return int(min(limits))
+
+
+@contextmanager
+def advice_on_memory(resolved: ResolvedModel) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UsageError(f"{resolved.model_id or resolved.folder} does not fit in memory. {_WAYS_OUT}") from error
+
+
+def is_offloaded(model: Any) -> bool:
+    """Whether some weights are fetched for each pass, from the disk or from the CPU's memory to a GPU's."""
+    places = {str(place) for place in getattr(model, "hf_device_map", {}).values()}
+    return "disk" in places or ("cpu" in places and len(places) > 1)
+
+
+def warn_if_offloaded(model: Any) -> None:
+    if is_offloaded(model):
+        logger.warning(
+            "The model does not fit in memory, so part of it is offloaded, which is very slow. %s", _WAYS_OUT
+        )
+
+
+def refuse_offloaded(model: Any) -> None:
+    """peft makes an offloaded layer's adapter without storage, and loading it then does nothing."""
+    if is_offloaded(model):
+        raise UsageError(
+            "The base does not fit in memory, and an adapter cannot run on the layers that are offloaded. Merge it "
+            f"first (`lmkin merge` needs little memory), or make the base fit. {_WAYS_OUT}"
+        )

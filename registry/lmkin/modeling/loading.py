@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lmkin.errors import UsageError
 from lmkin.modeling.classes import family_class, load_config
-from lmkin.modeling.devices import as_torch_dtype
+from lmkin.modeling.devices import advice_on_memory, as_torch_dtype
 from lmkin.modeling.lowbit.loading import load_folder
 from lmkin.modeling.packed import load_packed, stays_on_cpu
 from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
@@ -50,7 +50,8 @@ def load_model(
         options["config"] = options.get("config") or load_config(resolved)
         return load_pretrained(resolved.folder, dtype, model_class=family_class(resolved), **options)
 
-    model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=model_kwargs, default=default)
+    with advice_on_memory(resolved):
+        model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=model_kwargs, default=default)
     if not loaded_by_host:
         refuse_unfilled(model, resolved.folder)
     add_stop_tokens(model, resolved, tokenizer)

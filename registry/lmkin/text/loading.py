@@ -33,9 +33,16 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
             f"The tokenizer in {resolved.folder} has no end token. Name one as eos_token in its tokenizer_config.json, "
             "or in its plugin's special_tokens(). An encoder has none: load it with lmkin.lowbit.AutoModel."
         )
-    if tokenizer.pad_token_id is None:
+    if not has_row(resolved, tokenizer.pad_token_id):
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def has_row(resolved: ResolvedModel, token_id: object) -> bool:
+    """Many Llamas name a pad token that was added to the tokenizer alone, one id past the embedding."""
+    config = resolved.config
+    rows = config.get("padded_vocab_size") or config.get("vocab_size")
+    return isinstance(token_id, int) and token_id >= 0 and (not isinstance(rows, int) or token_id < rows)
 
 
 def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
@@ -72,5 +79,9 @@ def add_stop_tokens(model: Any, resolved: ResolvedModel, tokenizer: PreTrainedTo
     """Without its `tokenizer`, only a family's own format is worth loading that for."""
     if tokenizer is None and resolved.chat_format is not None and has_tokenizer_files(resolved.folder):
         tokenizer = load_tokenizer(resolved)
-    if tokenizer is not None and getattr(model, "generation_config", None) is not None:
-        chat_profile(resolved, tokenizer).apply_to(model.generation_config)
+    if (generation := getattr(model, "generation_config", None)) is None:
+        return
+    if not has_row(resolved, generation.pad_token_id):
+        generation.pad_token_id = None  # `generate` feeds it to the rows of a batch that have ended.
+    if tokenizer is not None:
+        chat_profile(resolved, tokenizer).apply_to(generation)

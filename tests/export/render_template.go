@@ -1,0 +1,42 @@
+// Renders a template as Ollama does, for each conversation on standard input.
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"strconv"
+	"strings"
+	"text/template"
+)
+
+type message struct{ Role, Content string }
+
+func main() {
+	var job struct {
+		Template      string
+		Conversations [][]message
+	}
+	if err := json.NewDecoder(os.Stdin).Decode(&job); err != nil {
+		panic(err)
+	}
+	printable := strings.Map(func(r rune) rune {
+		if strconv.IsPrint(r) || r == '\n' {
+			return r
+		}
+		return -1
+	}, job.Template)
+	parsed := template.Must(template.New("").Parse(printable))
+	prompts := []string{}
+	for _, messages := range job.Conversations {
+		system := ""
+		if messages[0].Role == "system" {
+			system = messages[0].Content
+		}
+		var prompt strings.Builder
+		if err := parsed.Execute(&prompt, map[string]any{"System": system, "Messages": messages}); err != nil {
+			panic(err)
+		}
+		prompts = append(prompts, prompt.String())
+	}
+	json.NewEncoder(os.Stdout).Encode(prompts)
+}

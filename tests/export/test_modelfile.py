@@ -1,0 +1,92 @@
+"""The Modelfile: its template in Go itself, where Go is installed, and whose file may be replaced."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import lmkin
+from lmkin.errors import UsageError
+from lmkin.export.ollama_template import _protected
+from tests.support import checkpoint, edit_json, write_llama
+
+INVISIBLE = "\u3000\u00a0\u200d\ufeff\U000e0001\t\r"
+ODD_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}" + INVISIBLE[:-1] + '"""\\}}>{{ m.content }}</s>{% endfor %}'
+    "{% if add_generation_prompt %}<assistant" + INVISIBLE[:-1] + '"""\\}}>{% endif %}'
+)
+
+
+def source(variant, tmp_path):
+    if variant != "odd":
+        return checkpoint(variant)
+    edit_json(write_llama(tmp_path / "odd") / "tokenizer_config.json", chat_template=ODD_TEMPLATE)
+    return tmp_path / "odd"
+
+
+def export(tmp_path, variant="qwen-7b", **options):
+    return lmkin.export_model(source(variant, tmp_path), tmp_path / "out" / "m.gguf", "gguf", **options)
+
+
+@pytest.mark.skipif(not shutil.which("go"), reason="Go is not installed")
+@pytest.mark.parametrize("variant", ["qwen-7b", "chatglm2-6b", "chatglm3-6b", "baichuan2-7b", "odd"])
+def test_go_writes_what_the_chat_template_writes(tmp_path, variant):
+    template = re.search(r'TEMPLATE """(.*)"""\n', export(tmp_path, variant)[1].read_text("utf-8"), re.S)[1]
+    tokenizer = lmkin.get_model_tokenizer(source(variant, tmp_path), load_model=False)[1]
+    roles = ["user", "assistant"] * 3
+    turns = [{"role": role, "content": f"text {number}"} for number, role in enumerate(roles)]
+    for system in ([], [{"role": "system", "content": "Be brief."}]):
+        # Whole; with its first question dropped; and with a reply to continue.
+        conversations = [system + turns[:5], system + turns[1:5], system + turns[:4]]
+        job = json.dumps({"Template": template, "Conversations": conversations})
+        command = ["go", "run", Path(__file__).with_name("render_template.go")]
+        prompts = json.loads(subprocess.run(command, input=job.encode(), capture_output=True, check=True).stdout)
+        if system and variant == "chatglm2-6b":
+            assert all(prompt.count("问：Be brief.\n\ntext") == 1 for prompt in prompts)
+            continue
+        expected = [
+            tokenizer.apply_chat_template(system + messages, tokenize=False, **{switch: True})
+            for messages, switch in [
+                (turns[:5], "add_generation_prompt"),
+                (turns[2:5], "add_generation_prompt"),
+                (turns[:4], "continue_final_message"),
+            ]
+        ]
+        assert prompts == [text.replace("[gMASK]sop", "[gMASK]<sop>") for text in expected]
+
+
+def test_nothing_is_written_that_ollamas_parser_drops(tmp_path):
+    lines = export(tmp_path, "odd")[1].read_bytes().decode().split("\n")
+    assert all(line.isprintable() for line in lines) and "\\U00003000" in lines[1] and lines[1].count('"""') == 2
+    assert _protected('a\u3000{{ "}}\u00a0" }}') == 'a{{ "\\U00003000" }}{{ "}}\\U000000a0" }}'
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_an_edited_modelfile_is_replaced_only_when_asked(tmp_path, line_end):
+    gguf, modelfile = export(tmp_path)
+    written = modelfile.read_bytes()
+    modelfile.write_bytes(written.replace(b"\n", line_end))
+    gguf.unlink()
+    assert export(tmp_path)[1] == modelfile
+
+    modelfile.write_bytes(edited := (written + b"SYSTEM mine\n").replace(b"\n", line_end))
+    gguf.unlink()
+    second = export(tmp_path)[1]
+    assert (second.name, modelfile.read_bytes()) == ("m.gguf.Modelfile", edited)
+
+    second.write_bytes(edited)
+    gguf.unlink()
+    with pytest.raises(UsageError, match=r"m\.gguf\.Modelfile exists"):
+        export(tmp_path)
+    assert not gguf.exists()
+    assert export(tmp_path, overwrite=True)[1].read_bytes() == modelfile.read_bytes() == written
+
+
+def test_a_refusal_does_not_speak_of_merging(tmp_path):
+    edit_json(write_llama(tmp_path / "model") / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(UsageError, match="hqq") as raised:
+        lmkin.export_model(tmp_path / "model", tmp_path / "out", "transformers")
+    assert "merg" not in str(raised.value).replace(str(tmp_path), "")

@@ -1,0 +1,41 @@
+"""Low-bit folders through transformers' Auto classes, called as lm-eval calls them."""
+
+import subprocess
+import sys
+
+from tests.support import checkpoint, write_llama
+
+SCRIPT = """
+import sys, torch, transformers, lmkin
+from lmkin import lowbit
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+lmkin.register_auto_classes()
+lmkin.register_auto_classes()
+out, *sources = sys.argv[1:]
+ids = torch.tensor([[5, 9, 44, 7]])
+for number, source in enumerate(sources):
+    saved = f"{out}/{number}"
+    quantized = lowbit.AutoModelForCausalLM.from_pretrained(source, load_in_4bit=True)
+    quantized.save_low_bit(saved)
+    options = {"revision": "main", "trust_remote_code": False, "gguf_file": None, "subfolder": ""}
+    AutoConfig.from_pretrained(saved, **options), AutoTokenizer.from_pretrained(saved, use_fast=True, **options)
+    options |= {"dtype": "auto", "quantization_config": None, "max_memory": None, "device_map": {"": "cpu"}}
+    for model in (
+        lmkin.get_model_tokenizer(saved)[0],
+        AutoModelForCausalLM.from_pretrained(saved),
+        AutoModelForCausalLM.from_pretrained(saved, **options).to("cpu"),
+    ):
+        model.eval().tie_weights()
+        assert lowbit.runtime_info(model) and torch.equal(model(ids).logits, quantized(ids).logits), source
+for model in (AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM.from_config(model.config)):
+    assert type(model) is transformers.LlamaForCausalLM
+"""
+
+
+def test_low_bit_folders_open_after_the_auto_classes_are_registered(tmp_path):
+    # In another process, since the call changes transformers' tables for good.
+    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), write_llama(tmp_path / "llama")
+    command = [sys.executable, "-c", SCRIPT, tmp_path, *sources]
+    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+    assert result.returncode == 0, result.stderr[-3000:]
