@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lmkin.adapters import swift
 from lmkin.adapters.fields import Fields
 from lmkin.adapters.lora_config import CONFIG_FILE, LoraSettings, read_start
 from lmkin.adapters.record import read_record
@@ -42,13 +43,17 @@ class PeftAdapter:
     """An adapter of any kind that changes weights, for whoever runs or merges it. Opening reads no tensor."""
 
     def __init__(self, folder: Path) -> None:
-        if not (folder / CONFIG_FILE).is_file():
+        inner = swift.config_folder(folder)
+        if not (inner / CONFIG_FILE).is_file():
             unfinished = " Its run is unfinished: finish it with --resume, or give one of its checkpoints."
             way_out = unfinished if (folder / "lmkin_run.json").is_file() else ""
             raise CheckpointError(f"{folder} has no {CONFIG_FILE}, so it is not an adapter.{way_out}")
-        self.folder, self.settings, self.record = folder, Fields(folder / CONFIG_FILE), read_record(folder)
+        self.folder, self.settings, self.record = folder, Fields(inner / CONFIG_FILE), read_record(folder)
+        swift.as_peft_fields(self.settings)
         self.start = read_start(self.settings)
-        self.tensors = stored(Checkpoint(folder, PEFT_FILES))
+        self.tensors = stored(Checkpoint(inner, PEFT_FILES))
+        for extra in swift.extra_state_folders(folder):
+            self.tensors |= stored(Checkpoint(extra, PEFT_FILES))
         if not self.tensors:
             raise CheckpointError(
                 f"the adapter in {folder} is empty: it holds no tensors. DeepSpeed, FSDP and a patched state_dict can "

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +22,10 @@ def merge(
     base: Annotated[str | None, typer.Argument(metavar="BASE", help="A name, a hub id or a folder.")] = None,
     adapter: Annotated[str | None, typer.Argument(metavar="ADAPTER", help="A folder or a hub id.")] = None,
     out: Annotated[str | None, typer.Argument(metavar="OUT", help="The folder to write.")] = None,
+    weight: Annotated[float, typer.Option(help="Scale ADAPTER's update; below 0 subtracts it.", metavar="W")] = 1.0,
+    add: Annotated[
+        list[str] | None, typer.Option(help="One more adapter, and its weight. Can be repeated.", metavar="ADAPTER[=W]")
+    ] = None,
     max_shard_size: Annotated[str, typer.Option(help="Such as 500MB.", metavar="SIZE")] = "2GB",
     dtype: Annotated[
         str | None, typer.Option(help="float32, float16 or bfloat16.", show_default="the base's", metavar="TYPE")
@@ -51,7 +56,7 @@ def merge(
         str | None, typer.Option("--safe_serialization", metavar="True|False", rich_help_panel=_SCRIPTS)
     ] = None,
 ) -> None:
-    """Merge a peft or PaddleNLP LoRA adapter into its base."""
+    """Merge one or more LoRA adapters, of peft, ms-swift or PaddleNLP, into their base."""
     # Positional values fill whichever of the three places the flags leave open.
     positional = [value for value in (base, adapter, out) if value is not None]
     places = {"BASE (--model_name_or_path)": base_flag, "ADAPTER (--lora_path)": adapter_flag}
@@ -71,13 +76,19 @@ def merge(
             raise UsageError("--safe_serialization True contradicts --no-safe-serialization")
         safe_serialization = _TRUTH[safe_flag.lower()]
 
+    adapters = {adapter: weight}
+    for name, its_weight in map(_with_weight, add or ()):
+        if name in adapters:
+            raise UsageError(f"{name} is given twice; give it once, with the sum of its weights")
+        adapters[name] = its_weight
+
     # Python's last collection walks all of torch, which takes a tenth as long as merging a small model.
     atexit.register(gc.freeze)
     from lmkin.merging import merge_adapter
 
     report = merge_adapter(
         base,
-        adapter,
+        adapters,
         out,
         max_shard_size=max_shard_size,
         safe_serialization=safe_serialization,
@@ -93,3 +104,16 @@ def merge(
     if is_clip and not any(report.folder.glob("*processor_config.json")):
         logger.warning("--is-clip was given, but neither the base nor the adapter has an image processor to copy")
     print(report)
+
+
+def _with_weight(given: str) -> tuple[str, float]:
+    """A folder's own name may hold an equals sign, as in lr=1e-4."""
+    name, sign, weight = given.rpartition("=")
+    if not sign or Path(given).expanduser().is_dir():
+        return given, 1.0
+    try:
+        return name, float(weight)
+    except ValueError:
+        raise UsageError(
+            f"--add {given}: there is no such folder, and {weight!r} is no weight like 0.5 or -1"
+        ) from None

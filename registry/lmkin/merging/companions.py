@@ -1,44 +1,101 @@
 """The side files of a merged folder."""
 
 import logging
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from lmkin.checkpoints.side_files import (
     GENERATION_CONFIG,
     PROCESSOR_FILES,
+    TEMPLATE_FILES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     side_files,
     without_dead_auto_map,
 )
+from lmkin.errors import UsageError
+from lmkin.merging.completeness import check_side_files
 from lmkin.merging.recipe import MergePlan
 from lmkin.resolve import ResolvedModel
-from lmkin.text.overlay import SideFiles, added_token_ids, with_adapter
+from lmkin.text.overlay import SideFiles, added_token_ids, token_text, with_adapter
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 
 logger = logging.getLogger(__name__)
 
 
-def choose_companions(base: ResolvedModel, adapter: Path, plan: MergePlan, same_framework: bool) -> SideFiles:
-    files = with_adapter(base, adapter, same_framework=same_framework)
-    if not same_framework and side_files(adapter, VOCABULARY_FILES):
-        logger.warning("The tokenizer in %s is saved for PaddleNLP, so the output keeps the base's", adapter)
-    largest = max(added_token_ids(files).values(), default=0) if side_files(adapter, TOKENIZER_FILES) else 0
+def choose_companions(
+    base: ResolvedModel, adapters: Sequence[Path], plan: MergePlan, same_framework: bool
+) -> SideFiles:
+    for adapter in adapters:
+        if not same_framework and side_files(adapter, VOCABULARY_FILES):
+            logger.warning("The tokenizer in %s is saved for PaddleNLP, so the output keeps the base's", adapter)
+    *lesser, leading = _by_precedence(base, adapters) if same_framework and len(adapters) > 1 else adapters[::-1]
+    below = base
+    for adapter in lesser:
+        below = with_adapter(below, adapter, same_framework=same_framework).as_model(base)
+    files = with_adapter(below, leading, same_framework=same_framework)
+    check_side_files(files.copied)
+    has_tokenizer = any(side_files(adapter, TOKENIZER_FILES) for adapter in adapters)
+    largest = max(added_token_ids(files).values(), default=0) if has_tokenizer else 0
     if plan.vocabulary and largest >= plan.vocabulary:
         logger.warning(
             "The adapter's tokenizer has ids up to %d, but the embedding has only %d rows", largest, plan.vocabulary
         )
-    if base.chat_format and files.has(VOCABULARY_FILES):
-        _list_family_stop_tokens(base, files)
+    if files.has(VOCABULARY_FILES) and (base.chat_format or _end_token_is_unlisted(base, files)):
+        _list_stop_tokens(base, files)
     files.edit("config.json", plan.config)
     for name in ("config.json", TOKENIZER_CONFIG, *PROCESSOR_FILES):
         files.edit(name, without_dead_auto_map(files.read(name), files.copied))
     return files
 
 
-def _list_family_stop_tokens(base: ResolvedModel, files: SideFiles) -> None:
-    """Other tools do not know the family. Only this case is worth the import of transformers."""
+def _by_precedence(base: ResolvedModel, adapters: Sequence[Path]) -> list[Path]:
+    """The one whose files win comes last: that with a vocabulary of its own, or a template, else the first given."""
+    check_side_files(side_files(base.folder))
+    ours = _vocabulary_and_template(base)
+    vocabularies, templates = {}, {}
+    for adapter in adapters:
+        if side_files(adapter, (*TOKENIZER_FILES, *TEMPLATE_FILES)):
+            check_side_files(side_files(adapter))
+            vocabulary, template = _vocabulary_and_template(with_adapter(base, adapter).as_model(base))
+            vocabularies |= {adapter: vocabulary} if vocabulary != ours[0] else {}
+            templates |= {adapter: template} if template != ours[1] else {}
+    for one, other in pairwise(vocabularies):
+        if differences := vocabularies[one].items() ^ vocabularies[other].items():
+            raise UsageError(
+                f"{one} and {other} cannot be merged together: they bring different vocabularies, which disagree on "
+                f"{min(differences)[0]!r}. Merge one of them alone"
+            )
+    ordered = sorted(adapters, key=lambda one: (one in vocabularies, one in templates, -adapters.index(one)))
+    if any(templates[one] != templates[other] for one, other in pairwise(templates)):
+        winner = next(adapter for adapter in ordered[::-1] if adapter in templates)
+        logger.warning("The adapters have different chat templates. The output has that of %s", winner)
+    return ordered
+
+
+def _vocabulary_and_template(model: ResolvedModel) -> tuple[dict[str, int], Any]:
+    from lmkin.text.loading import load_tokenizer
+
+    if not side_files(model.folder, VOCABULARY_FILES):
+        return {}, None
+    tokenizer = load_tokenizer(model)
+    return tokenizer.get_vocab(), tokenizer.chat_template
+
+
+def _end_token_is_unlisted(base: ResolvedModel, files: SideFiles) -> bool:
+    """Told from the files alone, which spares most merges the loading of a tokenizer."""
+    settings = files.read(TOKENIZER_CONFIG)
+    if not (files.has(TEMPLATE_FILES) or settings.get("chat_template")):
+        return False
+    stored = as_ids(files.read(GENERATION_CONFIG).get("eos_token_id", base.config.get("eos_token_id")))
+    return added_token_ids(files).get(token_text(settings.get("eos_token")) or "") not in (None, *stored)
+
+
+def _list_stop_tokens(base: ResolvedModel, files: SideFiles) -> None:
+    """Other tools do not know the family, and stop only at what the generation config lists."""
     from lmkin.text.loading import load_tokenizer
 
     merged = files.as_model(base)

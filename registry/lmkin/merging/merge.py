@@ -4,28 +4,32 @@ import dataclasses
 import logging
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lmkin import hubs
-from lmkin.adapters import lora_config
 from lmkin.adapters.peft_adapter import LoraAdapter
-from lmkin.adapters.record import AdapterRecord, BaseQuantization, check_base, read_record, resolve_base
+from lmkin.adapters.record import BaseQuantization, check_base, resolve_base
 from lmkin.checkpoints.atomic import atomic_folder, check_room, check_target
 from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES, parse_dtype
 from lmkin.checkpoints.writer import CheckpointWriter, parse_size
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging import options
+from lmkin.merging.combine import Part, combine
 from lmkin.merging.companions import choose_companions
-from lmkin.merging.paddle import adapter as paddle_adapter
+from lmkin.merging.completeness import check_described_tensors
+from lmkin.merging.inputs import WeightedAdapter, open_adapters, parse_weights, training_quantization
 from lmkin.merging.paddle.adapter import PaddleAdapter
 from lmkin.merging.paddle.plan import plan_paddle
 from lmkin.merging.peft.model import plan_peft
 from lmkin.merging.recipe import MergePlan
 from lmkin.merging.report import MergeReport
 from lmkin.merging.streaming import Tally, write_plan
+from lmkin.resolve import ResolvedModel
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import is_low_bit, open_weights
 from lmkin.weights.tensor import check_finite
@@ -37,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 def merge_adapter(
     base: str | os.PathLike[str],
-    adapter: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | Mapping[Any, float],
     save_dir: str | os.PathLike[str],
     *,
     max_shard_size: int | str = "2GB",
@@ -55,7 +59,7 @@ def merge_adapter(
 
     Args:
         base: A registered name, a hub id or a folder. The output has its format.
-        adapter: A folder or a hub id.
+        adapter: A folder or a hub id, or several as `{adapter: weight, ...}`. A weight scales that LoRA's update.
         save_dir: Must be absent or empty, unless `overwrite` is set.
         max_shard_size: Bytes, or text such as "500MB". A larger tensor gets a shard of its own.
         safe_serialization: Write safetensors; otherwise .bin, or .pdparams for a Paddle base.
@@ -71,15 +75,17 @@ def merge_adapter(
     shard_size, output_dtype = parse_size(max_shard_size), parse_dtype(dtype)
     chosen_device, base_quant = options.parse_device(device), options.parse_base_quant(base_quant)
     target = os.fspath(save_dir)
-    local = [path for path in (Path(base).expanduser(), Path(adapter).expanduser()) if os.path.isdir(path)]  # noqa: PTH112
+    weights = parse_weights(adapter)
+    local = [path for name in (base, *weights) if os.path.isdir(path := Path(name).expanduser())]  # noqa: PTH112
     replacing = check_target(target, overwrite=overwrite, inputs=local).exists() and overwrite
 
-    folder = hubs.fetch_adapter(adapter, hub=hub)
-    loaded, record = _open_adapter(folder), read_record(folder)
-    if verify and isinstance(loaded, PaddleAdapter):
+    adapters = open_adapters([(hubs.fetch_adapter(name, hub=hub), weight) for name, weight in weights.items()])
+    folders, is_paddle = [one.adapter.folder for one in adapters], isinstance(adapters[0].adapter, PaddleAdapter)
+    if verify and is_paddle:
         raise UsageError("--verify needs the live adapter, and a PaddleNLP one cannot run without Paddle")
+    record = next((one.record for one in adapters if one.record), None)
     resolved = resolve_base(base, record, model_dir=model_dir, hub=hub, revision=revision)
-    inputs = (resolved.folder, folder)
+    inputs = (resolved.folder, *folders)
     check_target(target, overwrite=overwrite, inputs=inputs)
     if is_low_bit(resolved):
         raise UsageError(
@@ -88,23 +94,13 @@ def merge_adapter(
         )
     opened = open_weights(resolved)
 
-    quantization = BaseQuantization()
-    if record:
-        check_base(record, opened.checkpoint)
-    if isinstance(loaded, PaddleAdapter):
-        plan = plan_paddle(opened, loaded, base_quant)
-    else:
-        quantization = _training_quantization(opened, loaded, record, base_quant)
-        if quantization.method != "none" and quantization.dtype is None and resolved.dtype in COMPUTE_DTYPES:
-            quantization = dataclasses.replace(quantization, dtype=resolved.dtype)
-        plan = plan_peft(opened, loaded, quantization)
+    plan, quantization = _plan(resolved, opened, adapters, base_quant)
     _set_dtype(plan, output_dtype, opened)
     plan.config = plan.config | resolved.config_updates
-    same_framework = opened.is_paddle == isinstance(loaded, PaddleAdapter)
-    companions = choose_companions(resolved, folder, plan, same_framework)
+    companions = choose_companions(resolved, folders, plan, same_framework=opened.is_paddle == is_paddle)
     unrounded = _in_float32(plan) if verify else plan
     check_room(target, plan.size + companions.size + (0 if unrounded is plan else unrounded.size + companions.size))
-    check_finite(loaded.tensors.values())
+    check_finite(tensor for one in adapters for tensor in one.adapter.tensors.values())
 
     if chosen_device is None:
         is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
@@ -127,14 +123,15 @@ def merge_adapter(
     # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
     with atomic_folder(target, overwrite=overwrite, inputs=inputs, sync=replacing) as staging:
         tally, verification = write(plan, staging), None
-        if verify and isinstance(loaded, LoraAdapter):
+        if verify:
             from lmkin.merging.peft.verify import verify_merge
 
             with tempfile.TemporaryDirectory(dir=staging) as scratch:
                 twin = staging if unrounded is plan else Path(scratch)
                 if twin != staging:
                     write(unrounded, twin)
-                verification = verify_merge(resolved, loaded, plan, quantization, staging, twin)
+                live = [(one.adapter, one.weight) for one in adapters if isinstance(one.adapter, LoraAdapter)]
+                verification = verify_merge(resolved, live, plan, quantization, staging, twin)
 
     report = MergeReport(
         folder=Path(target).expanduser(),
@@ -158,37 +155,33 @@ def merge_adapter(
     return report
 
 
-def _open_adapter(folder: Path) -> LoraAdapter | PaddleAdapter:
-    if (folder / lora_config.CONFIG_FILE).exists():
-        return LoraAdapter(folder)
-    if (folder / paddle_adapter.CONFIG_FILE).exists():
-        return PaddleAdapter(folder)
-    hint = " It holds a model: the order is BASE ADAPTER OUT." if (folder / "config.json").exists() else ""
-    raise CheckpointError(
-        f"{folder} is not an adapter: it has neither {lora_config.CONFIG_FILE} nor {paddle_adapter.CONFIG_FILE}.{hint}"
-    )
-
-
-def _training_quantization(
-    base: Weights, adapter: LoraAdapter, record: AdapterRecord | None, asked: str
-) -> BaseQuantization:
-    recorded = record.quantization if record else BaseQuantization()
-    method = recorded.method if asked == "auto" else asked
-    if base.stored_quant and method not in ("none", base.stored_quant):
-        raise UsageError(
-            f"{base.name} is stored as {base.stored_quant}, but base_quant is {method}; use the float base"
-        )
-    if record and method != recorded.method:
-        logger.warning("The adapter's record says base_quant %s; merging with %s as asked", recorded.method, method)
-    if not record and asked == "auto" and not base.stored_quant and "bnb-" in adapter.config.base_name.lower():
-        logger.warning(
-            "The adapter was trained on %s. If that is quantised, pass --base-quant", adapter.config.base_name
-        )
-    elif not record and asked == "auto" and not base.stored_quant:
-        logger.info("The adapter has no record of its base. If it was trained with QLoRA, pass --base-quant.")
-    if recorded.method == "none":
-        recorded = BaseQuantization(dtype=recorded.dtype)
-    return dataclasses.replace(recorded, method=method)
+def _plan(
+    resolved: ResolvedModel, base: Weights, adapters: list[WeightedAdapter], base_quant: str
+) -> tuple[MergePlan, BaseQuantization]:
+    check_described_tensors(base)
+    for one in adapters:
+        if one.record:
+            check_base(one.record, base.checkpoint)
+    quantization = BaseQuantization()
+    if isinstance(adapters[0].adapter, LoraAdapter):
+        quantization = training_quantization(base, adapters, base_quant)
+        if quantization.method != "none" and quantization.dtype is None and resolved.dtype in COMPUTE_DTYPES:
+            quantization = dataclasses.replace(quantization, dtype=resolved.dtype)
+    parts = []
+    for one in adapters:
+        try:
+            if isinstance(one.adapter, PaddleAdapter):
+                plan = plan_paddle(base, one.adapter, base_quant)
+            else:
+                plan = plan_peft(base, one.adapter, quantization)
+        except (UsageError, CheckpointError) as error:
+            if len(adapters) > 1:
+                error.args = (f"{one.adapter.folder}: {error}",)
+            raise
+        parts.append(Part(one.adapter.folder, one.weight, plan))
+    if len({part.plan.base_quant for part in parts}) > 1:
+        raise UsageError("these adapters were trained on bases that were quantised differently; pass --base-quant")
+    return combine(base, parts), quantization
 
 
 def _set_dtype(plan: MergePlan, dtype: str | None, base: Weights) -> None:

@@ -51,6 +51,8 @@ class Recipe:
     replaces: LazyTensor | None = None
     """The base's tensor, where the adapter brings `source` in its place."""
     is_new: bool = False
+    is_copy: bool = False
+    """The adapter runs a module of its own in place of the base's, and so in place of other adapters' layers too."""
     updates: list[Update] = field(default_factory=list)
     magnitude: LazyTensor | None = None
     """DoRA: the norm that each output's weights get."""
@@ -58,6 +60,9 @@ class Recipe:
     token_rows: tuple[list[int], LazyTensor] | None = None
     whole: bool = False
     """An update needs memory in proportion to the whole tensor."""
+    layers: list["Recipe"] = field(default_factory=list)
+    """In place of `updates`, where one of several adapters is a DoRA. As in peft, each rescales all that comes before
+    it, by the factors that it would have alone."""
 
     @classmethod
     def of(cls, source: LazyTensor) -> "Recipe":
@@ -65,7 +70,7 @@ class Recipe:
 
     @property
     def adapted(self) -> bool:
-        return bool(self.updates or self.token_rows or self.replaces or self.is_new)
+        return bool(self.updates or self.layers or self.token_rows or self.replaces or self.is_new)
 
     @property
     def changed(self) -> bool:
@@ -112,6 +117,8 @@ class Merger:
             for rows in recipe.chunks():
                 squares += self._updated(rows).square_().sum(0)
             self._column_scale = self._magnitude / squares.sqrt()
+        mergers = [Merger(layer, device, workspace) for layer in recipe.layers]
+        self._layers = [(merger._deltas, merger._rescaling()) for merger in mergers]
         self._tokens = None
         if recipe.token_rows:
             self._tokens = torch.tensor(recipe.token_rows[0], device=device), recipe.token_rows[1].floats(device)
@@ -124,6 +131,11 @@ class Merger:
         elif self._magnitude is not None:
             flat = block.view(len(block), -1)
             flat.mul_((self._magnitude[rows] / torch.linalg.vector_norm(flat, dim=1))[:, None])
+        for deltas, factors in self._layers:
+            for delta in deltas:
+                delta.add_to(block, rows)
+            if factors is not None:
+                block.view(len(block), -1).mul_(factors if factors.ndim == 1 else factors[rows])
         if self._tokens is not None:
             start, stop = bounds(rows, self.recipe.source.shape[0])
             indices, values = self._tokens
@@ -135,9 +147,16 @@ class Merger:
         """What the base has in those rows, or in as many of them as it has."""
         return self._read_base(rows)
 
+    def _rescaling(self) -> torch.Tensor | None:
+        """DoRA's factor for each column, or as a column for each row."""
+        if self._magnitude is None or self._column_scale is not None:
+            return self._column_scale
+        norms = [torch.linalg.vector_norm(self._updated(rows).flatten(1), dim=1) for rows in self.recipe.chunks()]
+        return (self._magnitude / torch.cat(norms))[:, None]
+
     def _updated(self, rows: Rows) -> torch.Tensor:
         block = self._read(rows)
-        if self._deltas or self.recipe.token_rows:
+        if self._deltas or self.recipe.layers or self.recipe.token_rows:
             block = self._workspace.cast(block, torch.float32)
         for delta in self._deltas:
             delta.add_to(block, rows)
@@ -165,6 +184,8 @@ class MergePlan:
     """How many rows the embedding has."""
     model_class: str | None = None
     """The transformers class that the adapter was trained on, where it had to be worked out."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Tensors that are not written, each with the written one that it is tied to."""
 
     @property
     def size(self) -> int:

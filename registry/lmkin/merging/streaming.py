@@ -66,7 +66,9 @@ def write_plan(plan: MergePlan, writer: CheckpointWriter, device: torch.device) 
                 bar.update(rounded.nbytes)
             # peft saves embeddings whole even where training left them alone.
             is_copy = recipe.replaces and recipe.replaces.shape == recipe.source.shape and not recipe.replaces.computed
-            tally.changed = int(recipe.changed and not (is_copy and not recipe.updates and not tally.update))
+            tally.changed = int(
+                recipe.changed and not (is_copy and not (recipe.updates or recipe.layers or tally.update))
+            )
             return tally
 
         # These go one at a time, with all cores on each, which keeps the peak to one tensor's worth.

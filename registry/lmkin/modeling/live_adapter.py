@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import PeftAdapter, bare_key
 from lmkin.compat.bitsandbytes import import_bitsandbytes, prepare_layers
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.modeling.token_rows import check_token_rows, replace_token_rows
+from lmkin.modeling.token_rows import check_token_rows, follow_devices, replace_token_rows
 from lmkin.weights.tensor import check_finite
+
+_DEFAULT = "default"
 
 
 def attach_for_inference(base: Any, adapter: PeftAdapter) -> Any:
@@ -33,6 +36,31 @@ def attach_for_inference(base: Any, adapter: PeftAdapter) -> Any:
 def attach(base: Any, adapter: PeftAdapter) -> Any:
     """peft's own model, in eval mode. A missing, extra or misshapen tensor is an error."""
     return _wrap(base, _config(adapter, task_type=None), _tensors(adapter), adapter)
+
+
+def attach_together(base: Any, adapters: Sequence[tuple[PeftAdapter, float]]) -> Any:
+    """peft's own model with all these LoRA adapters active, each with its updates scaled by its weight."""
+    from peft.tuners.lora import LoraLayer
+
+    names = [_DEFAULT, *(f"adapter{number}" for number in range(1, len(adapters)))]
+    model = attach(base, adapters[0][0])
+    for name, (adapter, _) in zip(names[1:], adapters[1:], strict=True):
+        _wrap(model, _config(adapter, task_type=None), _tensors(adapter), adapter, name)
+    if len(adapters) > 1:
+        model.base_model.set_adapter(names)
+    for layer in model.modules():
+        for name, (_, weight) in zip(names, adapters, strict=True) if isinstance(layer, LoraLayer) else ():
+            if name in layer.scaling:
+                layer.scaling[name] *= weight
+    return model.eval()
+
+
+def attach_for_training(base: Any, adapter: PeftAdapter) -> Any:
+    """peft's own model, in training mode, with the adapter's tensors as the ones to train."""
+    config = _config(adapter, inference_mode=False, task_type="CAUSAL_LM")
+    check_token_rows(base, config)
+    prepare_layers(base, training=True)
+    return _wrap(base, config, _tensors(adapter), adapter).train()
 
 
 def _config(adapter: PeftAdapter, **changes: Any) -> Any:
@@ -74,22 +102,25 @@ def _tensors(adapter: PeftAdapter) -> dict[str, torch.Tensor]:
     return {name: saved[name].load() for name in saved.keys() - halves}
 
 
-def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: PeftAdapter) -> Any:
+def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: PeftAdapter, name: str = _DEFAULT) -> Any:
+    """Under any other than the default name, `base` is a peft model already, and gains one more adapter."""
     from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="peft")  # Its advice is for whoever trains or merges.
-            model = get_peft_model(base, config)
+            model = get_peft_model(base, config) if name == _DEFAULT else base
+            if name != _DEFAULT:
+                model.add_adapter(name, config)
     except (ValueError, KeyError, RuntimeError, TypeError) as error:
         raise CheckpointError(f"the adapter in {adapter.folder} does not fit this model: {error}") from error
-    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    needed = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     # An adapter may also bring whole tensors of the base, such as a grown embedding.
     known = {**model.state_dict(), **needed}
     # A head that is tied to the embedding shares its trained rows, which some saves repeat under the head's name.
-    known |= {key.removesuffix(".default"): value for key, value in known.items() if "trainable_tokens_delta" in key}
+    known |= {key.removesuffix(f".{name}"): value for key, value in known.items() if "trainable_tokens_delta" in key}
     keys = {bare_key(key): key for key in known}
-    tensors = {_live_key(name, keys): tensor for name, tensor in tensors.items()}
+    tensors = {_live_key(key, keys): tensor for key, tensor in tensors.items()}
     faults = {
         "missing": sorted(needed.keys() - tensors.keys()),
         "not in the model": sorted(tensors.keys() - known.keys()),
@@ -100,7 +131,8 @@ def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: Pef
         raise CheckpointError(
             f"the tensors in {adapter.folder} do not fit this model: {found}. Is it the adapter's base?"
         )
-    set_peft_model_state_dict(model, tensors)
+    set_peft_model_state_dict(model, tensors, adapter_name=name)
+    follow_devices(model)
     return model.eval()
 
 

@@ -1,6 +1,7 @@
-"""Writing an adapter's trained token rows into its base, for inference.
+"""An adapter's trained token rows.
 
-peft would instead copy the whole embedding and head for every token that it generates.
+For inference they are written into the base. peft would instead copy the whole embedding and head for every token
+that it generates.
 """
 
 from typing import Any
@@ -26,6 +27,19 @@ def check_token_rows(model: Any, config: Any) -> None:
     for name, module in model.named_modules() if isinstance(layers, dict) else ():
         if any(name.endswith(layer) for layer in layers or ()) and not can_replace_rows(model, module):
             raise UsageError(f"peft's trainable_token_indices bypass what {name}, a {type(module).__name__}, computes")
+
+
+def follow_devices(model: Any) -> None:
+    """peft's trainable tokens do not call the layer that they wrap, whose hook would move its input to its device."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.register_forward_pre_hook(_move_input)
+
+
+def _move_input(layer: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return (inputs[0].to(layer.get_base_layer().weight.device), *inputs[1:])
 
 
 @torch.no_grad()

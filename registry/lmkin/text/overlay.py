@@ -78,7 +78,7 @@ def with_adapter(base: ResolvedModel, adapter: Path, *, same_framework: bool = T
     own = {key: value for key, value in own.items() if same_framework or key.endswith("_token_id")}
     inherited = generation_settings(base)
     stored = as_ids(inherited.get("eos_token_id", base.config.get("eos_token_id")))
-    end, old_end = (_token_text(side.read(TOKENIZER_CONFIG).get("eos_token")) for side in (theirs, ours))
+    end, old_end = (token_text(side.read(TOKENIZER_CONFIG).get("eos_token")) for side in (theirs, ours))
     stops = as_ids(own.get("eos_token_id"), added_token_ids(files).get(end) if end and end != old_end else None, stored)
     if inherited | own != inherited or set(stops) != set(stored):
         ids = {} if ours.has((GENERATION_CONFIG,)) else _token_ids(base.config)
@@ -93,7 +93,7 @@ def _token_ids(config: dict[str, Any]) -> dict[str, Any]:
 def added_token_ids(files: SideFiles) -> dict[str, int]:
     listed = files.read(TOKENIZER_CONFIG).get("added_tokens_decoder")
     if isinstance(listed, dict) and listed:
-        return {str(_token_text(token)): int(index) for index, token in listed.items() if index.isdecimal()}
+        return {str(token_text(token)): int(index) for index, token in listed.items() if index.isdecimal()}
     entries = files.read("tokenizer.json").get("added_tokens")
     pairs = (
         [(e.get("content"), e.get("id")) for e in entries if isinstance(e, dict)] if isinstance(entries, list) else []
@@ -101,6 +101,6 @@ def added_token_ids(files: SideFiles) -> dict[str, int]:
     return {str(text): i for text, i in pairs or files.read("added_tokens.json").items() if isinstance(i, int)}
 
 
-def _token_text(token: Any) -> str | None:
+def token_text(token: Any) -> str | None:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None

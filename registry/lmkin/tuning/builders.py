@@ -15,7 +15,7 @@ from lmkin.errors import LmkinError, UsageError
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.loading import load_model
-from lmkin.modeling.token_rows import check_token_rows
+from lmkin.modeling.token_rows import check_token_rows, follow_devices
 from lmkin.resolve import Location, resolve_keywords
 from lmkin.text.loading import load_tokenizer
 from lmkin.tuning.settings import ALL_LINEAR
@@ -106,6 +106,7 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
         raise
     except ValueError as error:
         raise UsageError(f"peft cannot adapt this model: {error}") from error
+    follow_devices(adapted)
     if isinstance(getattr(model.get_output_embeddings(), "base_layer", None), NormalizedHead):
         logger.warning("This head normalises its rows, so an adapter that targets it runs live but cannot be merged.")
     return adapted

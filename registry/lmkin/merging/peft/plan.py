@@ -14,6 +14,7 @@ from lmkin.adapters.peft_adapter import LoraAdapter, LoraModule
 from lmkin.adapters.record import BaseQuantization
 from lmkin.checkpoints.config_edits import untied
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.merging.completeness import refuse_missing
 from lmkin.merging.peft.rounding import round_trip
 from lmkin.merging.peft.skeleton import Skeleton, Slot
 from lmkin.merging.peft.updates import Misfit, bias_update, expert_rows, expert_update, in_window, lora_update, residual
@@ -52,10 +53,13 @@ class PeftPlanner:
                 self._replace(member, source)
         for name, source in copies.items():
             self._replace(name, source)
+            if name in self.recipes:
+                self.recipes[name].is_copy = True
         for module, name in places:
             self._add_lora(module, name)
         for name, (ids, source) in tokens.items():
             self._add_tokens(name, ids, source, taken=name in copies or name in self.adapted)
+        self._check_base_is_whole()
         self._check_targets()
         self._check_shapes()
         return self._finish()
@@ -274,6 +278,14 @@ class PeftPlanner:
             recipe.source = resized(recipe.source, shape[0])
         recipe.token_rows = ids, source
 
+    def _check_base_is_whole(self) -> None:
+        """Of another class than the one that was saved, the head may well be absent."""
+        is_declared = self.skeleton.model_class in (self.base.config.get("architectures") or ())
+        absent = [
+            name for name in self.skeleton.required if name not in self.recipes and not self.slots[name].converted
+        ]
+        refuse_missing(self.base, [name for name in absent if is_declared or _without_numbers(name) != name])
+
     def _check_targets(self) -> None:
         """A layer that the config targets and the adapter skips points to a deeper base, or to lost tensors."""
         kinds = {_without_numbers(name) for name in self.adapted}
@@ -351,7 +363,16 @@ class PeftPlanner:
             skeleton.float32 | buffers,
             vocabulary.shape[0] if vocabulary.kind == "embedding" else None,
             skeleton.model_class,
+            self._left_to_ties(output),
         )
+
+    def _left_to_ties(self, output: dict[str, Recipe]) -> dict[str, str]:
+        tied = {}
+        for name, members in self.shared.items():
+            written = (self.slots[member].stored for member in members if self.slots[member].stored in output)
+            if (self.slots[name].stored or name) not in output and (twin := next(written, None)):
+                tied[name] = twin
+        return tied
 
     def _has_new_head(self) -> bool:
         if not any(recipe.is_new and not recipe.source.computed for recipe in self.recipes.values()):

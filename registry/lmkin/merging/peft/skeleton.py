@@ -49,6 +49,8 @@ class Skeleton:
     """Stored matrices that were layers of their own before transformers 5."""
     float32: set[str] = field(default_factory=set)
     """Stored tensors that transformers keeps in float32 under every dtype."""
+    required: list[str] = field(default_factory=list)
+    """The parameters that transformers would fill with random numbers if the files lacked them."""
     model_class: str | None = None
     normalized_head: bool = False
     knows_ties: bool = True

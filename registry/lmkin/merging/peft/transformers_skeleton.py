@@ -108,6 +108,7 @@ def transformers_skeleton(base: Weights, model_class: type) -> Skeleton:
         _weight_name(model, "get_output_embeddings"),
         _tied_groups(model, state),
         [*_spared(model), *(getattr(model, "_keep_in_fp32_modules", None) or ())],
+        required=_required(model),
         model_class=model_class.__name__,
         flag_only_ties=_flag_only_ties(model_class, base.config),
         rename=lambda name: convert(name, [])[0],
@@ -171,6 +172,11 @@ def _weight_name(model: Any, getter: str) -> str | None:
     except (NotImplementedError, AttributeError):
         return None
     return next((f"{name}.weight" for name, m in model.named_modules() if m is wanted and hasattr(m, "weight")), None)
+
+
+def _required(model: Any) -> list[str]:
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return [name for name, _ in model.named_parameters() if not any(re.search(key, name) for key in optional)]
 
 
 def _spared(model: Any) -> list[str]:

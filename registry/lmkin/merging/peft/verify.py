@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from lmkin.merging.peft.transformers_skeleton import candidate_classes, config_f
 from lmkin.merging.recipe import MergePlan, Recipe
 from lmkin.merging.report import Verification
 from lmkin.modeling.bnb import bnb_config
-from lmkin.modeling.live_adapter import attach
+from lmkin.modeling.live_adapter import attach_together
 from lmkin.modeling.loading import load_model
 from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
@@ -32,7 +33,7 @@ _OUTPUTS = ("logits", "start_logits", "text_embeds", "image_embeds", "last_hidde
 
 def verify_merge(
     base: ResolvedModel,
-    adapter: LoraAdapter,
+    adapters: Sequence[tuple[LoraAdapter, float]],
     plan: MergePlan,
     quantization: BaseQuantization,
     merged: Path,
@@ -48,7 +49,7 @@ def verify_merge(
         found = {}
         for folder in {merged, unrounded}:
             model = _load(resolve(folder), plan, None)
-            inputs = _inputs(model, adapter, plan)
+            inputs = _inputs(model, [adapter for adapter, _ in adapters], plan)
             found[folder] = _run(model, inputs)
             # Frees the weights now, whatever cycles hold on to the model.
             model.to_empty(device="meta")
@@ -62,7 +63,7 @@ def verify_merge(
         if plan.vocabulary and model.get_input_embeddings().num_embeddings != plan.vocabulary:
             model.resize_token_embeddings(plan.vocabulary, mean_resizing=False)
         without = _run(model, inputs)
-        wanted = _run(attach(model, adapter).get_base_model(), inputs)
+        wanted = _run(attach_together(model, adapters).get_base_model(), inputs)
 
     result = Verification(
         *(((x - wanted).norm() / wanted.norm()).item() for x in (found[unrounded], found[merged], without))
@@ -113,7 +114,7 @@ def _load(resolved: ResolvedModel, plan: MergePlan, quantization: BaseQuantizati
     return model.eval()
 
 
-def _inputs(model: Any, adapter: LoraAdapter, plan: MergePlan) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, adapters: Sequence[LoraAdapter], plan: MergePlan) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     config, accepted = model.config, inspect.signature(model.forward).parameters
     inputs = {}
@@ -130,8 +131,10 @@ def _inputs(model: Any, adapter: LoraAdapter, plan: MergePlan) -> dict[str, torc
 
     text = config.get_text_config()
     if vocabulary := plan.vocabulary or getattr(text, "vocab_size", None):
-        tokens = adapter.config.tokens or []
-        trained = [token for ids in (tokens.values() if isinstance(tokens, dict) else [tokens]) for token in ids]
+        tables = [adapter.config.tokens or [] for adapter in adapters]
+        trained = [
+            i for table in tables for ids in (table.values() if isinstance(table, dict) else [table]) for i in ids
+        ]
         random = torch.randint(vocabulary, (SEQUENCE_LENGTH,), generator=generator).tolist()
         length = min(SEQUENCE_LENGTH, getattr(text, "max_position_embeddings", None) or SEQUENCE_LENGTH)
         ids = torch.tensor([[*trained[: SEQUENCE_LENGTH // 2], vocabulary - 1, *random][:length]])
