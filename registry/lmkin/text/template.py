@@ -2,7 +2,9 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
@@ -21,6 +23,17 @@ Span = tuple[int, int]
 
 _PROGRESS = "_lmkin_progress"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_NOW: ContextVar[datetime | None] = ContextVar("now", default=None)
+
+
+@contextmanager
+def clock_stopped_at(moment: datetime) -> Iterator[None]:
+    """Some templates write the date, and a run that resumes on another day must have the same tokens."""
+    earlier = _NOW.set(moment)
+    try:
+        yield
+    finally:
+        _NOW.reset(earlier)
 
 
 def render_template(template: str, variables: Mapping[str, Any]) -> tuple[str, list[Span]]:
@@ -106,7 +119,7 @@ def _environment() -> ImmutableSandboxedEnvironment:
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_refuse,
-        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        strftime_now=lambda pattern: (_NOW.get() or datetime.now()).strftime(pattern),
         namespace=_namespace,
         dict=_dict,
     )
