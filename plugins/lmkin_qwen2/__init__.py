@@ -1,10 +1,12 @@
 """Qwen 1.5 to 3 on transformers' own classes: biases or norms on the attention's inputs, and mixtures of experts."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import Architecture, Experts, llama_style, require, size
+from lmkin.checkpoints.side_files import own_template
 
 _GENERIC = {
     "qwen2": ("qwen2", "Qwen 1.5, 2, 2.5"),
@@ -55,6 +57,17 @@ def resolve_model_id(model_type: str) -> ModelSource | None:
 @hookimpl
 def identify_model(config: Mapping[str, Any]) -> str | None:
     return next((name for kind, (name, _) in _GENERIC.items() if kind == config.get("model_type")), None)
+
+
+@hookimpl
+def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
+    """The folder's own template, which shows whether this release or fine-tune calls tools and reasons."""
+    template = own_template(model_dir)
+    calls = ToolCallFormat(start="<tool_call>", end="</tool_call>") if "<tool_call>" in template else None
+    reasoning = ("<think>", "</think>") if model_type.startswith("qwen3") or "think>" in template else None
+    if not template or not (calls or reasoning):
+        return None
+    return ChatFormat(template=template, tool_calls=calls, reasoning=reasoning)
 
 
 @hookimpl

@@ -8,6 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from lmkin.checkpoints.jsonfile import read_optional_json
+from lmkin.checkpoints.textfile import read_text
+
 LIGHT_TOKENIZER_FILES = ("lmkin_tokenizer.json", "lmkin_chat.json")
 """A low-bit folder's converted tokenizer. It is made anew for each such folder, and never copied."""
 # Weights in any format, adapters, and what a trainer leaves behind. None of it describes a model made from this one.
@@ -97,3 +100,13 @@ def without_dead_auto_map(config: dict[str, Any], present: Collection[str]) -> d
     if kept == auto_map:
         return config
     return {**config, "auto_map": kept} if kept else {key: value for key, value in config.items() if key != "auto_map"}
+
+
+def own_template(folder: Path) -> str:
+    """The chat template that the folder's tokenizer files hold, or an empty string."""
+    if (folder / "chat_template.jinja").is_file():
+        return read_text(folder / "chat_template.jinja")
+    stored = read_optional_json(folder / TOKENIZER_CONFIG).get("chat_template")
+    if isinstance(stored, list):
+        stored = next((one.get("template") for one in stored if one.get("name") == "default"), None)
+    return stored if isinstance(stored, str) else ""

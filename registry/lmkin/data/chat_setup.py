@@ -64,7 +64,8 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     control = {*(token for token in ids if token in special), stop_ids[0]}
     control -= {*opening_ids(tokenizer), tokenizer.bos_token_id} - {stop_ids[0]}
     # Plugins give their base models no template. Others ship their chat sibling's, but don't stop at its closing token.
-    is_new = not had_template or (family is None and stop_ids[0] not in profile.stored_stop_ids)
+    knows_family = family is not None and bool(family.stop_tokens or family.stop_strings)
+    is_new = not had_template or (not knows_family and stop_ids[0] not in profile.stored_stop_ids)
     is_new &= bool(control - {tokenizer.eos_token_id})
     return ChatSetup(
         template=template,

@@ -18,6 +18,7 @@ from lmkin.modeling.loading import load_model
 from lmkin.modeling.token_rows import check_token_rows, follow_devices
 from lmkin.resolve import Location, resolve_keywords
 from lmkin.text.loading import load_tokenizer
+from lmkin.tuning.mixtures import targets_under_dropout, warn_of_float_experts
 from lmkin.tuning.settings import ALL_LINEAR
 
 logger = logging.getLogger(__name__)
@@ -93,6 +94,9 @@ def add_lora(model: Any, lora_config: LoraConfig, default_targets: list[str]) ->
     config = copy.deepcopy(lora_config)
     if not getattr(config, "target_modules", True) and not getattr(config, "target_parameters", None):
         config.target_modules = set(default_targets) or ALL_LINEAR
+    if getattr(config, "lora_dropout", 0) and config.target_modules == ALL_LINEAR:
+        config.target_modules = targets_under_dropout(model) or ALL_LINEAR
+    warn_of_float_experts(model)
     _check_targets(model, getattr(config, "target_modules", None))
     check_token_rows(model, config)
     if hasattr(config, "fan_in_fan_out") and any(isinstance(module, Conv1D) for module in model.modules()):

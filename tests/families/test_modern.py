@@ -1,0 +1,55 @@
+"""Today's families: their names, and that a folder stays what it was without a plugin."""
+
+import pytest
+from transformers import AutoTokenizer
+
+import lmkin
+from lmkin import dispatch
+from lmkin.resolve import resolve
+from tests.families.modern import CONFIGS, write_modern
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_folder_keeps_its_tokens_template_and_targets(name, tmp_path):
+    folder = write_modern(tmp_path, name)
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    assert tokenizer.chat_template is None and resolve(folder).chat_format is None
+    assert tokenizer.get_vocab() == AutoTokenizer.from_pretrained(folder).get_vocab()
+    assert lmkin.lora_targets(folder) == (["q_proj", "k_proj", "v_proj"] if name == "llama3" else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "start", "reasons"),
+    [
+        ("qwen2", "<tool_call>", "<tool_call>", False),
+        ("qwen2", "<think>", None, True),
+        ("qwen3_moe", "<tool_call>", "<tool_call>", True),
+        ("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", False),
+        ("glm4", "<think>", None, True),
+    ],
+)
+def test_the_folders_template_says_how_replies_are_written(name, template, start, reasons, tmp_path):
+    (write_modern(tmp_path, name) / "chat_template.jinja").write_text(template)
+    form = resolve(tmp_path).chat_format
+    assert (form.template, form.tool_calls and form.tool_calls.start, bool(form.reasoning)) == (
+        template,
+        start,
+        reasons,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "huggingface", "modelscope"),
+    [
+        ("llama3.1-8b-instruct", "meta-llama/Llama-3.1-8B-Instruct", "LLM-Research/Meta-Llama-3.1-8B-Instruct"),
+        ("llama3-8b", "meta-llama/Meta-Llama-3-8B", "LLM-Research/Meta-Llama-3-8B"),
+        ("qwen2.5-7b-instruct", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct"),
+        ("qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B"),
+        ("gemma-3-1b-it", "google/gemma-3-1b-it", "LLM-Research/gemma-3-1b-it"),
+        ("glm-4-9b-0414", "zai-org/GLM-4-9B-0414", "ZhipuAI/GLM-4-9B-0414"),
+    ],
+)
+def test_names_and_ids(name, huggingface, modelscope):
+    entry = dispatch.find_name(name)
+    assert [source.model_id for source in entry.sources().values()] == [huggingface, modelscope]
+    assert dispatch.find_hub_id(huggingface) == entry
