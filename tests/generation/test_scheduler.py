@@ -1,0 +1,208 @@
+"""The scheduler, on a toy model whose logits depend on every token in its cache and on how each was turned."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmkin.architecture import Architecture, DynamicNtk, LongRope, Rotary
+from lmkin.engine.drafts import MAX_DRAFT, Drafter
+from lmkin.engine.sampling import Sampler, Sampling
+from lmkin.engine.scheduler import Generation, Scheduler
+
+VOCABULARY, POISON, NOT_A_NUMBER = 6, 98, 99
+ROTARIES = [
+    Rotary(dims=4),
+    Rotary(dims=4, ntk_length=20),
+    Rotary(dims=4, long_rope=LongRope(length=20, short=(1, 1), long=(2, 3))),
+    Rotary(dims=4, dynamic=DynamicNtk(factor=2, length=20)),
+]
+
+
+@dataclass
+class ToyCache:
+    entries: list = field(default_factory=list)
+    length = property(lambda self: len(self.entries))
+    nbytes = length
+
+    def crop(self, length):
+        del self.entries[length:]
+
+    def copy(self):
+        return ToyCache(list(self.entries))
+
+
+class Toy:
+    def __init__(self, rotary=ROTARIES[0], noise=0.5):
+        sizes = dict.fromkeys(("vocab_size", "hidden_size", "head_dim", "mlp_size"), 8)
+        counts = dict.fromkeys(("num_layers", "num_heads", "num_kv_heads"), 1)
+        self.architecture = Architecture(**sizes, **counts, norm_eps=0.1, max_positions=9999, positions=rotary)
+        self.noise, self.steps, self.held = noise, [], 0
+
+    def new_cache(self, dtype):
+        return ToyCache()
+
+    def entry(self, token, position, prompt_length, adapter):
+        turn = self.architecture.positions.frequencies(prompt_length, max(prompt_length, position + 1))
+        return token, turn.tobytes(), adapter
+
+    def logits(self, entries):
+        """It mostly counts upwards, so that drafts are often right and sometimes wrong."""
+        row = np.random.default_rng(zlib.crc32(repr(entries).encode())).standard_normal(VOCABULARY) * self.noise
+        row[(entries[-1][0] + 1) % VOCABULARY] += np.nan if entries[-1][0] == NOT_A_NUMBER else 1
+        return row.astype(np.float32)
+
+    def step(self, feeds):
+        self.steps.append([len(feed.tokens) for feed in feeds])
+        results = []
+        for feed in feeds:
+            if POISON in feed.tokens:
+                raise MemoryError
+            entries = feed.cache.entries
+            for token in feed.tokens:
+                entries.append(self.entry(token, len(entries), feed.prompt_length, feed.adapter))
+            ends = range(len(entries) - feed.wanted + 1, len(entries) + 1)
+            results.append(np.array([self.logits(entries[:end]) for end in ends]))
+        self.held = max(self.held, sum(feed.cache.nbytes for feed in feeds))
+        return results
+
+    def alone(self, generation):
+        """With no cache at all. Long-rope turns all tokens by the sequence's present length."""
+        tokens, sampler = list(generation.prompt), Sampler(generation.sampling, generation.prompt)
+        for _ in range(generation.max_tokens):
+            length = len(tokens if self.architecture.positions.long_rope else generation.prompt)
+            entries = [self.entry(token, place, length, generation.adapter) for place, token in enumerate(tokens)]
+            tokens.append(sampler.choose(self.logits(entries)))
+            if tokens[-1] in generation.stop_ids:
+                break
+        return tokens[len(generation.prompt) :]
+
+
+def finish(scheduler, *generations):
+    for generation in generations:
+        scheduler.add(generation)
+    while len(scheduler):
+        scheduler.step()
+    return generations
+
+
+def counting(length):
+    return [place % VOCABULARY for place in range(length)]
+
+
+@settings(max_examples=150)
+@given(
+    rotary=st.sampled_from(ROTARIES),
+    parallel=st.integers(1, 4),
+    kept=st.sampled_from([1, 4]),
+    memory=st.sampled_from([45, 70, 10_000]),
+    arrivals=st.lists(
+        st.tuples(
+            st.integers(1, 26),
+            st.lists(st.integers(0, 5), max_size=2),
+            st.integers(1, 16),
+            st.sampled_from([0.0, 0.3]),
+            st.sampled_from([None, "adapter"]),
+            st.integers(0, 12),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+)
+def test_each_sequence_gets_what_it_would_get_alone(rotary, parallel, kept, memory, arrivals):
+    toy, generations = Toy(rotary), []
+    scheduler = Scheduler(toy, max_running=parallel, kept_caches=kept, cache_bytes=memory, token_bytes=1)
+    for seed, (length, tail, limit, temperature, adapter, pause) in enumerate(arrivals):
+        sampling = Sampling(temperature=temperature, seed=seed, repetition_penalty=1.1)
+        asked = {"max_tokens": limit, "adapter": adapter, "stop_ids": tail[:1]}
+        generations.append(Generation(prompt=counting(length) + tail, sampling=sampling, **asked))
+        scheduler.add(generations[-1])
+        for _ in range(pause):
+            scheduler.step()
+    finish(scheduler)
+    for generation in generations:
+        assert generation.tokens == toy.alone(generation)
+        assert generation.finish == ("stop" if generation.tokens[-1] in generation.stop_ids else "length")
+
+
+def test_drafts_save_steps_where_the_text_repeats_and_cost_nothing_where_it_does_not():
+    def run(noise, **options):
+        toy = Toy(noise=noise)
+        finish(Scheduler(toy, **options), Generation(prompt=counting(12), max_tokens=200))
+        return len(toy.steps), sum(map(sum, toy.steps))
+
+    assert run(0.0, speculate=False) == (200, 211)
+    steps, fed = run(0.0)
+    assert steps < 30 and fed == 211
+    drafter, drafted = Drafter([0]), 0
+    for token in np.random.default_rng(0).integers(0, 40, 600).tolist():
+        drafted += len(drafter.draft(MAX_DRAFT))
+        drafter.add(token)
+    assert drafted < 12
+
+
+def test_a_draft_follows_the_longest_match_and_respects_its_room():
+    drafter = Drafter([*range(100, 130), 7, 119, 8, *range(100, 120)])
+    assert drafter.draft(3) == [120, 121, 122] and drafter.draft(0) == []
+    assert len(drafter.draft(MAX_DRAFT, neighbours=15)) < len(drafter.draft(MAX_DRAFT))
+
+
+def test_earlier_turns_and_a_shared_opening_are_not_computed_again():
+    scheduler = Scheduler(Toy(), max_running=4, kept_caches=4)
+    (first,) = finish(scheduler, Generation(prompt=counting(50), max_tokens=20))
+    (other,) = finish(scheduler, Generation(prompt=[*counting(30), 0, 0, 0], max_tokens=2))
+    (second,) = finish(scheduler, Generation(prompt=[*first.prompt, *first.tokens, 1, 1], max_tokens=2))
+    (adapted,) = finish(scheduler, Generation(prompt=second.prompt, max_tokens=2, adapter="adapter"))
+    assert (first.reused, other.reused, second.reused, adapted.reused) == (0, 31, 69, 0)
+
+
+def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
+    toy = Toy()
+    scheduler = Scheduler(toy, max_running=3, speculate=False)
+    writing, long, short = (Generation(prompt=[n % 5] * n, max_tokens=99) for n in (3, 1001, 9))
+    scheduler.add(writing)
+    scheduler.step()
+    scheduler.add(long)
+    scheduler.add(short)
+    for _ in range(4):
+        scheduler.step()
+    assert (len(writing.tokens), len(long.tokens), len(short.tokens)) == (5, 0, 4)
+    assert max(map(sum, toy.steps)) <= 130
+
+
+def test_caches_stay_within_their_memory():
+    toy = Toy()
+    scheduler = Scheduler(toy, max_running=8, kept_caches=8, cache_bytes=100, token_bytes=1, speculate=False)
+    done = finish(scheduler, *(Generation(prompt=[n] * 10, max_tokens=40) for n in range(6)))
+    assert all(one.tokens == toy.alone(one) for one in done)
+    assert 60 < toy.held <= 100
+
+
+def test_a_failure_or_a_cancellation_harms_no_other_sequence():
+    toy = Toy()
+    scheduler = Scheduler(toy, max_running=4)
+    prompts = ([1, 2], [POISON], [NOT_A_NUMBER], [3], [4])
+    good, poisoned, broken, left, waiting = (Generation(prompt=prompt, max_tokens=9) for prompt in prompts)
+    for generation in (good, poisoned, broken, left, waiting):
+        scheduler.add(generation)
+    scheduler.step()
+    scheduler.cancel(left)
+    finish(scheduler)
+    assert isinstance(poisoned.error, MemoryError) and "NaN" in str(broken.error)
+    assert (left.finish, len(left.tokens)) == ("cancelled", 1)
+    assert good.tokens == toy.alone(good) and waiting.tokens == toy.alone(waiting)
+
+
+def test_a_prompt_is_scored_across_its_chunks():
+    toy, prompt = Toy(), counting(300)
+    scheduler = Scheduler(toy)
+    finish(scheduler, Generation(prompt=prompt, max_tokens=1))
+    (scored,) = finish(scheduler, Generation(prompt=prompt, max_tokens=0, score_prompt=True))
+    entries = [toy.entry(token, place, 300, None) for place, token in enumerate(prompt)]
+    rows = [toy.logits(entries[:end]) for end in range(1, 300)]
+    expected = [row[token] - np.log(np.exp(row).sum()) for row, token in zip(rows, prompt[1:], strict=True)]
+    assert [score.logprob for score in scored.prompt_scores] == pytest.approx(expected, abs=1e-5)
+    assert (scored.tokens, scored.finish) == ([], "length")

@@ -1,0 +1,95 @@
+"""Models that the engine does not run get, in a crowd, what `generate` gives them alone."""
+
+import pytest
+import torch
+import transformers
+
+from lmkin.engine.sampling import Sampling
+from lmkin.generation.answers import Answer, Answering
+from lmkin.generation.opening import open_models
+from lmkin.generation.transformers_models import text_models
+from lmkin.loading import load_for_inference
+from lmkin.resolve import resolve
+from tests.generation.support import write_adapter
+from tests.support import checkpoint, write_llama
+
+
+def generated(module, prompt, count):
+    output = module.generate(
+        input_ids=torch.tensor([prompt]), max_new_tokens=count, do_sample=False, repetition_penalty=1.0
+    )[0].tolist()
+    return output[1 if module.config.is_encoder_decoder else len(prompt) :]
+
+
+def in_a_crowd(models, prompts):
+    """They join a step apart and leave at different times, and the last continues the first's text."""
+    answering, answers = Answering(models[0], max_running=4, kept_caches=4), []
+
+    def run(model, prompt, count, steps):
+        answers.append((model, answer := Answer(model, prompt, count, Sampling(), is_reply=False)))
+        answering.add(answer)
+        while answering and steps:
+            answering.step()
+            steps -= 1
+
+    for place, prompt in enumerate(prompts):
+        run(models[place % len(models)], prompt, 9 - place, 1 if place < len(prompts) - 1 else -1)
+    run(models[0], [*prompts[0], *answers[0][1].generation.tokens[:4], *prompts[0][-2:]], 3, -1)
+    return [(model, answer.generation) for model, answer in answers]
+
+
+@pytest.mark.parametrize("variant", ["baichuan2-13b", "chatglm3-6b", "chatglm-6b", "qwen-7b"])
+def test_families(variant):
+    (model,) = open_models(checkpoint(variant), dtype="float32")
+    texts = ("Hello", "Hello world, " * 12, "你好吗", "Hello there")
+    prompts = [model.encode_text(text)[-model.context_length + 20 :] for text in texts]
+    for _, generation in in_a_crowd([model], prompts):
+        assert generation.error is None
+        assert generation.tokens == generated(model.module, generation.prompt, generation.max_tokens)
+
+
+SIZES = {"vocab_size": 608, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.5}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.Gemma2Config(**SIZES, **HEADS, sliding_window=4, tie_word_embeddings=False),
+        transformers.LlamaConfig(
+            **SIZES, **HEADS, max_position_embeddings=64, rope_parameters={"rope_type": "linear", "factor": 2.0}
+        ),
+        transformers.GPT2Config(**SIZES, n_head=2, bos_token_id=1, eos_token_id=2, tie_word_embeddings=False),
+        transformers.MambaConfig(**SIZES, tie_word_embeddings=False),
+        transformers.T5Config(vocab_size=608, d_model=32, d_ff=32, num_layers=1, decoder_start_token_id=0),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_stock_models(config, tmp_path):
+    tokenizer = open_models(write_llama(tmp_path / "llama"))[0].tokenizer
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    module = auto.from_config(config).eval()
+    config.save_pretrained(tmp_path / "model")
+    models = text_models([module], [{"tokenizer": tokenizer}], resolve(tmp_path / "model").architecture)
+    for _, generation in in_a_crowd(models, [[5, 6, 7], list(range(9, 30)), [5, 6, 8, 9], [40]]):
+        assert generation.error is None
+        assert generation.tokens == generated(module, generation.prompt, generation.max_tokens)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_adapters_share_one_base_and_leave_it_as_it_is(tmp_path, tied):
+    base = write_llama(tmp_path / "base", tie_word_embeddings=tied)
+    folders = [
+        None,
+        write_adapter(base, tmp_path / "rows", trainable_token_indices=[5, 6]),
+        write_adapter(base, tmp_path / "dora", use_dora=True, modules_to_save=["norm"]),
+    ]
+    models = open_models(base, folders)
+    apart = [load_for_inference(resolve(base), adapter=folder)[0] for folder in folders]
+    crowd = in_a_crowd(models, [[5, 6, 7]] * 3 + [[5, 6]] * 3)
+    for model, generation in crowd:
+        assert generation.tokens == generated(apart[models.index(model)], generation.prompt, generation.max_tokens)
+    assert len({tuple(generation.tokens[:7]) for _, generation in crowd[:3]}) == 3
+    layers = [next(part for name, part in one.module.named_modules() if name.endswith("up_proj")) for one in models]
+    assert len({layer.weight.data_ptr() for layer in layers}) == 1
