@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ModelSource, ModelSpec, hookimpl
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -66,3 +66,11 @@ def get_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
     from lmkin_chatglm.tokenizer import chatglm_tokenizer
 
     return chatglm_tokenizer(model_dir, chat_format().template)
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(
+        refusal="its prompt is not causal and each token has two positions, which no architecture of llama.cpp or of "
+        "stock transformers computes. Run it with lmkin."
+    )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ChatOrBase, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, Rotary, require, size
+from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -27,6 +28,14 @@ _NAMES = ModuleNames(
     gate_up=("mlp.c_fc",),
     down="mlp.c_proj",
 )
+_KEYS = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "num_query_groups": "num_key_value_heads",
+    "n_inner": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+}
 
 
 @hookimpl
@@ -110,3 +119,30 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
     from lmkin_codeshell.tokenizer import codeshell_tokenizer
 
     return codeshell_tokenizer(model_dir, chat_format().template if model_type == _CHAT else None)
+
+
+def _starcoder2_settings(network: Architecture) -> dict[str, Any]:
+    own = {"architectures": ["Starcoder2ForCausalLM"], "hidden_act": "gelu_pytorch_tanh", "use_bias": True}
+    return own | {"norm_epsilon": network.norm_eps, "rms_norm_eps": None}
+
+
+def _refusal(network: Architecture) -> str | None:
+    return None if network.activation == "gelu_tanh" else "an MLP without a gate needs the tanh form of GELU."
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {own: config[usual] for own, usual in _KEYS.items()}
+    kept = {key: value for key, value in config.items() if key not in _KEYS.values() and not key.startswith("rope")}
+    return kept | renamed | {"layer_norm_epsilon": metadata["attention.layer_norm_epsilon"]}
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    needs = ("layer_norm", "activation", "ungated_mlp", "qkv_bias", "out_bias", "mlp_bias")
+    shared: dict[str, Any] = {"needs": needs, "refusal": _refusal, "general": True}
+    stock_names = ModuleNames(gate_up=("mlp.c_fc",), down="mlp.c_proj")
+    gguf_names = replace(GGUF_NAMES, qkv=("attn_qkv",), gate_up=("ffn_up",))
+    return [
+        ExportTarget(to="transformers", name="starcoder2", names=stock_names, settings=_starcoder2_settings, **shared),
+        ExportTarget(to="gguf", name="codeshell", names=gguf_names, separate_head=True, reopen=_reopen, **shared),
+    ]

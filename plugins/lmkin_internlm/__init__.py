@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ChatOrBase, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, llama_style, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.errors import CheckpointError
@@ -139,3 +139,10 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
     template = chat_format(model_type).template if model_type.endswith("-chat") else None
     return internlm_tokenizer(model_dir, template, is_second=_is_second(model_type))
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    """Both generations are exported as Llama. llama.cpp's own converter calls the same tensors `internlm2`."""
+    as_llama = {"model_type": "llama"}
+    return [ExportTarget(to="gguf", name="internlm2", interleaved=True, reopen=lambda config, _: config | as_llama)]

@@ -129,7 +129,11 @@ def export_targets() -> list[ExportTarget]:
     more = ("llama3", "yarn", "long_rope", "amplitude", "qkv_bias", "out_bias", "mlp_bias", "experts")
     return [
         ExportTarget(
-            to="transformers", features=plain, settings=lambda _: {"architectures": ["LlamaForCausalLM"]}, **shared
+            to="transformers",
+            features=(*plain, "dynamic", "qkv_bias", "out_bias"),
+            refusal=_stock_refusal,
+            settings=lambda network: {"architectures": ["LlamaForCausalLM"], "attention_bias": network.qkv_bias},
+            **shared,
         ),
         ExportTarget(
             to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, reopen=_reopen, **shared
@@ -141,6 +145,12 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
     """llama.cpp's Llama also holds two networks that transformers keeps apart."""
     kind = "mixtral" if "num_local_experts" in config else "qwen2" if config.pop("qkv_bias", False) else "llama"
     return config | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]}
+
+
+def _stock_refusal(network: Architecture) -> str | None:
+    if network.qkv_bias != network.out_bias:
+        return "transformers' Llama has a bias in all four attention layers or in none."
+    return None
 
 
 def _gguf_refusal(network: Architecture) -> str | None:

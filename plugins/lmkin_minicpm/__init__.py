@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, llama_style, size
 from lmkin.errors import CheckpointError
 
@@ -85,3 +85,48 @@ def get_tokenizer(model_dir: Path) -> PreTrainedTokenizerBase:
     from lmkin_minicpm.tokenizer import minicpm_tokenizer
 
     return minicpm_tokenizer(model_dir, chat_format().template)
+
+
+@hookimpl
+def export_mapping() -> ExportMapping:
+    return ExportMapping(stock_type="granite", gguf_type="minicpm")
+
+
+def _granite_settings(network: Architecture) -> dict[str, Any]:
+    return {
+        "architectures": ["GraniteForCausalLM"],
+        "embedding_multiplier": network.embedding_scale,
+        "residual_multiplier": network.residual_scale,
+        "logits_scaling": 1 / network.logit_scale,
+        "attention_multiplier": network.head_dim**-0.5,
+    }
+
+
+def _gguf_settings(network: Architecture) -> dict[str, Any]:
+    return {
+        "minicpm.embedding_scale": float(network.embedding_scale),
+        "minicpm.residual_scale": float(network.residual_scale),
+        "minicpm.logit_scale": 1 / network.logit_scale,
+    }
+
+
+def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Early files have no scales, and llama.cpp then takes the 2B's."""
+    root = config["num_hidden_layers"] ** 0.5
+    return config | {
+        "scale_emb": metadata.get("embedding_scale", 12),
+        "scale_depth": metadata.get("residual_scale", 1.4 / root) * root,
+        "dim_model_base": round(config["hidden_size"] / metadata.get("logit_scale", config["hidden_size"] / 256)),
+    }
+
+
+@hookimpl
+def export_targets() -> list[ExportTarget]:
+    """Granite has the same three scales, so no weight is rounded again."""
+    able = ("embedding_scale", "residual_scale", "logit_scale", "position_divisor")
+    return [
+        ExportTarget(to="transformers", name="granite", features=able, settings=_granite_settings),
+        ExportTarget(
+            to="gguf", name="minicpm", interleaved=True, features=able, settings=_gguf_settings, reopen=_reopen
+        ),
+    ]

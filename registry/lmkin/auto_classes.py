@@ -18,13 +18,16 @@ from transformers import (
 from lmkin import dispatch
 from lmkin.architecture import NAME_KEY
 from lmkin.checkpoints.jsonfile import read_json
+from lmkin.compat.auto_diversion import divert, is_native
 from lmkin.errors import UsageError
+from lmkin.modeling.classes import family_class
 from lmkin.modeling.loading import load_model
 from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.weights import bigdl, low_bit
 
+_HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
 
 
@@ -34,7 +37,7 @@ def register_auto_classes() -> None:
     They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
     A family that transformers has itself is taken over only where its folder is a low-bit one.
     """
-    for model_class in {entry.ask("model_class") for entry in dispatch.entries()} - {None}:
+    for model_class in filter(None, dict.fromkeys(entry.ask("model_class") for entry in dispatch.entries())):
         config_class = model_class.config_class
         config_reader = _stand_in(config_class, config_class.__name__, from_dict=_config_from_dict)
         AutoConfig.register(config_class.model_type, config_reader, exist_ok=True)
@@ -49,6 +52,8 @@ def register_auto_classes() -> None:
         for name in getattr(config_class, "tokenizer_classes", ()):
             tokenizer_loader = _stand_in(TokenizersBackend, name, from_pretrained=_tokenizer_from_pretrained)
             AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
+    divert(AutoConfig, _config_of_a_family)
+    divert(AutoTokenizer, _tokenizer_of_a_family)
     for config_type in {entry.spec.config_type for entry in dispatch.entries() if not entry.ask("model_class")}:
         if config_type in CONFIG_MAPPING and CONFIG_MAPPING[config_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
             _open_low_bit_folders(CONFIG_MAPPING[config_type])
@@ -89,13 +94,46 @@ def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> 
     return resolve_keywords(location, keywords, hub="huggingface", revision=revision and str(revision), weights=weights)
 
 
+def _of_a_family(location: Location, keywords: dict[str, Any]) -> ResolvedModel | None:
+    """The model, if it needs a plugin's class. Anything else is left to transformers, its errors included."""
+    if keywords.get("subfolder") or keywords.get("gguf_file") or Path(location).is_file():
+        return None
+    try:
+        keys, _ = PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})
+        resolved = (
+            _resolve(location, dict(keywords), weights=False)
+            if keys and not is_native(keys.get("model_type"))
+            else None
+        )
+    except OSError:
+        return None
+    return resolved if resolved and family_class(resolved) else None
+
+
+def _config_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
+    if (resolved := _of_a_family(location, keywords)) is None:
+        return None
+    for key in (*_HUB_KEYWORDS, *_INTERNAL_KEYWORDS, "trust_remote_code", "subfolder", "proxies"):
+        keywords.pop(key, None)
+    return _family_config(resolved, resolved.config, {**keywords, "name_or_path": str(location)})
+
+
 def _config_from_dict(cls: type[PreTrainedConfig], keys: dict[str, Any], **keywords: Any) -> Any:
-    if NAME_KEY not in keys:
-        resolved = _resolve(keywords.get("name_or_path", ""), dict(keywords), weights=False)
-        if resolved.entry is None:
-            raise UsageError(f"No plugin knows the {cls.model_type} model in {resolved.folder}.")
-        keys = {**keys, NAME_KEY: resolved.entry.spec.name}
-    return cls.__bases__[0].from_dict(keys, **keywords)  # type: ignore[attr-defined]
+    if NAME_KEY in keys and (entry := dispatch.find_name(keys[NAME_KEY])):
+        return entry.ask("model_class").config_class.from_dict(keys, **keywords)
+    return _family_config(_resolve(keywords.get("name_or_path", ""), dict(keywords), weights=False), keys, keywords)
+
+
+def _family_config(resolved: ResolvedModel, keys: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    """In the class of the folder's own plugin, since two families may share a model type."""
+    if resolved.entry is None or (model_class := family_class(resolved)) is None:
+        raise UsageError(f"No plugin knows the {keys.get('model_type')} model in {resolved.folder}.")
+    return model_class.config_class.from_dict({**keys, NAME_KEY: resolved.entry.spec.name}, **keywords)
+
+
+def _tokenizer_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
+    resolved = _of_a_family(location, keywords)
+    return resolved and _with_settings(load_tokenizer(resolved), keywords)
 
 
 def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
@@ -115,6 +153,10 @@ def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -
         tokenizer = load_tokenizer(with_adapter(resolved, folder).as_model(resolved))
     else:
         tokenizer = load_tokenizer(_resolve(location, keywords, weights=False))
+    return _with_settings(tokenizer, keywords)
+
+
+def _with_settings(tokenizer: Any, keywords: dict[str, Any]) -> Any:
     for key, value in keywords.items():
         if key in tokenizer.SPECIAL_TOKENS_ATTRIBUTES and value is not None:
             tokenizer.add_special_tokens({key: value})

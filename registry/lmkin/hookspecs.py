@@ -106,6 +106,8 @@ class ExportMapping:
     """Replacements in the chat template's source, for parts that only the family's own tokenizer understands."""
     gguf_spellings: Mapping[str, str] = field(default_factory=dict)
     """New names for control tokens that llama.cpp would otherwise find inside words."""
+    refusal: str | None = None
+    """Why no other tool computes this family."""
 
 
 @dataclass(frozen=True, kw_only=True)

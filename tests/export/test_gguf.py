@@ -16,18 +16,18 @@ from lmkin.modeling.classes import load_config
 from lmkin.resolve import resolve
 from tests.export.llama_cpp import serve
 from tests.support import (
-    FAMILIES,
-    VARIANTS,
+    ALL_VARIANTS,
     checkpoint,
     copy_of,
     edit_json,
     expected_tensors,
     read,
     real_folder,
+    reference,
     write_llama,
 )
 
-ROTARY = [variant for variant in VARIANTS if "13b" not in variant]
+ROTARY = [variant for variant in ALL_VARIANTS if "13b" not in variant and variant != "chatglm-6b"]
 TYPES = {"sym_int4": "Q4_0", "asym_int4": "Q4_1", "sym_int5": "Q5_0", "asym_int5": "Q5_1", "sym_int8": "Q8_0"}
 
 
@@ -68,7 +68,7 @@ def with_random_weights(folder, **changes):
 
 @pytest.mark.parametrize("variant", ROTARY)
 def test_llama_cpp_gives_the_vendors_ids_and_logits(variant, tmp_path):
-    tensors, expected = expected_tensors(variant), read(FAMILIES / variant / "expected.json")
+    tensors, expected = expected_tensors(variant), read(reference(variant) / "expected.json")
     tokenizer, file = (
         lmkin.get_model_tokenizer(checkpoint(variant), load_model=False)[1],
         export(checkpoint(variant), tmp_path),

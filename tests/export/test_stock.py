@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 import lmkin
 from lmkin import lowbit
 from lmkin.export import model as exported
-from tests.support import FAMILIES, VARIANTS, checkpoint, expected_tensors, read, write_llama
+from tests.support import ALL_VARIANTS, checkpoint, expected_tensors, read, reference, write_llama
 
-ROTARY = [variant for variant in VARIANTS if "13b" not in variant]
+ROTARY = [variant for variant in ALL_VARIANTS if "13b" not in variant and variant != "chatglm-6b"]
 WITHOUT_LMKIN = """
 import json, sys
 sys.modules["lmkin"] = None
@@ -22,14 +22,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-for folder in sorted(Path(sys.argv[1]).iterdir()):
-    tensors = load_file(Path(sys.argv[2], folder.name, "expected.safetensors"))
-    expected = json.loads(Path(sys.argv[2], folder.name, "expected.json").read_bytes())
+for reference in map(Path, sys.argv[2:]):
+    folder = Path(sys.argv[1], reference.name)
+    tensors = load_file(reference / "expected.safetensors")
+    expected = json.loads((reference / "expected.json").read_bytes())
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     # Four-bit integers times their scale are rounded once to float16, by up to 2**-11 of their size.
     tolerance = 2**-11 * tensors["logits"].abs().max().item() if "int4" in folder.name else 1e-4
     torch.testing.assert_close(model(tensors["input_ids"]).logits, tensors["logits"], atol=tolerance, rtol=0)
+    if folder.name == "internlm2_5-7b":
+        logits = model(tensors["long_input_ids"]).logits[:, -1]
+        torch.testing.assert_close(logits, tensors["long_step_logits"][:, 0], atol=1e-4, rtol=0)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     for case in expected["tokenizer"]["cases"]:
         if case["group"] != "special-literal":
@@ -49,9 +53,11 @@ def test_stock_transformers_gives_the_vendors_results(tmp_path, monkeypatch):
     monkeypatch.setattr(exported, "_CHUNK_ELEMENTS", 1000)
     for variant in ROTARY:
         lmkin.export_model(checkpoint(variant), tmp_path / variant, "transformers", max_shard_size="100KB")
-    command = [sys.executable, "-c", WITHOUT_LMKIN, tmp_path, FAMILIES]
+    command = [sys.executable, "-c", WITHOUT_LMKIN, tmp_path, *map(reference, ROTARY)]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     classes = {"baic": "LlamaForCausalLM", "chat": "GlmForCausalLM", "qwen": "Qwen2ForCausalLM"}
+    classes |= {"inte": "LlamaForCausalLM", "glm-": "GlmForCausalLM", "mini": "GraniteForCausalLM"}
+    classes["code"] = "Starcoder2ForCausalLM"
     wanted = [f"{variant} {classes[variant[:4]]}" for variant in ROTARY]
     assert result.stdout.splitlines() == wanted, result.stderr[-1500:]
 
@@ -59,6 +65,22 @@ def test_stock_transformers_gives_the_vendors_results(tmp_path, monkeypatch):
 def test_alibi_is_refused(tmp_path, run_cli):
     status, _, message = run_cli("export", checkpoint("baichuan-13b"), tmp_path / "out", "--to", "transformers")
     assert status == 1 and "ALiBi" in message and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("to", ["transformers", "gguf"])
+def test_a_prompt_that_is_not_causal_is_refused(to, tmp_path, run_cli):
+    status, _, message = run_cli("export", checkpoint("chatglm-6b"), tmp_path / "out", "--to", to)
+    assert status == 1 and "causal" in message and not any(tmp_path.iterdir())
+
+
+def test_vllm_would_read_the_models_own_limits(tmp_path):
+    for variant in ("chatglm2-6b-32k", "qwen-7b"):
+        lmkin.export_model(checkpoint(variant), tmp_path / variant, "transformers")
+    config, length = read(tmp_path / "chatglm2-6b-32k" / "config.json"), 32768
+    assert config["max_position_embeddings"] * config["rope_scaling"]["factor"] == length
+    assert read(tmp_path / "chatglm2-6b-32k" / "tokenizer_config.json")["model_max_length"] == length
+    assert "max_new_tokens" in read(checkpoint("qwen-7b") / "generation_config.json")
+    assert "max_new_tokens" not in read(tmp_path / "qwen-7b" / "generation_config.json")
 
 
 def test_qwen_is_capped_at_its_training_length(tmp_path, caplog):

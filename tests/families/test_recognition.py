@@ -11,13 +11,12 @@ import lmkin
 from lmkin.resolve import resolve
 from tests.support import (
     ALL_VARIANTS,
-    FAMILIES,
-    VARIANTS,
     checkpoint,
     copy_of,
     edit_json,
     expected_tensors,
     real_folder,
+    reference,
 )
 
 
@@ -178,18 +177,20 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 lmkin.register_auto_classes()
-for variant in Path(sys.argv[1]).iterdir():
+lmkin.register_auto_classes()
+for variant in map(Path, sys.argv[2:]):
     tensors, vendors = load_file(variant / "expected.safetensors"), variant / "checkpoint"
     expected = json.loads((variant / "expected.json").read_bytes())
-    saved, case = Path(sys.argv[2], variant.name), expected["tokenizer"]["cases"][4]
+    saved, case = Path(sys.argv[1], variant.name), expected["tokenizer"]["cases"][4]
     for folder, options in ((vendors, {"trust_remote_code": True}), (vendors, {}), (saved, {})):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
         tokenizer = AutoTokenizer.from_pretrained(str(folder), padding_side="left", **options)
         torch.testing.assert_close(model(tensors["input_ids"]).logits, tensors["logits"], atol=1e-4, rtol=0)
         assert tokenizer.encode(case["text"]) == case["ids_with_special"] and tokenizer.padding_side == "left"
-        assert AutoConfig.from_pretrained(folder, **options).num_hidden_layers == model.architecture.num_layers
+        assert AutoConfig.from_pretrained(folder, **options).num_hidden_layers == model.config.num_hidden_layers
         stops = torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()
         assert set(expected["chat"]["stop_token_ids"]) <= set(stops)
+        assert type(tokenizer) is type(lmkin.get_model_tokenizer(vendors, load_model=False)[1])
         if folder != saved:
             model.save_pretrained(saved)
             tokenizer.save_pretrained(saved)
@@ -206,6 +207,6 @@ for variant in Path(sys.argv[1]).iterdir():
 
 def test_transformers_auto_classes_after_one_call(tmp_path):
     # In another process, since the call changes transformers' tables for good.
-    command = [sys.executable, "-c", AUTO_CLASSES, FAMILIES, tmp_path]
+    command = [sys.executable, "-c", AUTO_CLASSES, tmp_path, *map(reference, ALL_VARIANTS)]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
-    assert sorted(result.stdout.split()) == VARIANTS, result.stderr[-3000:]
+    assert result.stdout.split() == ALL_VARIANTS, result.stderr[-3000:]

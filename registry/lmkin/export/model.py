@@ -76,13 +76,15 @@ class ExportedModel:
 
 
 def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
+    mapping = (resolved.entry and resolved.entry.ask("export_mapping")) or ExportMapping()
+    if mapping.refusal:
+        raise UsageError(f"{resolved.model_type} cannot be exported: {mapping.refusal}")
     architecture, doubt = resolved.architecture, why_untrusted(resolved)
     if resolved.entry is None or architecture is None or doubt:
         raise UsageError(
             f"{resolved.model_id or resolved.folder} cannot be exported: {doubt}. If transformers knows the model, its "
             "float folder already is a stock one, which llama.cpp's own converter takes."
         )
-    mapping = resolved.entry.ask("export_mapping") or ExportMapping()
     target = choose_target(architecture, mapping, to, resolved.entry.name)
     stored = open_weights(resolved)
     weights, tokenizer = DecoderWeights(stored, architecture), load_tokenizer(resolved)

@@ -32,15 +32,16 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
         dtype = stored if model.low_bit else model.resolved.dtype or stored
-        config = {**_config(model), "max_position_embeddings": length, "torch_dtype": dtype, **ids}
-        write_json(folder / "config.json", config)
-        write_json(folder / "generation_config.json", {**ids, **model.sampling})
+        write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids})
+        # vLLM would take max_new_tokens as the limit of every request.
+        sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}
+        write_json(folder / "generation_config.json", {**ids, **sampling})
         _save_tokenizer(model, folder, length)
         copy_files(side_files(model.resolved.folder, LICENCE_FILES), folder)
     return [target]
 
 
-def _config(model: ExportedModel) -> dict[str, Any]:
+def _config(model: ExportedModel, length: int) -> dict[str, Any]:
     architecture, rotary = model.architecture, model.architecture.positions
     assert isinstance(rotary, Rotary)
     config = {
@@ -54,13 +55,20 @@ def _config(model: ExportedModel) -> dict[str, Any]:
         "head_dim": architecture.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": architecture.norm_eps,
+        "max_position_embeddings": length,
         "rope_theta": rotary.base,
         "attention_dropout": architecture.attention_dropout,
         "tie_word_embeddings": model.weights.tied,
     }
     if rotary.position_divisor != 1:
         config["rope_scaling"] = {"rope_type": "linear", "factor": rotary.position_divisor}
-    return config | dict(model.target.settings(architecture))
+        if not any(model.resolved.config.get(key) for key in ("rope_scaling", "rope_parameters")):
+            # Beside a scaling, this key is the length before it: vLLM multiplies the two.
+            config["max_position_embeddings"] = int(length / rotary.position_divisor)
+    if rotary.dynamic and model.target.computes("dynamic"):
+        config["rope_scaling"] = {"rope_type": "dynamic", "factor": float(rotary.dynamic.factor)}
+    config |= model.target.settings(architecture)
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def _save_tokenizer(model: ExportedModel, folder: Path, length: int) -> None:
