@@ -1,3 +1,5 @@
+import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -6,7 +8,12 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from lmkin.chat.vendor_calls import Exchange, Rounds, VendorCalls, as_messages, left_out
+from lmkin_chatglm import chat_format
 from lmkin_chatglm.network import ChatGLMConfig, GLMBlock, angles, find_prompts, layout
+
+_FULL_WIDTH = str.maketrans(",!:;?", "，！：；？")
+_BESIDE_CHINESE = re.compile(r"(?<=[\u4e00-\u9fff])[,!:;?]|[,!:;?](?=[\u4e00-\u9fff])")
 
 
 class _ChatGLMPreTrainedModel(PreTrainedModel):
@@ -76,7 +83,7 @@ class ChatGLMModel(_ChatGLMPreTrainedModel):
         )
 
 
-class ChatGLMForConditionalGeneration(_ChatGLMPreTrainedModel, GenerationMixin):
+class ChatGLMForConditionalGeneration(VendorCalls, _ChatGLMPreTrainedModel, GenerationMixin):
     causal_prompt = False
     """A cache does not carry over to a longer prompt, and only what follows `<sop>` is predicted."""
 
@@ -88,6 +95,27 @@ class ChatGLMForConditionalGeneration(_ChatGLMPreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.loss_type = "ForCausalLM"
         self.post_init()
+
+    stream_generate = left_out("stream_generate", "Use stream_chat(), or generate(..., streamer=...).")
+
+    def chat(self, tokenizer: Any, query: str, history: Rounds | None = None, **options: Any) -> tuple[str, list[Any]]:
+        reply = self.process_response(self._exchange(tokenizer, query, history, options).whole())
+        return reply, [*(history or ()), (query, reply)]
+
+    def stream_chat(
+        self, tokenizer: Any, query: str, history: Rounds | None = None, **options: Any
+    ) -> Iterator[tuple[str, list[Any]]]:
+        replies = map(self.process_response, self._exchange(tokenizer, query, history, options).growing())
+        return ((reply, [*(history or ()), (query, reply)]) for reply in replies)
+
+    def process_response(self, response: str) -> str:
+        """The tokenizer narrows punctuation, and this widens it again in Chinese text."""
+        text = response.strip().replace("[[训练时间]]", "2023年")
+        return _BESIDE_CHINESE.sub(lambda mark: mark[0].translate(_FULL_WIDTH), text)
+
+    def _exchange(self, tokenizer: Any, query: str, history: Rounds | None, options: dict[str, Any]) -> Exchange:
+        options = {**chat_format().sampling, "max_length": 2048, **options}
+        return Exchange(self, tokenizer, as_messages(history, query), options)
 
     @staticmethod
     def create_masks_for_generate(attention_mask: torch.Tensor | None, **_: Any) -> torch.Tensor | None:

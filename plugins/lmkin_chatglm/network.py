@@ -22,6 +22,7 @@ class ChatGLMConfig(PreTrainedConfig):
     attribute_map: ClassVar = {"num_hidden_layers": "num_layers", "max_position_embeddings": "max_sequence_length"}
 
     layernorm_epsilon: float = 1e-5
+    pre_seq_len: int | None = None
     use_cache: bool = True
     tie_word_embeddings: bool = True
     pad_token_id: int | None = None
@@ -33,7 +34,9 @@ class ChatGLMConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
 
     def check(self) -> None:
-        require(vars(self), position_encoding_2d=True, pre_seq_len=None, quantization_bit=0)
+        if self.pre_seq_len:
+            raise UsageError("pre_seq_len asks for P-tuning, which lmkin does not have. Tune with LoRA: `lmkin tune`.")
+        require(vars(self), position_encoding_2d=True, quantization_bit=0)
         for key in (*_SIZES, "bos_token_id", "mask_token_id", "gmask_token_id"):
             size(vars(self), key)
 

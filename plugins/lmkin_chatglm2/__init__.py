@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary, require, size
+from lmkin.errors import UsageError
 from lmkin_chatglm2 import recognition
 
 if TYPE_CHECKING:
@@ -89,10 +90,11 @@ def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBa
 
 @hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
+    if config.get("pre_seq_len"):
+        raise UsageError("pre_seq_len asks for P-tuning, which lmkin does not have. Tune with LoRA: `lmkin tune`.")
     require(
         config,
         position_encoding_2d=None,
-        pre_seq_len=None,
         multi_query_attention=True,
         rmsnorm=True,
         post_layer_norm=True,

@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
+from lmkin.chat.vendor_calls import Rounds, as_messages
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.errors import UsageError
 from lmkin.modeling import FamilyTokenizer, build_tokenizer, convert_sentencepiece, convert_tiktoken
@@ -44,11 +45,9 @@ class ChatGLMTokenizer(FamilyTokenizer):
         ending = [] if token_ids_1 is None else [*token_ids_1, self.eos_token_id]
         return [*self.get_prefix_tokens(), *token_ids_0, *ending]
 
-    def build_prompt(self, query: str, history: Sequence[Sequence[str]] | None = None) -> str:
+    def build_prompt(self, query: str, history: Rounds | None = None) -> str:
         """ChatGLM2's, without the two opening tokens."""
-        texts = [*(text for pair in history or () for text in pair), query]
-        messages = [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(texts)]
-        template = chat_format("chatglm2-6b").template
+        messages, template = as_messages(history, query), chat_format("chatglm2-6b").template
         prompt = self.apply_chat_template(messages, chat_template=template, tokenize=False, add_generation_prompt=True)
         return str(prompt).removeprefix("[gMASK]sop")
 

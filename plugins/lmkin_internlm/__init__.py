@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ _PARAMETERS |= {
     for scale, count in (("1_8b", 1.9e9), ("7b", 7.7e9), ("20b", 19.9e9))
 }
 _BY_HIDDEN_SIZE = {2048: "1_8b", 5120: "20b", 6144: "20b"}
+_STRETCHED_LENGTH = 200_000
+"""What the vendor gives for InternLM2 with dynamic rotary scaling."""
 _SECOND_NAMES = ModuleNames(
     embedding="model.tok_embeddings",
     head="output",
@@ -101,7 +104,9 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
     bias = bool(config.get("bias", True))
     differences: dict[str, Any] = {"known": ("bias", "rotary"), "qkv_bias": bias, "out_bias": bias}
     if _is_second(model_type):
-        return llama_style(config, names=_SECOND_NAMES, grouped_qkv=True, **differences)
+        network = llama_style(config, names=_SECOND_NAMES, grouped_qkv=True, **differences)
+        stretches = "dynamic" in network.features()  # The config's length is then only where that begins.
+        return replace(network, max_positions=max(network.max_positions, _STRETCHED_LENGTH)) if stretches else network
     if rotary := config.get("rotary"):
         scaling = {"type": rotary.get("type"), "factor": rotary.get("scaling_factor", 1.0)}
         is_plain = scaling["type"] == "origin"

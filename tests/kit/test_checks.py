@@ -14,13 +14,13 @@ from lmkin import hookimpl
 from lmkin.kit.checks import CHECKS
 from lmkin.testing import FamilyChecks, write_tiny_checkpoint
 from tests.families.modern import CONFIGS, SIZES, write_modern
-from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, edit_json, write_llama
+from tests.support import ALL_VARIANTS, FAMILIES, checkpoint, copy_of, edit_json, write_llama
 
 
 class TestOurFamilies(FamilyChecks):
-    @pytest.fixture(params=[*VARIANTS, "llama2-7b-chat"])
+    @pytest.fixture(params=[*ALL_VARIANTS, "llama2-7b-chat"])
     def model(self, request, tmp_path):
-        return checkpoint(request.param) if request.param in VARIANTS else (request.param, write_llama(tmp_path))
+        return checkpoint(request.param) if request.param in ALL_VARIANTS else (request.param, write_llama(tmp_path))
 
 
 class Sound:

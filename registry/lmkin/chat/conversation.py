@@ -84,6 +84,11 @@ class Conversation:
         """For a low-bit model, its type, the instruction set, the threads and the path."""
         return self._model.runs_on
 
+    @property
+    def context_length(self) -> int:
+        """How many tokens a prompt and its reply may have together."""
+        return self._model.context_length
+
     def reply(
         self,
         text: str | Mapping[str, Any],

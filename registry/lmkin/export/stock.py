@@ -67,6 +67,7 @@ def _config(model: ExportedModel, length: int) -> dict[str, Any]:
             config["max_position_embeddings"] = int(length / rotary.position_divisor)
     if rotary.dynamic and model.target.computes("dynamic"):
         config["rope_scaling"] = {"rope_type": "dynamic", "factor": float(rotary.dynamic.factor)}
+        config["max_position_embeddings"] = rotary.dynamic.length
     config |= model.target.settings(architecture)
     return {key: value for key, value in config.items() if value is not None}
 

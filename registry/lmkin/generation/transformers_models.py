@@ -22,6 +22,7 @@ def text_models(
 ) -> list[TextModel]:
     """`facts` are each one's own fields: its tokenizer at least."""
     config = modules[0].config.get_text_config()
+    stated = int(getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT)
     token_bytes = _token_bytes(config, architecture) * modules[0].dtype.itemsize
     # The fast path keeps caches of its own kind, which cannot be stacked.
     is_low_bit = any(isinstance(part, LowBitModel) for part in modules[0].modules())
@@ -32,7 +33,7 @@ def text_models(
             adapter=module,
             module=module,
             runs_on=str(runtime_info(module) or ""),
-            context_length=int(getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT),
+            context_length=max(stated, architecture.max_positions if architecture else 0),
             vocabulary=getattr(module.get_input_embeddings(), "num_embeddings", None) or config.vocab_size,
             token_bytes=token_bytes,
             **{**known, "stop_ids": as_ids(module.generation_config.eos_token_id)},

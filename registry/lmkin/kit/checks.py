@@ -1,6 +1,7 @@
 """What must hold for any model that a plugin offers. Each check raises `AssertionError` with what it saw."""
 
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -54,7 +55,7 @@ class Subject:
 
     @cached_property
     def ids(self) -> torch.Tensor:
-        return torch.tensor([self.tokenizer.encode(" ".join(_TEXTS))[:_PROMPT_LENGTH]])
+        return torch.tensor([self.tokenizer.encode(" ".join(_TEXTS), truncation=True, max_length=_PROMPT_LENGTH)])
 
     @cached_property
     def logits(self) -> torch.Tensor:
@@ -174,7 +175,8 @@ def tokenizer(subject: Subject) -> None:
     own = subject.tokenizer
     for text in _TEXTS:
         decoded = own.decode(own.encode(text, add_special_tokens=False))
-        _require(decoded == text, f"{text!r} comes back as {decoded!r}")
+        # A vocabulary that normalises gives full-width punctuation back as ASCII.
+        _require(decoded in (text, unicodedata.normalize("NFKC", text)), f"{text!r} comes back as {decoded!r}")
     rows = subject.model.get_input_embeddings().num_embeddings
     _require(len(own) <= rows, f"the tokenizer has {len(own)} tokens, but the embedding {rows} rows")
     if own.chat_template:

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import UsageError
-from lmkin.modeling.config import DecoderConfig
+from lmkin.modeling.classes import family_class
 from lmkin.modeling.devices import as_torch_dtype
 from lmkin.modeling.loading import load_model
 from lmkin.modeling.lowbit import loading
@@ -81,7 +81,7 @@ def _load_float(resolved: ResolvedModel, torch_dtype: Any = None, *, auto_class:
     options.setdefault("device_map", "cpu")
     is_causal = auto_class is transformers.AutoModelForCausalLM
     build = None if is_causal else loading.Build(resolved, auto_class, dict(options))
-    if build is None or resolved.gguf or isinstance(build.config, DecoderConfig):
+    if build is None or resolved.gguf or family_class(resolved):
         return load_model(resolved, torch_dtype, **options)
     Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
     return build.from_pretrained(readable_folder(resolved.folder), dtype=as_torch_dtype(torch_dtype) or "auto")
@@ -103,7 +103,7 @@ def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:
 
 
 class AutoModel(_LowBitAuto):
-    """A model without a head. A family on lmkin's shared decoder comes with its head, as the vendors' does."""
+    """A model without a head. A family with a plugin's class comes with its head, as the vendors' does."""
 
     _auto_class = transformers.AutoModel
 

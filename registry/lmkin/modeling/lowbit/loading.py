@@ -21,7 +21,7 @@ from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.engine import native
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.modeling.classes import load_config, stock_class
+from lmkin.modeling.classes import family_class, load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert, linear_shape
@@ -160,12 +160,11 @@ class Build:
         self.modules = dict(self.skeleton.named_modules(remove_duplicate=False))
 
     def _empty_model(self, auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
-        if auto_class is None and not self.remote and not isinstance(config, DecoderConfig):
+        is_familys = family_class(self.resolved) is not None
+        if auto_class is None and not self.remote and not is_familys:
             return stock_class(config)(config)
         vendor_offers = auto_class and auto_class.__name__ in (self.resolved.config.get("auto_map") or ())
-        if auto_class is None or (
-            isinstance(config, DecoderConfig) and (vendor_offers or auto_class is transformers.AutoModel)
-        ):
+        if auto_class is None or (is_familys and (vendor_offers or auto_class is transformers.AutoModel)):
             auto_class = transformers.AutoModelForCausalLM
         try:
             return auto_class.from_config(config, trust_remote_code=self.remote)
