@@ -25,6 +25,7 @@ _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opco
 _LENGTH_BYTES = {pickle.SHORT_BINBYTES: 1, pickle.BINBYTES: 4, pickle.BINBYTES8: 8, pickle.BYTEARRAY8: 8}
 _TEXT_LENGTH_BYTES = {pickle.BINUNICODE: 4, pickle.BINUNICODE8: 8}
 _LONGEST_NAME = 4096
+_AFTER_MEMOISED_DATA = (pickle.MEMOIZE, pickle.BINPUT, pickle.LONG_BINPUT, pickle.FRAME)
 
 
 class _Dtype:
@@ -104,6 +105,7 @@ def _outline(file: IO[bytes], path: Path) -> tuple[io.BytesIO, list[Piece], dict
     outline, file_size = io.BytesIO(), path.stat().st_size
     pieces: list[Piece] = []
     short_texts: dict[str, Piece] = {}
+    memoised: set[bool] = set()
     code = b""
     try:
         while code != pickle.STOP:
@@ -116,7 +118,10 @@ def _outline(file: IO[bytes], path: Path) -> tuple[io.BytesIO, list[Piece], dict
                 if not piece.text or size > _LONGEST_NAME:
                     outline.write(pickle.PERSID + b"%d\n" % len(pieces))
                     pieces.append(piece)
-                    file.seek(size, io.SEEK_CUR)
+                    file.seek(piece.offset + size)
+                    if size > 1 and not piece.text:
+                        memoised.add(file.read(1) in _AFTER_MEMOISED_DATA)
+                        file.seek(piece.offset + size)
                     continue
                 short_texts[file.read(size).decode("utf-8", "surrogatepass")] = piece
             elif argument := _OPCODES[code].arg:
@@ -131,5 +136,8 @@ def _outline(file: IO[bytes], path: Path) -> tuple[io.BytesIO, list[Piece], dict
         raise
     except (KeyError, ValueError, MemoryError, OverflowError):
         raise CheckpointError(f"{path} is truncated or damaged: it is not a whole pickle; download it again") from None
+    # An array that has lost a byte swallows the opcode after it, and the rest is still a pickle.
+    if file.tell() != file_size or len(memoised) > 1:
+        raise CheckpointError(f"{path} is damaged: its data is not as long as it says; download it again")
     outline.seek(0)
     return outline, pieces, short_texts

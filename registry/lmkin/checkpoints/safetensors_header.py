@@ -46,4 +46,6 @@ def read_safetensors_header(path: Path) -> tuple[dict[str, TensorInfo], dict[str
         if info.offset != end:
             raise CheckpointError(f"{name} in {path} does not start where the tensor before it ends")
         end += info.nbytes
+    if (excess := path.stat().st_size - end) > 0:  # Bytes that came in anywhere have moved all that follows them.
+        raise CheckpointError(f"{path} is damaged: it is {excess} bytes longer than its header says; download it again")
     return tensors, metadata if isinstance(metadata, dict) else {}

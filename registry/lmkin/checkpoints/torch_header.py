@@ -1,10 +1,12 @@
 """Where `torch.save` put each tensor, found without torch and without reading the data."""
 
+import errno
 import io
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -113,33 +115,54 @@ def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, tuple[int, in
     try:
         with zipfile.ZipFile(file) as archive:
             members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-            if "data.pkl" not in members or members["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            if "data.pkl" not in members or _larger_size(members["data.pkl"]) > MAX_PICKLE_BYTES:
                 raise CheckpointError(f"{path} is a zip file, but not a PyTorch checkpoint")
             pickled = archive.read(members["data.pkl"])
             if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
                 raise CheckpointError(f"{path} was saved on a big-endian machine, which is not supported")
-        places = {}
+        places, starts = {}, sorted(member.header_offset for member in archive.infolist())
+        following = dict(pairwise(starts))
         for name, member in members.items():
             if name.startswith("data/"):
                 if member.compress_type != zipfile.ZIP_STORED:
                     raise CheckpointError(f"{path} has been compressed; load it with torch and save it again")
-                file.seek(member.header_offset)
-                _, name_length, extra_length = LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))
-                places[name.removeprefix("data/")] = (file.tell() + name_length + extra_length, member.file_size)
-    except (zipfile.BadZipFile, struct.error, EOFError, NotImplementedError, UnicodeDecodeError):
+                start = _data_start(file, member, following.get(member.header_offset))
+                places[name.removeprefix("data/")] = (start, member.file_size)
+    except CheckpointError:
+        raise
+    except Exception as error:  # zipfile has a dozen kinds, one for each decompressor among them.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         raise CheckpointError(
             f"{path} is truncated or damaged: its zip directory is broken; download it again"
         ) from None
     return unpickle(io.BytesIO(pickled), path, _ALLOWED, lambda key: _Storage(str(key[2]), key[1])), places
 
 
+def _larger_size(member: zipfile.ZipInfo) -> int:
+    return max(member.file_size, member.compress_size)
+
+
+def _data_start(file: IO[bytes], member: zipfile.ZipInfo, following: int | None) -> int:
+    """The data must end where the `following` member starts, but for a checksum and sizes in between."""
+    file.seek(member.header_offset)
+    signature, name_length, extra_length = LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))
+    start: int = file.tell() + name_length + extra_length
+    gap = 0 if following is None else following - start - member.file_size
+    if signature != b"PK\x03\x04" or gap not in (0, 12, 16, 20, 24):
+        raise zipfile.BadZipFile
+    return start
+
+
 def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, tuple[int, int]]]:
     """The format before torch 1.6: five pickles, then each storage behind its length."""
     sizes: dict[str, int] = {}
+    counts: dict[str, int] = {}
 
     def storage(key: Any) -> _Storage:
         if len(key) > 5 and key[5] is not None:
             raise ValueError("storage views are not supported")
+        counts[str(key[2])] = int(key[4])
         sizes[str(key[2])] = int(key[4]) * DTYPES[key[1]][1]
         return _Storage(str(key[2]), key[1])
 
@@ -154,4 +177,8 @@ def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, tuple[int,
         position += 8 + sizes[key]
     if position > path.stat().st_size:
         raise CheckpointError(f"{path} is truncated: it ends within its data; download it again")
+    for key, (start, _) in places.items():
+        file.seek(max(start - 8, 0))
+        if int.from_bytes(file.read(8), "little") != counts[key] or position != path.stat().st_size:
+            raise CheckpointError(f"{path} is damaged: its data is not as long as it says; download it again")
     return state, places

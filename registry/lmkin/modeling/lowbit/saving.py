@@ -25,6 +25,7 @@ from lmkin.checkpoints.side_files import (
     has_tokenizer_files,
     matches,
     side_files,
+    utf8_path,
     without_dead_auto_map,
 )
 from lmkin.checkpoints.tensor_info import byte_count, dtype_name
@@ -84,7 +85,7 @@ def save(
 
     with claim(target) as held:
         check(None)
-        _write(model, origin, held.staging, target, max_shard_size)
+        _write(model, origin, utf8_path(held.staging), target, max_shard_size)
         check(held.staging)
         for name in model_entries(real, held.staging):
             if not matches(name, (*_OWN_FILES, *LIGHT_TOKENIZER_FILES)):
