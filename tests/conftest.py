@@ -54,6 +54,14 @@ def run_cli(monkeypatch, capsys):
     return run
 
 
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if not (torch.cuda.is_available() or marker.kwargs.get("also_on_cpu") or os.getenv("LMKIN_GPU_TESTS_ON_CPU")):
+            pytest.skip("there is no GPU")
+
+
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that the other workers finish the rest meanwhile."""
     items.sort(key=lambda item: item.path.name != "test_journey.py")
