@@ -10,7 +10,7 @@ SOURCES = Path("registry/lmkin/engine/csrc")
 
 
 class BuildKernels(build_ext):
-    """Tries OpenMP first: Apple's compiler does not have it."""
+    """Tries OpenMP first: Apple's compiler does not have it, and gets the kernels' own pool of threads."""
 
     def build_extension(self, ext: Extension) -> None:
         compile_args = ext.extra_compile_args
@@ -18,7 +18,7 @@ class BuildKernels(build_ext):
             ext.extra_compile_args, ext.extra_link_args = [*compile_args, "-fopenmp"], ["-fopenmp"]
             super().build_extension(ext)
         except CCompilerError:
-            ext.extra_compile_args, ext.extra_link_args = compile_args, []
+            ext.extra_compile_args, ext.extra_link_args = [*compile_args, "-pthread"], ["-pthread"]
             super().build_extension(ext)
 
 

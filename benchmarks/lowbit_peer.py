@@ -43,7 +43,7 @@ class BandwidthProbe:
     """Reads `size` bytes on huge pages and computes nothing, in several ways. The limit is the best way's median."""
 
     def __init__(self, size: int, threads: int) -> None:
-        from lmkin.modeling.lowbit.matrix import Arena
+        from lmkin.engine.matrix import Arena
 
         with tempfile.TemporaryDirectory() as scratch:
             library = Path(scratch, "probe.so")
@@ -51,14 +51,15 @@ class BandwidthProbe:
             subprocess.run([os.environ.get("CC", "cc"), *flags], input=_READ_LOOP, text=True, check=True)
             self._read = ctypes.CDLL(str(library)).bytes_per_second
         self._read.argtypes, self._read.restype = [ctypes.c_size_t] * 5, ctypes.c_double
-        self._memory, self._threads = Arena(size).take(size).fill_(1), threads
+        self._memory, self._threads = Arena(size).take(size), threads
+        self._memory.fill(1)
         self._speeds: dict[tuple[int, int], list[float]] = {
             (streams, lines_ahead): [] for streams in (1, 2, 4) for lines_ahead in (0, 64)
         }
 
     def sample(self) -> None:
         for way, speeds in self._speeds.items():
-            speeds.append(self._read(self._memory.data_ptr(), len(self._memory), self._threads, *way))
+            speeds.append(self._read(self._memory.ctypes.data, len(self._memory), self._threads, *way))
 
     def limit(self) -> float:
         return max(map(statistics.median, self._speeds.values()))

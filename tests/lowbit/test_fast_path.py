@@ -12,8 +12,9 @@ from transformers import AttentionInterface, DynamicCache
 import lmkin
 from lmkin.architecture import Architecture, ModuleNames, Rotary
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
+from tests.families.modern import CONFIGS, write_modern
 from tests.lowbit.support import TYPES, assert_same_logits, random_ids, threads
-from tests.support import FAMILIES, VARIANTS, checkpoint, expected_tensors, write_llama
+from tests.support import FAMILIES, MORE_VARIANTS, VARIANTS, checkpoint, expected_tensors, write_llama
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None, "pad_token_id": 0}
 KINDS = ["llama", "baichuan-7b", "baichuan2-13b", "chatglm3-6b-32k", "qwen-7b"]
@@ -63,6 +64,34 @@ def assert_same_generation(model, ids, mask=None, **options):
 @pytest.mark.parametrize(("variant", "low_bit"), list(zip([*VARIANTS, "llama"], TYPES * 3, strict=False)))
 def test_every_family_with_a_left_padded_batch(load, variant, low_bit):
     assert_same_generation(load(variant, low_bit), *left_padded([9, 1, 5]))
+
+
+@pytest.mark.parametrize("variant", [name for name in MORE_VARIANTS if name != "chatglm-6b"])
+def test_the_other_families_on_the_shared_decoder(load, variant):
+    assert_same_generation(load(variant), *left_padded([9, 1, 5]))
+
+
+@pytest.mark.parametrize(("name", "low_bit"), list(zip(CONFIGS, TYPES * 3, strict=False)))
+def test_transformers_classes_past_their_windows_and_original_lengths(tmp_path, name, low_bit):
+    model = AutoModelForCausalLM.from_pretrained(write_modern(tmp_path, name), load_in_low_bit=low_bit)
+    assert_same_generation(model, *left_padded([12, 3]), max_new_tokens=10)
+    assert_same_generation(model, *left_padded([35, 20]), max_new_tokens=4)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
+def test_sliding_layers_are_reordered_and_cropped(tmp_path, options):
+    model = AutoModelForCausalLM.from_pretrained(write_modern(tmp_path, "gemma2"), load_in_4bit=True)
+    assert_same_generation(model, random_ids(1, 10).repeat(1, 3), **options)
+
+
+def test_sliding_layers_pass_between_the_paths(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(write_modern(tmp_path, "mistral"), load_in_4bit=True)
+    ids, cache, steps = random_ids(2, 70), DynamicCache(config=model.config), []
+    for index in range(70):
+        model.use_fast_path = index not in (0, 15, 16, 40, 60)
+        steps.append(model(ids[:, index : index + 1], cache=cache).logits)
+    assert_same_logits(torch.cat(steps, dim=1), model(ids).logits)
+    assert cache.layers[0].keys.shape[2] == 15
 
 
 @pytest.mark.parametrize("variant", KINDS)
@@ -122,7 +151,7 @@ def test_a_conversation_continues_on_its_cache(load, variant):
 
 
 def test_the_cache_grows_and_passes_between_the_paths(load, monkeypatch):
-    monkeypatch.setattr("lmkin.modeling.lowbit.cache._SPARE_TOKENS", 1)
+    monkeypatch.setattr("lmkin.engine.cache._SPARE_TOKENS", 1)
     model, ids, cache = load("baichuan-13b"), random_ids(2, 70), DynamicCache()
     expected, steps = model(ids).logits, []
     for index in range(70):
@@ -255,13 +284,56 @@ def test_changed_norms_are_seen(load):
     assert torch.equal(model(ids).logits, 2 * before)
 
 
-def test_an_adapter_takes_the_ordinary_path(load):
+def test_plain_lora_stays_on_the_fast_path(load):
     base, ids = load("qwen-7b"), random_ids(1, 6)
-    before = base.generate(ids, max_new_tokens=6, **GREEDY)
+    before = base(ids).logits
     model = peft.PeftModel.from_pretrained(base, FAMILIES / "qwen-7b" / "lora-all-linear")
-    assert not torch.equal(model.generate(input_ids=ids, max_new_tokens=6, **GREEDY), before)
-    assert "adapter" in runtime_info(model).reason
+    assert_same_generation(base, *left_padded([9, 4]))
+    fast, ordinary = both(base, lambda: model(input_ids=ids).logits)
+    assert_same_logits(fast, ordinary)
+    assert (fast - before).norm() > 0.1 * before.norm()
+    with model.disable_adapter():
+        assert torch.equal(model(input_ids=ids).logits, before)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.zero_()
+    assert torch.equal(model(input_ids=ids).logits, before)
     assert runtime_info(model.unload()).path == "fast"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_pefts_trained_token_rows_stay_on_the_fast_path(tmp_path, tied):
+    folder, ids = write_llama(tmp_path, tie_word_embeddings=tied), torch.tensor([[5, 9, 7, 30]])
+    base = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[7, 5], init_lora_weights=False)
+    model = peft.get_peft_model(base, config).eval()
+    for name, parameter in model.named_parameters():
+        if "tokens_delta" in name:
+            parameter.normal_()
+    fast, ordinary = both(base, lambda: model(input_ids=ids).logits)
+    # peft multiplies by a tied head in float, so it does not round the head's input.
+    assert (fast - ordinary).norm() < (0.01 if tied else 1e-4) * ordinary.norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"lora_bias": True}, {"modules_to_save": ["norm"]}, {"target_modules": ["embed_tokens"]}],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_other_adapters_take_the_ordinary_path(load, options):
+    model = peft.get_peft_model(load(), peft.LoraConfig(**{"target_modules": ["q_proj"]} | options)).eval()
+    model(input_ids=random_ids(1, 6))
+    assert runtime_info(model).native_passes == 0
+    assert "adapter" in runtime_info(model).reason
+
+
+def test_shared_memory(tmp_path):
+    folder = write_modern(tmp_path, "mixtral", tie_word_embeddings=True)
+    model, ids = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True), random_ids(1, 6)
+    before = model(ids).logits
+    assert not any(parameter.is_shared() for parameter in model.parameters())
+    assert all(parameter.is_shared() for parameter in model.share_memory().parameters())
+    assert torch.equal(model(ids).logits, before)
 
 
 def test_the_switch_in_the_environment(load, monkeypatch):
@@ -272,9 +344,9 @@ def test_the_switch_in_the_environment(load, monkeypatch):
     assert str(runtime_info(model)).endswith("ordinary path (the fast path is switched off)")
 
 
-def test_a_rotary_scheme_that_no_plugin_describes_takes_the_ordinary_path(tmp_path):
-    folder = write_llama(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    assert "no plugin describes" in runtime_info(AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)).reason
+def test_a_switch_that_no_plugin_describes_takes_the_ordinary_path(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(write_llama(tmp_path, qk_clip=2), load_in_4bit=True)
+    assert "qk_clip" in runtime_info(model).reason
 
 
 def test_threads_generate_at_once(load):

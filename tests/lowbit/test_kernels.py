@@ -3,19 +3,23 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.engine import native
+from lmkin.engine.decoder import Span
+from lmkin.engine.matrix import FLOAT_TYPES
+from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
 from lmkin.modeling.lowbit import reference
 from lmkin.modeling.lowbit.formats import quantize
-from lmkin.modeling.lowbit.matrix import as_floats
 from lmkin.modeling.lowbit.reference import dequantize
 from lmkin.weights.block_formats import FORMATS
 from lmkin.weights.blocks import join_fields
+from tests.lowbit.networks import ARCHITECTURES, Network
 from tests.lowbit.support import TYPES, assert_same_logits, from_blocks, pack, threads
 
 sizes = st.sampled_from([1, 2, 31, 32, 33, 64, 65, 130])
@@ -76,99 +80,63 @@ def test_an_instruction_set_that_is_not_here_is_refused(monkeypatch):
         native.instruction_set()
 
 
-class Network:
-    """A one-block decoder with awkward sizes, written out in torch and handed to the kernels."""
-
-    vocabulary, hidden, heads, kv_heads, head_dim, mlp, rotary_dims = 50, 72, 6, 2, 40, 56, 20
-
-    def __init__(self, low_bit, *, fused):
-        torch.manual_seed(0)
-        self.fused, self.norms, self.slopes = fused, torch.rand(3, self.hidden) + 0.5, torch.rand(self.heads) / 20
-        self.qkv_rows = [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
-
-        def matrices(row_counts, columns):
-            return [pack(torch.randn(rows, columns) / columns**0.5, low_bit) for rows in row_counts]
-
-        self.qkv = matrices([sum(self.qkv_rows)] if fused else self.qkv_rows, self.hidden)
-        self.biases = [torch.randn(matrix.rows) for matrix in self.qkv]
-        self.out = matrices([self.hidden], self.qkv_rows[0])
-        self.gate_up = matrices([2 * self.mlp] if fused else [self.mlp] * 2, self.hidden)
-        self.down, self.head = matrices([self.hidden], self.mlp), matrices([self.vocabulary], self.hidden)
-
-    def description(self):
-        def group(matrices, biases=(None, None)):
-            return tuple(matrix.for_kernels(bias) for matrix, bias in zip(matrices, biases, strict=False))
-
-        first, second, last = (norm.numpy() for norm in self.norms)
-        layer = first, group(self.qkv, self.biases), group(self.out), second, group(self.gate_up), group(self.down)
-        shape = self.vocabulary, self.hidden, self.heads, self.kv_heads, self.head_dim, self.mlp, self.rotary_dims
-        return [shape, self.fused, 1e-5, self.slopes.numpy(), (layer,), last, group(self.head)]
-
-    def caches(self, batch, capacity, dtype):
-        """Full of NaN, which would show if anything read a slot that was never written."""
-        widths = self.head_dim, -(-self.head_dim // 32) * 32
-        parts = (torch.full((batch * self.kv_heads * capacity * width,), math.nan, dtype=dtype) for width in widths)
-        return tuple(part.view(torch.uint8).numpy() for part in parts)
-
-    def logits(self, hidden, angles, scales, real, dtype):
-        def product(inputs, matrices):
-            rounded = reference.round_inputs(inputs.flatten(0, 1)).view(inputs.shape)
-            return rounded @ torch.cat([matrix.floats() for matrix in matrices]).T
-
-        def norm(inputs, index):
-            return torch.nn.functional.rms_norm(inputs, [self.hidden], self.norms[index], 1e-5)
-
-        def turn(heads):
-            pairs = torch.arange(self.rotary_dims)
-            first, second = pairs.view(-1, 2).T if self.fused else pairs.view(2, -1)
-            turned = torch.complex(heads[..., first], heads[..., second]) * torch.exp(1j * angles[:, None])
-            heads[..., first], heads[..., second] = turned.real, turned.imag
-            return heads
-
-        qkv = (product(norm(hidden, 0), self.qkv) + torch.cat(self.biases)).split(self.qkv_rows, dim=2)
-        query, key, value = (part.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for part in qkv)
-        ranks = real.cumsum(1)[:, None]
-        bias = self.slopes[:, None, None] * (ranks[:, :, None] - ranks[..., None])
-        visible = (real[:, None, None] & torch.ones_like(bias, dtype=torch.bool)).tril()
-        attended = torch.nn.functional.scaled_dot_product_attention(
-            turn(query) * scales[:, None, :, None],
-            *(part.to(dtype).float() for part in (turn(key), value)),
-            attn_mask=bias.masked_fill(~visible, -math.inf),
-            enable_gqa=True,
-        )
-        hidden = hidden + product(attended.transpose(1, 2).flatten(2), self.out)
-        gate, up = product(norm(hidden, 1), self.gate_up).chunk(2, dim=2)
-        return product(norm(hidden + product(torch.nn.functional.silu(gate) * up, self.down), 2), self.head)
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(50, size=count).tolist()
 
 
-@pytest.mark.parametrize(
-    ("low_bit", "fused", "cache_type", "thread_count"),
-    [
-        (TYPES[0], True, 0, 1),
-        (TYPES[1], False, 1, 2),
-        (TYPES[2], False, 2, 3),
-        (TYPES[3], True, 1, 5),
-        (TYPES[4], False, 0, 2),
-        (TYPES[5], True, 0, 2),
-    ],
-)
-def test_decoder_steps_match_torch(low_bit, fused, cache_type, thread_count, instruction_set):
-    network, dtype = Network(low_bit, fused=fused), (torch.float32, torch.float16, torch.bfloat16)[cache_type]
-    batch, total = 2, 96
-    hidden, angles = torch.randn(batch, total, network.hidden), torch.randn(batch, total, network.rotary_dims // 2) * 9
-    scales, real = torch.rand(batch, total) + 1, torch.ones(batch, total, dtype=torch.bool)
-    real[1, :35] = real[0, 50:53] = not fused
-    decoder, caches = native.kernels.new_decoder(*network.description()), network.caches(batch, total, dtype)
-    expected, found = network.logits(hidden, angles, scales, real, dtype), []
-    for start, stop in itertools.pairwise([0, 67, 68, 95, 96]):
-        found.append(torch.empty(batch, stop - start, network.vocabulary))
-        inputs = [part[:, start:stop].clone().contiguous().numpy() for part in (hidden, angles, scales)]
-        ranks = as_floats((real.cumsum(1) * real)[:, :stop]) if fused else None
-        step = batch, stop - start, start, total, stop - start
-        native.kernels.decode(
-            instruction_set, thread_count, decoder, step, cache_type, caches, *inputs, ranks, found[-1].numpy()
-        )
-    assert_same_logits(torch.cat(found, dim=1), expected)
+@pytest.mark.parametrize(("number", "name"), list(enumerate(ARCHITECTURES)))
+def test_decoder_steps_match_torch(number, name, instruction_set):
+    network, tokens, cache_type = Network(name), random_tokens(96), FLOAT_TYPES[number % 3]
+    decoder = network.decoder(threads=1 + number % 4)
+    for weights in (None, network.adapter(rank=(8, 3, 17, 16, 4, 1)[number])):
+        cache, adapter = decoder.new_cache(cache_type), weights and decoder.adapt(weights)
+        cache.make_room(len(tokens))
+        for buffer in cache.buffers:
+            buffer.fill(255)  # NaN, which would show if anything read a slot that was never written.
+        found = [
+            decoder.step([Feed(cache, tokens[start:stop], stop - start, adapter, 67)])[0]
+            for start, stop in itertools.pairwise([0, 67, 68, 95, 96])
+        ]
+        assert_same_logits(torch.from_numpy(np.concatenate(found)), network.logits(tokens, cache_type, weights, 67))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_depend_on_neither_neighbours_nor_chunks_nor_threads(name, instruction_set, monkeypatch):
+    network, random = Network(name), np.random.default_rng(1)
+    decoder, texts = network.decoder(), [random_tokens(count, count) for count in (90, 41, 70, 3)]
+    adapters = [None, decoder.adapt(network.adapter(3)), None, decoder.adapt(network.adapter(16))]
+
+    def new_caches():
+        return [decoder.new_cache(FLOAT_TYPES[row % 3]) for row in range(len(texts))]
+
+    alone = [
+        np.concatenate([decoder.step([Feed(cache, [token], 1, adapter, 20)])[0] for token in text])
+        for cache, text, adapter in zip(new_caches(), texts, adapters, strict=True)
+    ]
+    monkeypatch.setattr("lmkin.engine.decoder._TOKENS_PER_CALL", 100)
+    monkeypatch.setattr("lmkin.engine.cache._SPARE_TOKENS", 1)
+    caches = new_caches()
+    for turn in range(12):
+        decoder.threads, feeds, rows = 1 + turn % 3, [], random.permutation(len(texts))
+        for row in rows:
+            caches[row] = caches[row].copy() if turn % 4 == 3 else caches[row]
+            caches[row].crop(random.integers(len(texts[row])))
+            new = texts[row][caches[row].length :][: random.choice([0, 1, 2, 7, 33, 90])]
+            feeds.append(Feed(caches[row], new, int(random.integers(len(new) + 1)), adapters[row], 20))
+        for row, feed, logits in zip(rows, feeds, decoder.step(feeds), strict=True):
+            assert logits.tobytes() == alone[row][feed.cache.length - feed.wanted : feed.cache.length].tobytes()
+
+
+def test_padding_is_not_seen(instruction_set):
+    decoder, tokens = Network("alibi").decoder(), random_tokens(60)
+    real, cache = np.ones(60, bool), decoder.new_cache("float32")
+    real[:35] = real[50:53] = False
+    cache.make_room(60)
+    span = Span(0, 60, 60, cache.capacity, cache.dtype, cache.buffers, (real.cumsum() * real).astype(np.float32))
+    padded = decoder.run([span], decoder.embed(tokens), [None, None], None)
+    (alone,) = decoder.step([Feed(decoder.new_cache("float32"), np.array(tokens)[real], int(real.sum()))])
+    assert np.isfinite(padded).all()
+    assert_same_logits(torch.from_numpy(padded[real]), torch.from_numpy(alone))
 
 
 def spoiled(value):
@@ -182,30 +150,40 @@ def spoiled(value):
         yield from (-1, 2**26 + 1, 2**70)
 
 
-def test_no_size_reaches_a_kernel_unchecked():
-    network, kernels = Network("sym_int5", fused=True), native.kernels
-    weight, code = network.head[0].for_kernels(torch.zeros(50)), FORMATS["sym_int5"].code
+class Recorder:
+    """Stands in for the kernels, and keeps the last arguments of each."""
 
-    def zeros(*shape, dtype=torch.float32):
-        return torch.zeros(shape, dtype=dtype).numpy()
+    def __init__(self, kernels):
+        self.kernels, self.calls = kernels, {}
 
-    decoder, caches = kernels.new_decoder(*network.description()), network.caches(1, 32, torch.float32)
-    step = zeros(2, 72), zeros(2, 10), zeros(2), zeros(32), zeros(50)
-    calls = {
-        kernels.quantize: ("portable", 1, code, 2, 3, zeros(2, 96), zeros(2, 66, dtype=torch.uint8)),
-        kernels.retile: (1, code, 2, 3, zeros(2, 66, dtype=torch.uint8), zeros(32, 66, dtype=torch.uint8), True),
-        kernels.expand: (1, weight, 2, zeros(2, dtype=torch.int64), zeros(2, 72)),
-        kernels.linear: ("portable", 1, weight, 3, zeros(3, 72), zeros(3, 50)),
-        kernels.new_decoder: network.description(),
-        kernels.decode: ("portable", 1, decoder, (1, 2, 30, 32, 1), 0, caches, *step),
-    }
-    for function, arguments in calls.items():
-        function(*arguments)
+    def __getattr__(self, name):
+        def call(*arguments):
+            self.calls[getattr(self.kernels, name)] = arguments
+            return getattr(self.kernels, name)(*arguments)
+
+        return call
+
+
+@pytest.mark.parametrize("name", ["windows", "experts"])
+def test_no_size_reaches_a_kernel_unchecked(name, monkeypatch):
+    monkeypatch.setattr(native, "kernels", recorder := Recorder(native.kernels))
+    network, matrix = Network(name), pack(torch.randn(50, 72), "sym_int5")
+    decoder = network.decoder()
+    adapter = decoder.adapt(network.adapter(3))
+    decoder.step([Feed(decoder.new_cache(), [1, 2], 1, adapter)])
+    matrix.multiply(matrix.lookup(torch.tensor([3, 4])), torch.zeros(50))
+    assert len(recorder.calls) == 7
+    for function, arguments in recorder.calls.items():
         for wrong in spoiled(arguments):
             with pytest.raises((ValueError, OverflowError)):
                 function(*wrong)
+    cache = decoder.new_cache()
+    cache.make_room(1)
     with pytest.raises(ValueError, match="cache is too small"):
-        kernels.decode("portable", 1, decoder, (1, 2, 31, 32, 1), 0, caches, *step)
+        span = Span(cache.capacity, 1, 1, cache.capacity, cache.dtype, cache.buffers)
+        decoder.run([span], decoder.embed([1]), [None, None], None)
+    with pytest.raises(ValueError, match="another decoder's"):
+        network.decoder().step([Feed(cache, [1], 1, adapter)])
     for row in (-1, 50):
         with pytest.raises(IndexError, match=f"index {row} is out of range for 50 rows"):
-            network.head[0].lookup(torch.tensor([row]))
+            matrix.lookup(torch.tensor([row]))

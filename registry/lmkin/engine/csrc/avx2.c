@@ -16,27 +16,8 @@ static bool is_supported(void) {
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#define LANES 8
-#define VECTORS_AT_ONCE 1
-#define QUERIES_AT_ONCE 4
-#define BYTE_ZERO_POINT 0
-#include "vectors.h"
-
-INLINE Floats load_float16(const void *address) { return _mm256_cvtph_ps(LOAD(__m128i, address)); }
-INLINE Words widen(const void *address) { return (Words)_mm256_cvtepu16_epi32(LOAD(__m128i, address)); }
-INLINE Ints round_to_ints(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
-INLINE Floats maximum_of(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-INLINE Floats minimum_of(Floats a, Floats b) { return _mm256_min_ps(a, b); }
-
-INLINE void store_bytes(int8_t *out, Ints value) {
-    __m128i halves =
-        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
-    _mm_storel_epi64((void *)out, _mm_packs_epi16(halves, halves));
-}
-
-INLINE Words look_up_levels(Words indices) {
-    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(LOAD(__m128i, LEVELS)), (__m256i)indices);
-}
+#define UNSIGNED_BYTES 0
+#include "avx2.h"
 
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
     /* How many groups fit in a 16-bit sum: 8 * 2 * 15 * 127, 4 * 2 * 31 * 127 and 2 * 128 * 127 are below 2^15. */
@@ -62,4 +43,6 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 #endif
 
 const Kernels avx2_kernels = {"avx2", is_supported, quantize, linear, decode};
+#else
+const Kernels avx2_kernels = {0};
 #endif

@@ -18,7 +18,7 @@ static bool is_supported(void) {
 #define LANES 16
 #define VECTORS_AT_ONCE 2
 #define QUERIES_AT_ONCE 8
-#define BYTE_ZERO_POINT 128
+#define UNSIGNED_BYTES 1
 #include "vectors.h"
 
 INLINE Floats load_float16(const void *address) { return _mm512_cvtph_ps(LOAD(__m256i, address)); }
@@ -29,6 +29,14 @@ INLINE void store_bytes(int8_t *out, Ints value) {
 }
 INLINE Floats maximum_of(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE Floats load_first(const float *address, size_t count) {
+    return _mm512_maskz_loadu_ps((1u << count) - 1, address);
+}
+
+INLINE Floats add_pairs(Floats a, Floats b) {
+    Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
 
 INLINE Words look_up_levels(Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(LOAD(__m128i, LEVELS) ^ _mm_set1_epi8(-128)),
@@ -50,4 +58,6 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 #endif
 
 const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, linear, decode};
+#else
+const Kernels avx512_kernels = {0};
 #endif

@@ -1,130 +1,149 @@
-/* A whole decoder step, from embeddings to logits, in one parallel region. */
+/* A whole decoder step, from embeddings to logits, by one team of threads. */
+
+/* Tokens that go through a layer together. */
+typedef struct {
+    Token *tokens;
+    Pass *passes;
+    size_t count, pass_count;
+} Batch;
 
 typedef struct {
-    Team *team;
-    InputBlock *inputs, *mlp_inputs;
-    float *qkv, *attended;
-    float *turns;   /* for each token, the cosines and then the sines of its rotary angles */
+    const Decoder *decoder;
+    const Step *step;
+    Batch all, wanted; /* once the last layer has their keys and values, it needs only the wanted tokens */
+    Inputs inputs, inner;
+    Routing routing;
+    float *qkv, *turns[2];
+    float *output;  /* of attention or of the MLP, until it joins the residual */
     float *scratch; /* `scratch_size` floats for each thread */
     size_t scratch_size;
 } Workspace;
 
-static void norm_and_round(const Decoder *decoder, const float *restrict row, const float *weight, Format format,
-                           Inputs inputs, size_t token, float *restrict normed) {
-    Floats squares = {0};
-    size_t index = 0;
-    for (; index + LANES <= decoder->hidden; index += LANES) squares += load(row + index) * load(row + index);
-    float sum = sum_lanes(squares);
-    for (; index < decoder->hidden; index++) sum += row[index] * row[index];
-    float scale = 1 / sqrtf(sum / decoder->hidden + decoder->norm_eps);
-    for (index = 0; index < decoder->hidden; index++) normed[index] = row[index] * scale * weight[index];
-    round_row(format, normed, inputs, token);
+INLINE Inputs inputs_for(Inputs buffers, const Batch *batch, size_t columns) {
+    buffers.tokens = batch->tokens, buffers.count = batch->count, buffers.columns = columns;
+    return buffers;
 }
 
-static void run_attention(Worker *worker, const Decoder *decoder, const Step *step, size_t index,
-                          const Workspace *space) {
+/* Adds the last output, if there is one, to the residual, and norms that into the next inputs. */
+static Inputs next_inputs(Worker *worker, const Workspace *space, const Batch *batch, const Norm *post_norm,
+                          Norm norm) {
+    const Decoder *decoder = space->decoder;
+    size_t size = decoder->hidden;
+    Inputs inputs = inputs_for(space->inputs, batch, size);
+    PARALLEL_FOR (worker, token, batch->count) {
+        float *restrict hidden = space->step->hidden + batch->tokens[token].row * size;
+        float *restrict output = space->output + token * size, scale = decoder->residual_scale;
+        if (post_norm && post_norm->weight) normalize(*post_norm, decoder->norm_eps, output, size, output);
+        for (size_t index = 0; post_norm && index < size; index++) hidden[index] += scale * output[index];
+        normalize(norm, decoder->norm_eps, hidden, size, inputs.floats + token * size);
+        round_token(&inputs, token);
+    }
+    return inputs;
+}
+
+static void run_layer(Worker *worker, const Workspace *space, size_t index) {
+    const Decoder *decoder = space->decoder;
     const Layer *layer = &decoder->layers[index];
+    const Batch *batch = &space->all;
     float *scratch = space->scratch + worker->index * space->scratch_size;
-    size_t tokens = step->batch * step->length, kv_heads = step->batch * decoder->kv_heads;
 
-    Inputs inputs = {space->inputs, tokens, decoder->hidden};
-    PARALLEL_FOR (worker, token, tokens)
-        norm_and_round(decoder, step->hidden + token * decoder->hidden, layer->attention_norm, layer->qkv[0].format,
-                       inputs, token, scratch);
-    multiply(worker, layer->qkv, layer->qkv_count, inputs, space->qkv, false);
-    PARALLEL_FOR (worker, head, kv_heads) append(decoder, step, index, head, space->qkv, space->turns);
+    Inputs inputs = next_inputs(worker, space, batch, index ? &layer[-1].mlp_post_norm : NULL, layer->attention_norm);
+    project(worker, &layer->qkv, inputs, 0, space->qkv);
+    Attention attention = {decoder, layer, index, space->qkv, space->turns[layer->rotary], space->step->query_scales};
+    size_t runs = blocks_in(batch->count);
+    PARALLEL_FOR (worker, item, decoder->kv_heads * runs)
+        for (size_t token = item % runs * BLOCK; token < smaller(batch->count, (item % runs + 1) * BLOCK); token++)
+            append(&attention, &batch->tokens[token], item / runs);
 
-    size_t queries = step->length * (decoder->heads / decoder->kv_heads), together = MAX_QUERIES;
-    while (together > 1 && kv_heads * queries <= together / 2 * worker->count) together /= 2;
-    size_t passes = (queries + together - 1) / together;
-    PARALLEL_FOR (worker, item, kv_heads * passes) {
-        size_t first = item % passes * together;
-        attend(decoder, step, index, item / passes, first, smaller(together, queries - first), space->qkv, space->turns,
-               scratch, space->attended);
-    }
+    if (index + 1 == decoder->layer_count) batch = &space->wanted;
+    inputs = inputs_for(space->inputs, batch, decoder->heads * decoder->head_dim);
+    PARALLEL_FOR (worker, item, decoder->kv_heads * batch->pass_count)
+        attend(&attention, batch->passes[item % batch->pass_count], item / batch->pass_count, scratch, &inputs);
+    if (decoder->head_dim % BLOCK)
+        PARALLEL_FOR (worker, token, batch->count) round_token(&inputs, token);
+    project(worker, &layer->out, inputs, 0, space->output);
 
-    inputs.columns = layer->attention_out.columns;
-    PARALLEL_FOR (worker, token, tokens)
-        round_row(layer->attention_out.format, space->attended + token * inputs.columns, inputs, token);
-    multiply(worker, &layer->attention_out, 1, inputs, step->hidden, true);
+    inputs = next_inputs(worker, space, batch, &layer->attention_post_norm, layer->mlp_norm);
+    Inputs inner = inputs_for(space->inner, batch, decoder->mlp);
+    if (decoder->experts) run_experts(worker, decoder, index, &space->routing, inputs, inner, scratch, space->output);
+    else run_mlp(worker, decoder, layer->mlps, inputs, inner, space->output);
 }
 
-/* A tile of the gate and one of up give one block of down's input, which never exists as floats in memory. */
-static void gate_block(const Decoder *decoder, const Layer *layer, Inputs inputs, size_t chunk, size_t block,
-                       Inputs out) {
-    TileProduct gate, up, next_up;
-    size_t rows = smaller(BLOCK, decoder->mlp - block * BLOCK), shift = layer->up_row % BLOCK;
-    multiply_tile(&layer->gate, block, inputs, chunk, &gate);
-    multiply_tile(&layer->up, layer->up_row / BLOCK + block, inputs, chunk, &up);
-    if (shift + rows > BLOCK) multiply_tile(&layer->up, layer->up_row / BLOCK + block + 1, inputs, chunk, &next_up);
-    for (size_t token = 0; token < chunk_tokens(inputs, chunk); token++) {
-        float *gates = gate.sums[token], *ups = up.sums[token];
-        for (size_t row = 0; shift && row < rows; row++)
-            ups[row] = row + shift < BLOCK ? ups[row + shift] : next_up.sums[token][row + shift - BLOCK];
-        UNROLL for (int row = 0; row < BLOCK; row += LANES)
-            store(gates + row, load(gates + row) / (1 + exponential(-load(gates + row))) * load(ups + row));
-        for (size_t row = rows; row < BLOCK; row++) gates[row] = 0;
-        round_block(layer->down.format, gates, input_block(out, chunk * TOKEN_CHUNK + token, block));
-    }
+static void run_step(Worker *worker, const void *job) {
+    const Workspace *space = job;
+    const Decoder *decoder = space->decoder;
+    const Step *step = space->step;
+    PARALLEL_FOR (worker, token, step->tokens)
+        for (size_t kind = 0; kind < 2; kind++)
+            for (size_t pair = 0, pairs = decoder->rotaries[kind].dims / 2; pair < pairs; pair++) {
+                float angle = step->angles[kind][token * pairs + pair], amplitude = decoder->rotaries[kind].amplitude;
+                space->turns[kind][2 * token * pairs + pair] = cosf(angle) * amplitude;
+                space->turns[kind][(2 * token + 1) * pairs + pair] = sinf(angle) * amplitude;
+            }
+    for (size_t index = 0; index < decoder->layer_count; index++) run_layer(worker, space, index);
+    const Layer *last = &decoder->layers[decoder->layer_count - 1];
+    Inputs inputs = next_inputs(worker, space, &space->wanted, &last->mlp_post_norm, decoder->final_norm);
+    project(worker, &decoder->head, inputs, decoder->logit_softcap, step->logits);
 }
 
-static void run_mlp(Worker *worker, const Decoder *decoder, const Step *step, size_t index, const Workspace *space) {
-    const Layer *layer = &decoder->layers[index];
-    float *scratch = space->scratch + worker->index * space->scratch_size;
-    size_t tokens = step->batch * step->length, blocks = blocks_in(decoder->mlp);
-    Inputs inputs = {space->inputs, tokens, decoder->hidden}, gated = {space->mlp_inputs, tokens, decoder->mlp};
-    PARALLEL_FOR (worker, token, tokens)
-        norm_and_round(decoder, step->hidden + token * decoder->hidden, layer->mlp_norm, layer->gate.format, inputs,
-                       token, scratch);
-    PARALLEL_FOR (worker, item, chunks_in(tokens) * blocks)
-        gate_block(decoder, layer, inputs, item / blocks, item % blocks, gated);
-    multiply(worker, &layer->down, 1, gated, step->hidden, true);
+static Batch plan_batch(Memory *memory, const Decoder *decoder, const Step *step, bool only_wanted, size_t threads) {
+    size_t count = only_wanted ? step->wanted : step->tokens, group = decoder->heads / decoder->kv_heads;
+    size_t together = MAX_QUERIES;
+    while (together > 1 && count * decoder->heads <= together / 2 * threads) together /= 2;
+    Batch batch = {allocate(memory, count, sizeof(Token)),
+                   allocate(memory, count * group / together + step->sequence_count, sizeof(Pass))};
+    for (size_t index = 0, row = 0; index < step->sequence_count && !memory->failed; index++) {
+        const Sequence *sequence = &step->sequences[index];
+        size_t length = only_wanted ? sequence->wanted : sequence->length, queries = length * group;
+        for (size_t first = 0; first < queries; first += together)
+            batch.passes[batch.pass_count++] = (Pass){batch.count, first, smaller(together, queries - first)};
+        for (size_t offset = sequence->length - length; offset < sequence->length; offset++)
+            batch.tokens[batch.count++] = (Token){sequence, sequence->past + offset, row + offset};
+        row += sequence->length;
+    }
+    return batch;
 }
 
-static void run_step(Worker *worker, const Decoder *decoder, const Step *step, const Workspace *space) {
-    size_t pairs = decoder->rotary_dims / 2;
-    PARALLEL_FOR (worker, token, step->batch * step->length)
-        for (size_t pair = 0; pair < pairs; pair++) {
-            space->turns[2 * token * pairs + pair] = cosf(step->angles[token * pairs + pair]);
-            space->turns[(2 * token + 1) * pairs + pair] = sinf(step->angles[token * pairs + pair]);
-        }
-    for (size_t index = 0; index < decoder->layer_count; index++) {
-        run_attention(worker, decoder, step, index, space);
-        run_mlp(worker, decoder, step, index, space);
-    }
-    Inputs inputs = {space->inputs, step->batch * step->kept, decoder->hidden};
-    PARALLEL_FOR (worker, row, inputs.tokens) {
-        size_t token = (row / step->kept + 1) * step->length - step->kept + row % step->kept;
-        norm_and_round(decoder, step->hidden + token * decoder->hidden, decoder->final_norm, decoder->head.format,
-                       inputs, row, space->scratch + worker->index * space->scratch_size);
-    }
-    multiply(worker, &decoder->head, 1, inputs, step->logits, false);
+static Inputs allocate_inputs(Memory *memory, size_t count, size_t columns, size_t rank) {
+    return (Inputs){.blocks = allocate(memory, count, blocks_in(columns) * sizeof(InputBlock)),
+                    .floats = allocate(memory, count, columns * sizeof(float)),
+                    .rank = rank,
+                    .reduced = allocate(memory, count, MAX_PARTS * rank * sizeof(float))};
+}
+
+static Routing allocate_routing(Memory *memory, const Decoder *decoder, size_t slots) {
+    return (Routing){.choices = allocate(memory, slots, sizeof(Choice)),
+                     .slot_tokens = allocate(memory, slots, sizeof(size_t)),
+                     .next_slots = allocate(memory, decoder->experts, sizeof(size_t)),
+                     .groups = allocate(memory, slots, sizeof(Group)),
+                     .group_counts = allocate(memory, decoder->layer_count, sizeof(size_t)),
+                     .blocks = allocate(memory, slots, blocks_in(decoder->hidden) * sizeof(InputBlock)),
+                     .floats = allocate(memory, slots, decoder->hidden * sizeof(float)),
+                     .outputs = allocate(memory, slots, decoder->hidden * sizeof(float))};
 }
 
 static bool decode(const Decoder *decoder, const Step *step, int threads) {
-    size_t tokens = step->batch * step->length, attended = decoder->heads * decoder->head_dim;
-    size_t scratch_size = attention_scratch(decoder, step) + blocks_in(decoder->hidden) * BLOCK;
-    Workspace space = {
-        .team = new_team(threads),
-        .inputs =
-            allocate(tokens, blocks_in(attended > decoder->hidden ? attended : decoder->hidden) * sizeof(InputBlock)),
-        .mlp_inputs = allocate(tokens, blocks_in(decoder->mlp) * sizeof(InputBlock)),
-        .qkv = allocate(tokens, qkv_width(decoder) * sizeof(float)),
-        .attended = allocate(tokens, attended * sizeof(float)),
-        .turns = allocate(tokens, decoder->rotary_dims * sizeof(float)),
-        .scratch = allocate(threads, scratch_size * sizeof(float)),
-        .scratch_size = scratch_size,
-    };
-    void *parts[] = {space.team, space.inputs, space.mlp_inputs, space.qkv, space.attended, space.turns, space.scratch};
-    bool allocated = true;
-    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) allocated &= parts[part] != NULL;
-    if (allocated) {
-#pragma omp parallel num_threads(threads)
-        {
-            Worker worker = join(space.team);
-            run_step(&worker, decoder, step, &space);
-        }
+    size_t tokens = step->tokens, slots = tokens * larger(decoder->chosen, 1), longest = 0, rank = 0;
+    for (const Sequence *sequence = step->sequences; sequence < step->sequences + step->sequence_count; sequence++) {
+        longest = larger(longest, sequence->past + sequence->length);
+        if (sequence->adapter) rank = larger(rank, runs_in(sequence->adapter->rank, FLOAT_ROWS) * FLOAT_ROWS);
     }
-    for (size_t part = 0; part < sizeof parts / sizeof *parts; part++) free(parts[part]);
-    return allocated;
+    Memory memory = {0};
+    Workspace space = {decoder, step, .scratch_size = attention_scratch(decoder, larger(longest, decoder->experts))};
+    space.all = plan_batch(&memory, decoder, step, false, threads);
+    space.wanted = plan_batch(&memory, decoder, step, true, threads);
+    space.inputs = allocate_inputs(&memory, tokens, larger(decoder->hidden, decoder->heads * decoder->head_dim), rank);
+    space.inner = allocate_inputs(&memory, slots, decoder->mlp, rank);
+    if (decoder->experts) space.routing = allocate_routing(&memory, decoder, slots);
+    space.qkv = allocate(&memory, tokens, decoder->layers->qkv.rows * sizeof(float));
+    for (size_t kind = 0; kind < 2; kind++)
+        space.turns[kind] = allocate(&memory, tokens, decoder->rotaries[kind].dims * sizeof(float));
+    space.output = allocate(&memory, tokens, larger(decoder->hidden, decoder->experts) * sizeof(float));
+    space.scratch = allocate(&memory, threads, space.scratch_size * sizeof(float));
+    if (!memory.failed) {
+        run_team(threads, run_step, &space);
+        if (step->head_inputs)
+            memcpy(step->head_inputs, space.inputs.floats, step->wanted * decoder->hidden * sizeof(float));
+    }
+    return free_memory(&memory);
 }

@@ -3,15 +3,22 @@
    LANES              32-bit lanes in a vector
    VECTORS_AT_ONCE    vectors of rows that the matrix kernel keeps in registers
    QUERIES_AT_ONCE    queries that attention keeps in registers
-   BYTE_ZERO_POINT    128 if block_dot wants 8-bit weights unsigned, else 0
+   UNSIGNED_BYTES     whether block_dot wants 8-bit weights with 128 added
    block_dot          start + the dot product of each lane's 32 weights with 32 inputs
+   look_up_levels     LEVELS[byte] for each byte, as block_dot wants 8-bit weights
+   add_pairs          the sums of neighbouring lanes of one vector, then of another
+   load_first         fewer floats than LANES, and zeros
    load_float16, widen, round_to_ints, store_bytes
    maximum_of, minimum_of, which give their second argument if either is NaN */
-#include "team.h"
+#include "functions.h"
 
 #include "matmul.h"
 
+#include "projection.h"
+
 #include "attention.h"
+
+#include "mlp.h"
 
 #include "decoder.h"
 

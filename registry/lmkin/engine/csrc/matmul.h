@@ -1,31 +1,26 @@
-/* Matrix products on tiles: one kernel, which the compiler specialises for each format. */
+/* Matrix products: one kernel for tiles, which the compiler specialises for each format, and one for floats. */
 
 #define PREFETCH_BYTES 4096
+#define FLOAT_ROWS 8 /* rows of a float matrix that are multiplied at once */
 
-/* Inputs lie as [chunk of tokens][block][token], so that the kernel reads them in one stream. */
+INLINE void prefetch(const void *address, size_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)address + ahead));
+}
+
+/* One block of one token's input, rounded to 8 bits, with what each format needs of the values' sum. */
 typedef struct {
-    InputBlock *blocks;
-    size_t tokens, columns;
-} Inputs;
-
-INLINE size_t chunks_in(size_t tokens) { return (tokens + TOKEN_CHUNK - 1) / TOKEN_CHUNK; }
-INLINE size_t chunk_tokens(Inputs inputs, size_t chunk) {
-    return smaller(TOKEN_CHUNK, inputs.tokens - chunk * TOKEN_CHUNK);
-}
-
-INLINE InputBlock *input_block(Inputs inputs, size_t token, size_t block) {
-    size_t chunk = token / TOKEN_CHUNK;
-    size_t start = chunk * TOKEN_CHUNK * blocks_in(inputs.columns);
-    return inputs.blocks + start + block * chunk_tokens(inputs, chunk) + token % TOKEN_CHUNK;
-}
+    int8_t values[BLOCK];
+    float scale, scaled_sum;
+    int32_t minus_8_sums, minus_128_sums;
+} InputBlock;
 
 INLINE Floats larger_magnitude(Floats a, Floats b) { return choose((Ints)a > (Ints)b, a, b); } /* lets a NaN win */
 
 /* Rounds 32 values to 8 bits, in steps of the largest magnitude / 127. */
-INLINE void round_block(Format format, const float *values, InputBlock *out) {
+INLINE void round_block(const float *values, InputBlock *out) {
     Floats peaks = {0}, sums = {0};
     UNROLL for (int part = 0; part < PER_BLOCK; part++) {
-        peaks = larger_magnitude(peaks, (Floats)((Words)load(values + part * LANES) & 0x7FFFFFFF));
+        peaks = larger_magnitude(peaks, magnitude_of(load(values + part * LANES)));
     }
     float peak = REDUCE(Floats, peaks, larger_magnitude), inverse = peak > 1e-30f ? 127 / peak : 0;
     UNROLL for (int part = 0; part < PER_BLOCK; part++) {
@@ -35,20 +30,9 @@ INLINE void round_block(Format format, const float *values, InputBlock *out) {
     }
     float sum = peak < INFINITY ? sum_lanes(sums) : 0;
     out->scale = peak / 127;
-    if (format.has_minimum) out->sum = out->scale * sum;
-    else
-        out->zero_term = (int32_t)sum * -(format.bits == 8 || format.uneven ? BYTE_ZERO_POINT : 1 << (format.bits - 1));
-}
-
-static void round_row(Format format, const float *row, Inputs inputs, size_t token) {
-    size_t whole = inputs.columns / BLOCK, rest = inputs.columns % BLOCK;
-    for (size_t block = 0; block < whole; block++)
-        round_block(format, row + block * BLOCK, input_block(inputs, token, block));
-    if (rest) {
-        float padded[BLOCK] = {0};
-        memcpy(padded, row + whole * BLOCK, rest * sizeof(float));
-        round_block(format, padded, input_block(inputs, token, whole));
-    }
+    out->scaled_sum = out->scale * sum;
+    out->minus_8_sums = (int32_t)sum * -8;
+    out->minus_128_sums = (int32_t)sum * -128;
 }
 
 /* LANES rows of one block: each lane of `groups[g]` holds its row's values 4g to 4g + 3, a byte each. */
@@ -63,7 +47,7 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
     const uint8_t *words = block + BLOCK * header_bytes(format) + 4 * row;
     UNROLL for (int group = 0; group < 8; group++) {
         if (format.bits == 8) {
-            out.groups[group] = LOAD(Words, words + group * 4 * BLOCK) ^ BYTE_ZERO_POINT * 0x01010101u;
+            out.groups[group] = LOAD(Words, words + group * 4 * BLOCK) ^ UNSIGNED_BYTES * 0x80808080u;
             continue;
         }
         Words nibbles = LOAD(Words, words + (group % 4 + (format.bits == 5)) * 4 * BLOCK);
@@ -77,87 +61,94 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
     return out;
 }
 
-INLINE void add_product(Format format, const Unpacked *weights, const InputBlock *input, float *sums) {
-    Ints start = (Ints){0} + (format.has_minimum ? 0 : input->zero_term);
-    Floats dots = CONVERT(block_dot(format.uneven ? 8 : format.bits, start, weights->groups, input->values), Floats);
-    Floats sum = load(sums) + dots * (weights->scale * input->scale);
-    store(sums, format.has_minimum ? sum + weights->minimum * input->sum : sum);
+INLINE Floats add_product(Format format, const Unpacked *weights, const InputBlock *input, Floats sum) {
+    int bits = format.uneven ? 8 : format.bits;
+    Ints start = {0}; /* takes the zero point off */
+    if (bits == 8) start += UNSIGNED_BYTES ? input->minus_128_sums : 0;
+    else if (!format.has_minimum) start = (start + input->minus_8_sums) * (bits - 3);
+    sum += CONVERT(block_dot(bits, start, weights->groups, input->values), Floats) * (weights->scale * input->scale);
+    return format.has_minimum ? sum + weights->minimum * input->scaled_sum : sum;
 }
 
 /* Each block is unpacked once, into registers, and all the tokens go past it. */
-INLINE void multiply_as(Format format, const uint8_t *block, size_t blocks, const InputBlock *inputs, size_t tokens,
-                        float *restrict sums) {
+INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t blocks, const InputBlock *inputs,
+                               size_t tokens, float *restrict sums) {
     size_t size = BLOCK * block_bytes(format);
     for (; blocks > 0; blocks--, block += size, inputs += tokens) {
-        UNROLL for (size_t line = 0; line < size; line += 64)
-            __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + line));
+        UNROLL for (size_t line = 0; line < size; line += 64) prefetch(block, PREFETCH_BYTES + line);
         UNROLL for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
             Unpacked weights[VECTORS_AT_ONCE];
             UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
                 weights[part] = unpack(format, block, row + part * LANES);
             }
-            for (size_t token = 0; token < tokens; token++)
-                UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++)
-                    add_product(format, &weights[part], &inputs[token], sums + token * BLOCK + row + part * LANES);
+            for (size_t token = 0; token < tokens; token++) UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
+                    float *sum = sums + token * BLOCK + row + part * LANES;
+                    store(sum, add_product(format, &weights[part], &inputs[token], load(sum)));
+                }
         }
     }
 }
 
+/* Adds one tile's products to sums[token][32]. The inputs lie as [block][token]. */
+static void multiply_blocks(const Matrix *matrix, size_t tile, const InputBlock *restrict inputs, size_t tokens,
+                            float *restrict sums) {
+    const uint8_t *first = matrix->data + tile * tile_bytes(matrix);
+    size_t blocks = blocks_in(matrix->columns);
+    if (tokens == 1) SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, 1, sums); /* in registers */
+    else SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, tokens, sums);
+}
+
+/* out[token][r] += scale * (row `first + r` . inputs[token]) for FLOAT_ROWS rows. The last row fills a short run. */
 typedef struct {
-    _Alignas(64) float sums[TOKEN_CHUNK][BLOCK];
-} TileProduct;
+    const Matrix *matrix;
+    size_t first, tokens;
+    const float *inputs;
+    float *out, scale;
+    size_t input_stride, out_stride;
+} FloatProduct;
 
-static void multiply_tile(const Matrix *matrix, size_t tile, Inputs inputs, size_t chunk, TileProduct *product) {
-    const uint8_t *first = matrix->tiles + tile * tile_bytes(matrix);
-    const InputBlock *start = input_block(inputs, chunk * TOKEN_CHUNK, 0);
-    size_t blocks = blocks_in(matrix->columns), tokens = chunk_tokens(inputs, chunk);
-    memset(product->sums, 0, tokens * sizeof product->sums[0]);
-    float *sums = (float *)product->sums;
-    if (tokens == 1) SPECIALISED(matrix->format, multiply_as, first, blocks, start, 1, sums); /* in registers */
-    else SPECIALISED(matrix->format, multiply_as, first, blocks, start, tokens, sums);
+INLINE Floats load_first_as(FloatType type, const uint8_t *address, size_t count) {
+    if (type == FLOAT32) return load_first((const float *)address, count);
+    uint8_t padded[2 * LANES] = {0};
+    memcpy(padded, address, 2 * count);
+    return load_as(type, padded);
 }
 
-/* Multiplies by several matrices whose outputs lie side by side in each row of `out`, and adds to it or sets it. */
-static void multiply(Worker *worker, const Matrix *matrices, size_t count, Inputs inputs, float *out, bool add) {
-    size_t tiles = 0, width = 0;
-    for (size_t index = 0; index < count; index++) {
-        tiles += blocks_in(matrices[index].rows);
-        width += matrices[index].rows;
+INLINE void multiply_floats_as(FloatType type, FloatProduct job) {
+    size_t item = float_bytes(type), columns = job.matrix->columns, rest = columns % LANES, whole = columns - rest;
+    size_t ahead = columns * item < PREFETCH_BYTES / FLOAT_ROWS ? PREFETCH_BYTES : PREFETCH_BYTES / FLOAT_ROWS;
+    const uint8_t *rows[FLOAT_ROWS];
+    UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
+        rows[row] = job.matrix->data + smaller(job.first + row, job.matrix->rows - 1) * columns * item;
     }
-    PARALLEL_FOR (worker, item, chunks_in(inputs.tokens) * tiles) {
-        size_t chunk = item / tiles, tile = item % tiles;
-        const Matrix *matrix = matrices;
-        float *target = out + chunk * TOKEN_CHUNK * width;
-        for (; tile >= blocks_in(matrix->rows); matrix++) {
-            tile -= blocks_in(matrix->rows);
-            target += matrix->rows;
+    for (size_t token = 0; token < job.tokens; token++, job.inputs += job.input_stride, job.out += job.out_stride) {
+        Floats sums[FLOAT_ROWS] = {0};
+        for (size_t column = 0; column < whole; column += LANES) {
+            if (token == 0 && column * item % 64 == 0)
+                UNROLL for (int row = 0; row < FLOAT_ROWS; row++) prefetch(rows[row], column * item + ahead);
+            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
+                sums[row] += load(job.inputs + column) * load_as(type, rows[row] + column * item);
+            }
         }
-        TileProduct product;
-        multiply_tile(matrix, tile, inputs, chunk, &product);
-        size_t first = tile * BLOCK, rows = smaller(BLOCK, matrix->rows - first);
-        for (size_t token = 0; token < chunk_tokens(inputs, chunk); token++) {
-            float *restrict outputs = target + token * width + first, *restrict sums = product.sums[token];
-            if (matrix->bias)
-                for (size_t row = 0; row < rows; row++) sums[row] += matrix->bias[first + row];
-            for (size_t row = 0; row < rows; row++) outputs[row] = add ? outputs[row] + sums[row] : sums[row];
+        if (rest) {
+            Floats last = load_first(job.inputs + whole, rest);
+            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
+                sums[row] += last * load_first_as(type, rows[row] + whole * item, rest);
+            }
         }
+        UNROLL for (int folded = 2; folded <= LANES; folded *= 2) {
+            UNROLL for (int index = 0; index < (FLOAT_ROWS + folded - 1) / folded; index++) {
+                sums[index] = add_pairs(sums[2 * index], sums[2 * index + 1]);
+            }
+        }
+        typedef float Results __attribute__((vector_size(4 * FLOAT_ROWS)));
+        Results results = LOAD(Results, job.out) + job.scale * LOAD(Results, sums);
+        memcpy(job.out, &results, sizeof results);
     }
 }
 
-static bool linear(const Matrix *matrix, const float *input, size_t tokens, float *out, int threads) {
-    Inputs inputs = {allocate(tokens * blocks_in(matrix->columns), sizeof(InputBlock)), tokens, matrix->columns};
-    Team *team = new_team(threads);
-    bool allocated = inputs.blocks && team;
-    if (allocated) {
-#pragma omp parallel num_threads(threads)
-        {
-            Worker worker = join(team);
-            PARALLEL_FOR (&worker, token, tokens)
-                round_row(matrix->format, input + token * matrix->columns, inputs, token);
-            multiply(&worker, matrix, 1, inputs, out, false);
-        }
-    }
-    free(inputs.blocks);
-    free(team);
-    return allocated;
+static void multiply_floats(FloatProduct job) {
+    if (job.matrix->type == FLOAT32) multiply_floats_as(FLOAT32, job);
+    else if (job.matrix->type == FLOAT16) multiply_floats_as(FLOAT16, job);
+    else multiply_floats_as(BFLOAT16, job);
 }

@@ -10,7 +10,7 @@ static bool is_supported(void) { return true; }
 #define LANES 4
 #define VECTORS_AT_ONCE 2
 #define QUERIES_AT_ONCE 4
-#define BYTE_ZERO_POINT 0
+#define UNSIGNED_BYTES 0
 #include "vectors.h"
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
@@ -20,6 +20,9 @@ INLINE Words widen(const void *address) { return CONVERT(LOAD(Halves, address), 
 INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
+INLINE Floats add_pairs(Floats a, Floats b) {
+    return (Floats){a[0], a[2], b[0], b[2]} + (Floats){a[1], a[3], b[1], b[3]};
+}
 
 /* The addition leaves the rounded number in the low bits. */
 INLINE Ints round_to_ints(Floats value) { return (Ints)((Words)(value + 12582912.0f) - 0x4B400000); }
@@ -29,6 +32,10 @@ INLINE Floats load_float16(const void *address) {
     Floats value = choose(magnitude < 0x400, CONVERT((Ints)magnitude, Floats) * 0x1p-24f,
                           (Floats)((magnitude << 13) + 0x38000000));
     return (Floats)((Words)value | ((Words)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
+}
+
+INLINE Floats load_first(const float *address, size_t count) {
+    return (Floats){address[0], count > 1 ? address[1] : 0, count > 2 ? address[2] : 0, 0};
 }
 
 INLINE Words look_up_levels(Words indices) {

@@ -112,9 +112,20 @@ static void quantize_lanes(Format format, const float *source, size_t count, uin
     }
 }
 
+typedef struct {
+    Format format;
+    const float *values;
+    size_t blocks;
+    uint8_t *out;
+} QuantizeJob;
+
+static void run_quantize(Worker *worker, const void *argument) {
+    const QuantizeJob *job = argument;
+    PARALLEL_FOR (worker, item, runs_in(job->blocks, LANES))
+        quantize_lanes(job->format, job->values + item * LANES * BLOCK, smaller(LANES, job->blocks - item * LANES),
+                       job->out + item * LANES * block_bytes(job->format));
+}
+
 static void quantize(Format format, const float *values, size_t blocks, uint8_t *out, int threads) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 256)
-    for (size_t first = 0; first < blocks; first += LANES)
-        quantize_lanes(format, values + first * BLOCK, smaller(LANES, blocks - first),
-                       out + first * block_bytes(format));
+    run_team(threads, run_quantize, &(QuantizeJob){format, values, blocks, out});
 }

@@ -45,15 +45,26 @@ INLINE void move_tile(Format format, uint8_t *blocks, uint8_t *tile, size_t rows
         }
 }
 
+typedef struct {
+    Format format;
+    uint8_t *blocks, *tiles;
+    size_t rows, row_blocks;
+    bool to_tiles;
+} RetileJob;
+
+static void run_retile(Worker *worker, const void *argument) {
+    RetileJob job = *(const RetileJob *)argument;
+    size_t tile_size = job.row_blocks * BLOCK * block_bytes(job.format);
+    PARALLEL_FOR (worker, index, blocks_in(job.rows)) {
+        size_t start = index * tile_size, rows = smaller(BLOCK, job.rows - index * BLOCK);
+        if (job.to_tiles && rows < BLOCK) memset(job.tiles + start, 0, tile_size);
+        SPECIALISED(job.format, move_tile, job.blocks + start, job.tiles + start, rows, job.row_blocks, job.to_tiles);
+    }
+}
+
 void retile(Format format, uint8_t *blocks, uint8_t *tiles, size_t rows, size_t row_blocks, bool to_tiles,
             int threads) {
-    size_t tile_size = row_blocks * BLOCK * block_bytes(format);
-#pragma omp parallel for num_threads(threads)
-    for (size_t index = 0; index < blocks_in(rows); index++) {
-        size_t start = index * tile_size, tile_rows = smaller(BLOCK, rows - index * BLOCK);
-        if (to_tiles && tile_rows < BLOCK) memset(tiles + start, 0, tile_size);
-        SPECIALISED(format, move_tile, blocks + start, tiles + start, tile_rows, row_blocks, to_tiles);
-    }
+    run_team(threads, run_retile, &(RetileJob){format, blocks, tiles, rows, row_blocks, to_tiles});
 }
 
 INLINE float from_float16(const uint8_t *bytes) {
@@ -83,16 +94,29 @@ INLINE void expand_block(Format format, const uint8_t *block, float *restrict ou
     for (int index = 0; index < BLOCK; index++) out[index] = scale * (integers[index] - zero_point) + minimum;
 }
 
-void expand_rows(const Matrix *matrix, const int64_t *rows, size_t count, float *out, int threads) {
-#pragma omp parallel for num_threads(threads) if (count > BLOCK)
-    for (size_t index = 0; index < count; index++) {
-        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->tiles + rows[index] / BLOCK * tile_bytes(matrix);
+typedef struct {
+    const Matrix *matrix;
+    const int64_t *rows;
+    size_t count;
+    float *out;
+} ExpandJob;
+
+static void run_expand(Worker *worker, const void *argument) {
+    const ExpandJob *job = argument;
+    const Matrix *matrix = job->matrix;
+    PARALLEL_FOR (worker, index, job->count) {
+        size_t row = job->rows[index];
+        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->data + row / BLOCK * tile_bytes(matrix);
         float values[BLOCK];
         for (size_t column = 0; column < matrix->columns; column += BLOCK) {
-            move_block(matrix->format, block, tile + column * block_bytes(matrix->format), rows[index] % BLOCK, false);
+            move_block(matrix->format, block, tile + column * block_bytes(matrix->format), row % BLOCK, false);
             expand_block(matrix->format, block, values);
-            memcpy(out + index * matrix->columns + column, values,
+            memcpy(job->out + index * matrix->columns + column, values,
                    smaller(BLOCK, matrix->columns - column) * sizeof(float));
         }
     }
+}
+
+void expand_rows(const Matrix *matrix, const int64_t *rows, size_t count, float *out, int threads) {
+    run_team(count > BLOCK ? threads : 1, run_expand, &(ExpandJob){matrix, rows, count, out});
 }

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from lmkin.architecture import Architecture
+from lmkin.engine.cache import capacity_for
 from lmkin.weights.block_formats import BLOCK, blocks_in
-
-CACHE_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of CacheType in csrc/lowbit.h.
-_SPARE_TOKENS = 256
 
 Layout = tuple[int, int, int, torch.dtype]
 """Batch, key/value heads, head size, dtype."""
@@ -22,6 +22,7 @@ class PanelLayer(DynamicLayer):
     buffers: tuple[Any, Any] | None = None
     layout: Layout
     length = capacity = 0
+    _first_held = 0
     _keys: Tensor | None
     _values: Tensor | None
 
@@ -48,64 +49,93 @@ class PanelLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self.length if self.buffers else int(super().get_seq_length())
 
+    def grow_to(self, length: int) -> None:
+        self.length = length
+
     def enter_panels(self, source: DynamicLayer, layout: Layout, capacity: int) -> None:
         """Take the tokens of `source`, which may be this layer, into new panels."""
-        batch, heads, size, dtype = self.layout = layout
+        batch, heads, size, dtype = layout
         length = source.get_seq_length()
         keys = torch.empty(batch, heads, capacity // BLOCK, size, BLOCK, dtype=dtype)
         values = torch.empty(batch, heads, blocks_in(size), capacity, BLOCK, dtype=dtype)
+        first = length - source.keys.shape[2] if length else 0  # A sliding layer holds only its last tokens.
         if length:
-            pad = torch.nn.functional.pad
-            paged = pad(source.keys, (0, 0, 0, -length % BLOCK)).unflatten(2, (-1, BLOCK))
-            keys[:, :, : blocks_in(length)] = paged.transpose(3, 4)
-            values[:, :, :, :length] = pad(source.values, (0, -size % BLOCK)).unflatten(3, (-1, BLOCK)).transpose(2, 3)
+            paged = pad(source.keys, (0, 0, first % BLOCK, -length % BLOCK)).unflatten(2, (-1, BLOCK))
+            keys[:, :, first // BLOCK : blocks_in(length)] = paged.transpose(3, 4)
+            panels = pad(source.values, (0, -size % BLOCK)).unflatten(3, (-1, BLOCK))
+            values[:, :, :, first:length] = panels.transpose(2, 3)
         self._keys = self._values = None
-        self.buffers = keys.view(torch.uint8).numpy(), values.view(torch.uint8).numpy()
-        self.length, self.capacity, self.device, self.is_initialized = length, capacity, keys.device, True
+        self.buffers, self.layout = (keys.view(torch.uint8).numpy(), values.view(torch.uint8).numpy()), layout
+        self._first_held, self.capacity, self.device, self.is_initialized = first, capacity, keys.device, True
+        self.grow_to(length)
+
+    def _first_kept(self) -> int:
+        return self._first_held
 
     def _leave_panels(self) -> None:
         if self.buffers is None:
             return
-        *_, size, dtype = self.layout
+        (*_, size, dtype), first = self.layout, self._first_kept()
         keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in self.buffers)
-        self._keys = (
-            keys[:, :, : blocks_in(self.length)].transpose(3, 4).flatten(2, 3)[:, :, : self.length].contiguous()
-        )
-        self._values = values[:, :, :, : self.length].transpose(2, 3).flatten(3)[..., :size].contiguous()
+        pages = keys[:, :, first // BLOCK : blocks_in(self.length)].transpose(3, 4).flatten(2, 3)
+        self._keys = pages.narrow(2, first % BLOCK, self.length - first).contiguous()
+        self._values = values[:, :, :, first : self.length].transpose(2, 3).flatten(3)[..., :size].contiguous()
         self.buffers = None
 
 
-def panel_layers(cache: Any, count: int, layout: Layout, new_tokens: int) -> list[PanelLayer] | None:
+class SlidingPanelLayer(PanelLayer, DynamicSlidingWindowLayer):
+    def grow_to(self, length: int) -> None:
+        self.length = self.cumulative_length = length
+
+    def _first_kept(self) -> int:
+        return max(self._first_held, 0 if self.record_past else self.length + 1 - self.sliding_window)
+
+
+_PANEL_TYPES = (PanelLayer, SlidingPanelLayer)
+
+
+def panel_layers(cache: Any, architecture: Architecture, layout: Layout, new_tokens: int) -> list[PanelLayer] | None:
     """The cache's layers, in panels with room for `new_tokens`. None if it is not a plain dynamic cache that fits."""
-    if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) not in (0, count):
+    if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) not in (0, architecture.num_layers):
         return None
     layers, past = cache.layers, cache.get_seq_length()
     capacity = getattr(layers[0], "capacity", 0) if layers else 0
     if past + new_tokens <= capacity and all(
-        type(layer) is PanelLayer
+        type(layer) in _PANEL_TYPES
         and layer.buffers
         and (layer.length, layer.capacity, layer.layout) == (past, capacity, layout)
         for layer in layers
     ):
         return layers
-    if not all(type(layer) in (DynamicLayer, PanelLayer) and _fits(layer, layout, past) for layer in layers):
+    if not all(_fits(layer, layout, past, architecture.window(index)) for index, layer in enumerate(layers)):
         return None
-    capacity = blocks_in(past + new_tokens + max(_SPARE_TOKENS, past // 2)) * BLOCK
-    layers.extend(DynamicLayer() for _ in range(count - len(layers)))
+    layers.extend(DynamicLayer() for _ in range(architecture.num_layers - len(layers)))
     for index, source in enumerate(layers):
-        layer = source if type(source) is PanelLayer else PanelLayer()
-        layer.enter_panels(source, layout, capacity)
+        layer = source if type(source) in _PANEL_TYPES else _empty_like(source)
+        layer.enter_panels(source, layout, capacity_for(past, new_tokens))
         layers[index] = layer
     return layers
 
 
-def _fits(layer: DynamicLayer, layout: Layout, past: int) -> bool:
-    if layer.get_seq_length() != past:
+def _empty_like(source: DynamicLayer) -> PanelLayer:
+    if not source.is_sliding:
+        return PanelLayer()
+    layer = SlidingPanelLayer(source.sliding_window)
+    layer.record_past = source.record_past
+    return layer
+
+
+def _fits(layer: Any, layout: Layout, past: int, window: int | None) -> bool:
+    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, *_PANEL_TYPES) or layer.get_seq_length() != past:
+        return False
+    if layer.is_sliding and layer.sliding_window != window:
         return False
     if isinstance(layer, PanelLayer) and layer.buffers:
         return layer.layout == layout
-    batch, heads, size, dtype = layout
-    expected = (batch, heads, past, size), dtype, "cpu"
-    return not past or all(
+    if not past:
+        return True
+    (batch, heads, size, dtype), held = layout, layer.keys.shape[2]
+    expected = (batch, heads, held, size), dtype, "cpu"
+    return min(past, (window or past + 1) - 1) <= held <= past and all(
         (part.shape, part.dtype, part.device.type) == expected for part in (layer.keys, layer.values)
     )

@@ -6,28 +6,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lmkin.engine import native
-from lmkin.errors import CheckpointError
+from lmkin.engine import matrix, native
 from lmkin.modeling.lowbit import reference
-from lmkin.weights.block_formats import BlockFormat, block_format, blocks_in
-from lmkin.weights.blocks import scales_are_finite, whole_blocks
+from lmkin.modeling.lowbit.matrix import as_floats
+from lmkin.weights.block_formats import BlockFormat, block_format
+from lmkin.weights.blocks import whole_blocks
 from lmkin.weights.tensor import LazyTensor, Rows
 
 
 def quantize(rows: Tensor, low_bit: str | BlockFormat, *, name: str = "the tensor") -> Tensor:
     """Floats `[rows, columns]` to uint8 `[rows, bytes]`. A last block that is not full repeats its last value."""
     form = block_format(low_bit)
-    values = torch.from_numpy(whole_blocks(rows.detach().float().contiguous().numpy()))
-    chosen = native.instruction_set()
-    if chosen == native.REFERENCE:
-        blocks = reference.quantize(values, form)
-    else:
-        blocks = torch.empty(len(values), form.row_bytes(values.shape[1]), dtype=torch.uint8)
-        sizes = len(values), blocks_in(values.shape[1])
-        native.kernels.quantize(chosen, torch.get_num_threads(), form.code, *sizes, values.numpy(), blocks.numpy())
-    if not scales_are_finite(blocks.numpy(), form):
-        raise CheckpointError(f"{name} cannot be quantised: it holds NaN, infinity or values beyond float16's range")
-    return blocks
+    values = as_floats(rows)
+    if native.instruction_set() != native.REFERENCE:
+        return torch.from_numpy(matrix.quantize(values, form, name, torch.get_num_threads()))
+    blocks = reference.quantize(torch.from_numpy(whole_blocks(values)), form)
+    return torch.from_numpy(matrix.checked_blocks(blocks.numpy(), form, name))
 
 
 def block_reader(tensor: LazyTensor, form: BlockFormat) -> Callable[[Rows], Tensor]:

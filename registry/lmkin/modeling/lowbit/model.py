@@ -10,9 +10,12 @@ from transformers import PreTrainedModel
 
 from lmkin.architecture import Architecture
 from lmkin.engine import native
+from lmkin.engine.decoder import NativeDecoder
+from lmkin.engine.step import NotCovered
 from lmkin.errors import UsageError
 from lmkin.modeling.lowbit import saving
-from lmkin.modeling.lowbit.fast_path import FastDecoder, NotCovered, has_foreign_code, module_types
+from lmkin.modeling.lowbit.examination import has_foreign_code, module_types
+from lmkin.modeling.lowbit.fast_path import FastDecoder
 from lmkin.resolve import Location
 
 # The model that this thread is generating with, and its decoder or why it has none. It is checked once for the call.
@@ -99,6 +102,16 @@ def runtime_info(model: Any) -> RuntimeInfo | None:
     )
 
 
+def stepper_of(model: Any) -> NativeDecoder:
+    """The engine, on a low-bit model's own weights. Raises `NotCovered` where the fast path would not run."""
+    decoder = _fast_decoder(model) if isinstance(model, LowBitModel) else "the model is not low-bit, or peft wraps it"
+    if isinstance(decoder, str):
+        raise NotCovered(decoder)
+    if decoder.adapter:
+        raise NotCovered("the model carries an adapter")
+    return decoder.engine
+
+
 def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Architecture | str) -> PreTrainedModel:
     types = module_types(model)
     if not isinstance(architecture, str) and (
@@ -115,7 +128,7 @@ def _fast_decoder(model: Any) -> FastDecoder | str:
     if isinstance(state.architecture, str):
         return state.architecture
     try:
-        return FastDecoder(model, state.architecture, state.module_types)
+        return FastDecoder(model, state.architecture, state.module_types, state.origin.form.name)
     except NotCovered as refusal:
         return str(refusal)
 

@@ -67,6 +67,19 @@ class CompactWeight(Tensor):
         """The true, fractional size, which makes `get_memory_footprint` and its kin right."""
         return self.nbytes / self.numel()
 
+    def share_memory_(self) -> Self:
+        """torch would move this tensor's own storage, which is not there."""
+        for holder in self._holders():
+            holder.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(holder.is_shared() for holder in self._holders())
+
+    def _holders(self) -> list[Any]:
+        content = self.content
+        return [part for expert in content.parts for part in expert] if isinstance(content, Stack) else [content]
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.expanded().numpy(force=force)
 

@@ -1,0 +1,149 @@
+"""Plain LoRA and trained token rows, as the native step applies them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lmkin.adapters.lora_config import REBUILT_STARTS
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.architecture import Architecture
+from lmkin.engine import native
+from lmkin.engine.matrix import FloatMatrix, multiply, owned_floats
+from lmkin.engine.network import PROJECTIONS
+from lmkin.engine.step import NotCovered
+from lmkin.errors import CheckpointError
+from lmkin.weights.tensor import LazyTensor, widened
+
+
+class Update(NamedTuple):
+    """A layer's output gains `scale * b(a(input))`."""
+
+    a: FloatMatrix
+    b: FloatMatrix
+    scale: float
+
+
+class TokenRows(NamedTuple):
+    """Rows of the embedding or of the head that take the place of the base's."""
+
+    ids: Sequence[int]
+    rows: FloatMatrix
+
+
+@dataclass
+class AdapterWeights:
+    """Both by the layers' paths."""
+
+    updates: dict[str, Update] = field(default_factory=dict)
+    token_rows: dict[str, TokenRows] = field(default_factory=dict)
+
+
+class NativeAdapter:
+    """An adapter, checked against one network. It shares the memory of `weights`."""
+
+    def __init__(
+        self, weights: AdapterWeights, architecture: Architecture, network: object, head_bias: np.ndarray | None
+    ) -> None:
+        names, places = architecture.names, _places(architecture)
+        strays = (weights.updates.keys() - places.keys()) | (weights.token_rows.keys() - {names.embedding, names.head})
+        if strays:
+            raise NotCovered(f"the adapter changes {min(strays)}")
+        self._head = weights.token_rows.get(names.head)
+        if self._head and (architecture.normalized_head or names.head in weights.updates):
+            raise NotCovered("the adapter replaces rows of a head that is normalised, or has LoRA too")
+        self.replaces_logits, self._logit_softcap = bool(self._head), architecture.logit_softcap
+        self._head_bias = head_bias[list(self._head.ids)] if self._head and head_bias is not None else None
+        self._embedding = weights.token_rows.get(names.embedding)
+        self._row_of = {token: row for row, token in enumerate(self._embedding.ids)} if self._embedding else {}
+        updates = tuple(
+            (*places[path], a.for_kernels(), b.for_kernels(), scale) for path, (a, b, scale) in weights.updates.items()
+        )
+        try:
+            self.updates = native.kernels.new_adapter(network, updates)
+        except ValueError as error:
+            raise NotCovered(f"the adapter does not fit the model: {error}") from None
+
+    def replace_embeddings(self, ids: np.ndarray, hidden: np.ndarray) -> None:
+        if self._embedding:
+            for index, token in enumerate(ids.tolist()):
+                if token in self._row_of:
+                    hidden[index] = widened(self._embedding.rows.data[self._row_of[token]])
+
+    def replace_logits(self, head_inputs: np.ndarray, logits: np.ndarray) -> None:
+        assert self._head is not None
+        values, cap = multiply(self._head.rows, head_inputs, self._head_bias), self._logit_softcap
+        logits[:, self._head.ids] = cap * np.tanh(values / cap) if cap else values
+
+
+def _places(architecture: Architecture) -> dict[str, tuple[int, int]]:
+    """For each layer that can have an update, its place and part as csrc/module.c numbers them."""
+    layers, count = architecture.block_layers(), architecture.num_layers
+    places = {architecture.names.head: (4 * count + 1, 0)}
+    for number, roles in enumerate(PROJECTIONS, start=1):
+        for part, layer in enumerate(layer for layer in layers if layer.roles.keys() <= set(roles)):
+            for index in range(count):
+                places[f"{architecture.names.blocks}.{index}.{layer.path}"] = 4 * index + number, part
+    return places
+
+
+def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWeights:
+    """Raises `NotCovered` for an adapter that only peft can run, and `CheckpointError` for one that does not fit."""
+    config, names, shapes = adapter.config, architecture.names, architecture.linear_shapes()
+    unusual = {
+        "is a DoRA": config.use_dora,
+        "has biases": config.lora_bias,
+        "changes parameters outside linear layers": config.target_parameters,
+        "repeats layers": config.replication,
+        "is block-diagonal": config.blocks != 1,
+        "was trained on a changed base": config.start in REBUILT_STARTS,
+        "replaces whole tensors": adapter.copies or adapter.overwrites or config.modules_to_save,
+    }
+    if reason := next((reason for reason, holds in unusual.items() if holds), None):
+        raise NotCovered(f"the adapter {reason}")
+    weights, places = AdapterWeights(), _places(architecture)
+    for module in adapter.modules.values():
+        path = module.path
+        if path not in places or not config.may_target(path) or module.tensors.keys() - {"A", "B"}:
+            raise NotCovered(f"the adapter changes {path}")
+        if path == names.head and (architecture.normalized_head or config.ensure_tying):
+            raise NotCovered("the adapter changes a head that is normalised or tied")
+        (rows, columns), (rank, scale) = shapes[f"{path}.weight"], config.rank_and_scale(path)
+        a = _matrix(adapter, f"{path}.lora_A", module.tensors.get("A"), (rank, columns))
+        b = _matrix(adapter, f"{path}.lora_B", module.tensors.get("B"), (rows, rank))
+        weights.updates[path] = Update(a, b, scale)
+    if absent := [path for path in places if path not in weights.updates and config.surely_targets(path)]:
+        raise _misfit(adapter, f"those of {absent[0]} are missing")
+    weights.token_rows = _token_rows(adapter, architecture)
+    return weights
+
+
+def _token_rows(adapter: LoraAdapter, architecture: Architecture) -> dict[str, TokenRows]:
+    embedding, head, config = architecture.names.embedding, architecture.names.head, adapter.config
+    listed = {embedding: config.token_ids(embedding)}
+    listed[head] = config.token_ids(head) if isinstance(config.tokens, dict) else None
+    # peft ties the head's rows to the embedding's, unless it was given other rows for the head.
+    head_follows = architecture.tied_head and listed[embedding] and listed[head] in (None, listed[embedding])
+    found = {}
+    for path, ids in listed.items():
+        if path == head and head_follows:
+            found[head] = found[embedding]
+        elif ids:
+            if not all(0 <= token < architecture.vocab_size for token in ids):
+                raise NotCovered("the adapter has tokens beyond the vocabulary")
+            shape = len(ids), architecture.hidden_size
+            found[path] = TokenRows(ids, _matrix(adapter, f"the token rows of {path}", adapter.tokens.get(path), shape))
+    if strays := adapter.tokens.keys() - found.keys():
+        raise NotCovered(f"the adapter changes {min(strays)}")
+    return found
+
+
+def _matrix(adapter: LoraAdapter, name: str, tensor: LazyTensor | None, shape: tuple[int, int]) -> FloatMatrix:
+    if tensor is None or tensor.shape != shape:
+        raise _misfit(adapter, f"{name} should be {list(shape)}, and is {list(tensor.shape) if tensor else 'missing'}")
+    return FloatMatrix(owned_floats(tensor))
+
+
+def _misfit(adapter: LoraAdapter, fault: str) -> CheckpointError:
+    return CheckpointError(f"the tensors in {adapter.folder} do not fit this model: {fault}. Is it the adapter's base?")

@@ -1,0 +1,30 @@
+/* The primitives that avx2.c and avx_vnni.c share. */
+#define LANES 8
+#define VECTORS_AT_ONCE 1
+#define QUERIES_AT_ONCE 4
+#include "vectors.h"
+
+INLINE Floats load_float16(const void *address) { return _mm256_cvtph_ps(LOAD(__m128i, address)); }
+INLINE Words widen(const void *address) { return (Words)_mm256_cvtepu16_epi32(LOAD(__m128i, address)); }
+INLINE Ints round_to_ints(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
+INLINE Floats maximum_of(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats minimum_of(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+INLINE void store_bytes(int8_t *out, Ints value) {
+    __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+    _mm_storel_epi64((void *)out, _mm_packs_epi16(halves, halves));
+}
+
+INLINE Words look_up_levels(Words indices) {
+    __m128i levels = LOAD(__m128i, LEVELS) ^ _mm_set1_epi8(UNSIGNED_BYTES * -128);
+    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), (__m256i)indices);
+}
+
+INLINE Floats add_pairs(Floats a, Floats b) {
+    return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+}
+
+INLINE Floats load_first(const float *address, size_t count) {
+    return _mm256_maskload_ps(address, (__m256i)((Ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count));
+}

@@ -1,0 +1,50 @@
+/* NEON with the dot-product instructions: Apple silicon, and most other 64-bit ARM cores since 2018. */
+#include "lowbit.h"
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !defined(__clang__)))
+
+#if defined(__ARM_FEATURE_DOTPROD)
+static bool is_supported(void) { return true; }
+#else
+#include <sys/auxv.h>
+static bool is_supported(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+#include <arm_neon.h>
+
+#define LANES 4
+#define VECTORS_AT_ONCE 2
+#define QUERIES_AT_ONCE 8
+#define UNSIGNED_BYTES 0
+#include "vectors.h"
+
+INLINE Floats load_float16(const void *address) { return (Floats)vcvt_f32_f16(LOAD(float16x4_t, address)); }
+INLINE Words widen(const void *address) { return (Words)vmovl_u16(LOAD(uint16x4_t, address)); }
+INLINE Ints round_to_ints(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
+INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
+INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats add_pairs(Floats a, Floats b) { return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Words look_up_levels(Words indices) { return (Words)vqtbl1q_s8(vld1q_s8(LEVELS), (uint8x16_t)indices); }
+
+INLINE Floats load_first(const float *address, size_t count) {
+    return (Floats){address[0], count > 1 ? address[1] : 0, count > 2 ? address[2] : 0, 0};
+}
+
+INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
+    int32x4_t sum = (int32x4_t)start;
+    UNROLL for (int half = 0; half < 2; half++, groups += 4) {
+        int8x16_t sixteen = vld1q_s8(inputs + 16 * half);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[0], sixteen, 0);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[1], sixteen, 1);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[2], sixteen, 2);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[3], sixteen, 3);
+    }
+    return (Ints)sum;
+}
+
+#include "kernels.h"
+
+const Kernels neon_kernels = {"neon_dotprod", is_supported, quantize, linear, decode};
+#else
+const Kernels neon_kernels = {0};
+#endif

@@ -1,0 +1,172 @@
+/* Linear layers, with their biases and each token's own adapter. */
+
+typedef struct {
+    const Sequence *sequence;
+    size_t position; /* in its cache */
+    size_t row;      /* in the step's arrays */
+} Token;
+
+/* What a projection reads, for `count` tokens. */
+typedef struct {
+    size_t count, columns;
+    InputBlock *blocks; /* [chunk of tokens][block][token], so that the kernel reads them in one stream */
+    float *floats;      /* [token][columns], for float matrices and adapters */
+    const Token *tokens;
+    size_t rank;    /* 0 if no token has an adapter */
+    float *reduced; /* [token][MAX_PARTS][rank]: the inputs after their adapters' first matrices */
+} Inputs;
+
+INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
+
+/* The tokens from `first` on, which were rounded as a chunk of `count`. */
+INLINE Inputs slice(Inputs inputs, size_t first, size_t count) {
+    inputs.count = count;
+    inputs.blocks += first * blocks_in(inputs.columns);
+    inputs.floats += first * inputs.columns;
+    if (inputs.rank) inputs.tokens += first, inputs.reduced += first * MAX_PARTS * inputs.rank;
+    return inputs;
+}
+
+INLINE Inputs chunk_of(Inputs inputs, size_t chunk) {
+    return slice(inputs, chunk * TOKEN_CHUNK, smaller(TOKEN_CHUNK, inputs.count - chunk * TOKEN_CHUNK));
+}
+
+/* Rounds some of a token's values, from the start of a block on. */
+static void round_values(const Inputs *inputs, size_t token, size_t column, const float *values, size_t count) {
+    Inputs chunk = chunk_of(*inputs, token / TOKEN_CHUNK);
+    InputBlock *out = chunk.blocks + column / BLOCK * chunk.count + token % TOKEN_CHUNK;
+    for (; count >= BLOCK; count -= BLOCK, values += BLOCK, out += chunk.count) round_block(values, out);
+    if (count) {
+        float padded[BLOCK] = {0};
+        memcpy(padded, values, count * sizeof(float));
+        round_block(padded, out);
+    }
+}
+
+INLINE void round_token(const Inputs *inputs, size_t token) {
+    round_values(inputs, token, 0, inputs->floats + token * inputs->columns, inputs->columns);
+}
+
+/* The update of a matrix for this token, or NULL, and how many tokens from here on share it. */
+INLINE const Update *update_for(const Projection *projection, size_t part, Inputs inputs, size_t token, size_t *run) {
+    const Adapter *adapter = inputs.tokens[token].sequence->adapter;
+    for (*run = 1; token + *run < inputs.count && inputs.tokens[token + *run].sequence->adapter == adapter;) ++*run;
+    return adapter && adapter->updates[projection->place][part].a.rows ? &adapter->updates[projection->place][part]
+                                                                       : NULL;
+}
+
+static void reduce_inputs(Worker *worker, const Projection *projection, Inputs inputs) {
+    if (!inputs.rank || !projection->place) return;
+    size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_PARTS * inputs.rank;
+    PARALLEL_FOR (worker, item, chunks_in(inputs.count) * projection->count * groups) {
+        Inputs chunk = chunk_of(inputs, item / groups / projection->count);
+        size_t part = item / groups % projection->count, first = item % groups * FLOAT_ROWS;
+        for (size_t token = 0, run; token < chunk.count; token += run) {
+            const Update *update = update_for(projection, part, chunk, token, &run);
+            if (!update || first >= update->a.rows) continue;
+            float *out = chunk.reduced + token * stride + part * chunk.rank + first;
+            for (size_t index = 0; index < run; index++) memset(out + index * stride, 0, FLOAT_ROWS * sizeof(float));
+            multiply_floats((FloatProduct){&update->a, first, run, chunk.floats + token * chunk.columns, out, 1,
+                                           chunk.columns, stride});
+        }
+    }
+}
+
+typedef struct {
+    _Alignas(64) float sums[TOKEN_CHUNK][BLOCK];
+} TileProduct;
+
+/* 32 outputs of one matrix for a chunk of tokens. */
+static void project_tile(const Projection *projection, size_t part, size_t tile, Inputs chunk, TileProduct *product) {
+    const Matrix *matrix = &projection->parts[part];
+    size_t first = tile * BLOCK, rows = smaller(BLOCK, matrix->rows - first), stride = MAX_PARTS * chunk.rank;
+    float *sums = (float *)product->sums;
+    memset(sums, 0, chunk.count * sizeof product->sums[0]);
+    if (!matrix->in_floats) multiply_blocks(matrix, tile, chunk.blocks, chunk.count, sums);
+    for (size_t row = 0; matrix->in_floats && row < rows; row += FLOAT_ROWS)
+        multiply_floats(
+            (FloatProduct){matrix, first + row, chunk.count, chunk.floats, sums + row, 1, chunk.columns, BLOCK});
+    for (size_t token = 0; matrix->bias && token < chunk.count; token++)
+        for (size_t row = 0; row < rows; row++) product->sums[token][row] += matrix->bias[first + row];
+    for (size_t token = 0, run; chunk.rank && token < chunk.count; token += run) {
+        const Update *update = update_for(projection, part, chunk, token, &run);
+        const float *reduced = chunk.reduced + token * stride + part * chunk.rank;
+        for (size_t row = 0; update && row < rows; row += FLOAT_ROWS)
+            multiply_floats((FloatProduct){&update->b, first + row, run, reduced, sums + token * BLOCK + row,
+                                           update->scale, stride, BLOCK});
+    }
+}
+
+INLINE size_t tiles_in(const Projection *projection) {
+    size_t tiles = 0;
+    for (size_t part = 0; part < projection->count; part++) tiles += blocks_in(projection->parts[part].rows);
+    return tiles;
+}
+
+/* Writes one tile, counted through all the parts, to out[token][rows]. A `cap` of 0 is none. */
+static void write_tile(const Projection *projection, size_t tile, Inputs chunk, float cap, float *out) {
+    size_t part = 0;
+    for (; tile >= blocks_in(projection->parts[part].rows); part++) {
+        tile -= blocks_in(projection->parts[part].rows);
+        out += projection->parts[part].rows;
+    }
+    TileProduct product;
+    project_tile(projection, part, tile, chunk, &product);
+    size_t rows = projection->parts[part].rows - tile * BLOCK;
+    for (size_t token = 0; token < chunk.count; token++) {
+        float *sums = product.sums[token], *target = out + token * projection->rows + tile * BLOCK;
+        for (size_t row = 0; cap && row < BLOCK; row += LANES) store(sums + row, soft_cap(load(sums + row), cap));
+        if (rows >= BLOCK) memcpy(target, sums, BLOCK * sizeof(float));
+        else memcpy(target, sums, rows * sizeof(float));
+    }
+}
+
+static void project(Worker *worker, const Projection *projection, Inputs inputs, float cap, float *out) {
+    size_t tiles = tiles_in(projection);
+    reduce_inputs(worker, projection, inputs);
+    PARALLEL_FOR (worker, item, chunks_in(inputs.count) * tiles)
+        write_tile(projection, item % tiles, chunk_of(inputs, item / tiles), cap,
+                   out + item / tiles * TOKEN_CHUNK * projection->rows);
+}
+
+/* A call's temporary memory. */
+typedef struct {
+    void *parts[32];
+    size_t count;
+    bool failed;
+} Memory;
+
+static void *allocate(Memory *memory, size_t count, size_t size) {
+    void *part = NULL;
+    size_t bytes;
+    if (__builtin_mul_overflow(count, size, &bytes) || posix_memalign(&part, 64, larger(bytes, 1)))
+        memory->failed = true;
+    else memory->parts[memory->count++] = part;
+    return part;
+}
+
+/* Returns whether all of it could be had. */
+static bool free_memory(Memory *memory) {
+    while (memory->count) free(memory->parts[--memory->count]);
+    return !memory->failed;
+}
+
+typedef struct {
+    Projection projection;
+    Inputs inputs;
+    float *out;
+} LinearJob;
+
+static void run_linear(Worker *worker, const void *argument) {
+    const LinearJob *job = argument;
+    PARALLEL_FOR (worker, token, job->inputs.count) round_token(&job->inputs, token);
+    project(worker, &job->projection, job->inputs, 0, job->out);
+}
+
+static bool linear(const Matrix *matrix, const float *input, size_t tokens, float *out, int threads) {
+    Memory memory = {0};
+    InputBlock *blocks = allocate(&memory, tokens, blocks_in(matrix->columns) * sizeof(InputBlock));
+    LinearJob job = {{{*matrix}, 1, matrix->rows}, {tokens, matrix->columns, blocks, (float *)input}, out};
+    if (!memory.failed) run_team(threads, run_linear, &job);
+    return free_memory(&memory);
+}

@@ -1,0 +1,188 @@
+"""The native decoder: one step over any mix of sequences. docs/fast-path.md explains it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.architecture import Architecture, Rotary
+from lmkin.engine import native
+from lmkin.engine.adapter import AdapterWeights, NativeAdapter, read_adapter
+from lmkin.engine.cache import NativeCache
+from lmkin.engine.matrix import FLOAT_TYPES, Matrix
+from lmkin.engine.network import Parts, native_network, require_covered, rotaries
+from lmkin.engine.step import Feed
+from lmkin.errors import UsageError
+
+# A long prompt goes in pieces, which bounds the scratch memory and lets Ctrl-C through.
+_TOKENS_PER_CALL = 256
+
+
+class Span(NamedTuple):
+    """`length` new tokens for a sequence that holds `past`, with logits for the last `wanted`."""
+
+    past: int
+    length: int
+    wanted: int
+    capacity: int
+    cache_type: str
+    buffers: tuple[np.ndarray, ...]
+    key_ranks: np.ndarray | None = None
+    """Float32, for all `past + length` tokens: the real ones count from 1, and padding is 0."""
+    adapter: NativeAdapter | None = None
+
+
+class NativeDecoder:
+    """A `Stepper`. Several threads may step it at once, each with caches of its own."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        outer: Parts,
+        blocks: Sequence[Parts],
+        threads: int | None = None,
+        low_bit: str = "",
+    ) -> None:
+        require_covered(architecture)
+        self.architecture, self.low_bit = architecture, low_bit
+        self.instruction_set, self.threads = native.instruction_set(), threads or native.default_threads()
+        self._network = native_network(architecture, outer, blocks)
+        self._embedding: Matrix = outer["embedding"].weight
+        self._head_bias, self._rotaries = outer["head"].bias, rotaries(architecture)
+        self._frequencies = [
+            None if one is None or one.ntk_length or one.dynamic or one.long_rope else one.frequencies()
+            for one in self._rotaries
+        ]
+
+    def new_cache(self, dtype: str = "float16") -> NativeCache:
+        return NativeCache(self.architecture, dtype)
+
+    def load_adapter(self, adapter: LoraAdapter) -> NativeAdapter:
+        return self.adapt(read_adapter(adapter, self.architecture))
+
+    def adapt(self, weights: AdapterWeights) -> NativeAdapter:
+        return NativeAdapter(weights, self.architecture, self._network, self._head_bias)
+
+    def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
+        """A step that fails or is interrupted leaves every cache as it was."""
+        if len({id(feed.cache) for feed in feeds}) < len(feeds):
+            raise UsageError("One step cannot feed the same cache twice.")
+        if not feeds:
+            return []
+        spans = [self._span(feed) for feed in feeds]
+        hidden = _joined([self.embed(feed.tokens, span.adapter) for feed, span in zip(feeds, spans, strict=True)])
+        angles = [
+            rotary and _joined([_angles(rotary, fixed, feed) for feed in feeds])
+            for rotary, fixed in zip(self._rotaries, self._frequencies, strict=True)
+        ]
+        logits = self.run(spans, hidden, angles, self._query_scales(spans))
+        for feed, span in zip(feeds, spans, strict=True):
+            feed.cache.length += span.length  # type: ignore[misc]
+        return [logits[start:stop] for start, stop in pairwise([0, *accumulate(span.wanted for span in spans)])]
+
+    def embed(self, tokens: Any, adapter: NativeAdapter | None = None) -> np.ndarray:
+        ids, count = np.ascontiguousarray(tokens, np.int64), self._embedding.rows
+        if len(ids) and ids.view(np.uint64).max() >= count:
+            raise TokenOutOfRange(f"Token {ids[ids.view(np.uint64).argmax()]} is outside the vocabulary of {count}.")
+        hidden = self._embedding.lookup(ids, self.threads)
+        if adapter:
+            adapter.replace_embeddings(ids, hidden)
+        scale = self.architecture.embedding_scale
+        return hidden if scale == 1 else hidden * scale
+
+    def run(
+        self, spans: Sequence[Span], hidden: np.ndarray, angles: Sequence[Any], query_scales: np.ndarray | None
+    ) -> np.ndarray:
+        """Write the spans' keys and values, and give their wanted logits.
+
+        The arrays are float32, and hold the spans' tokens one after another. `hidden` is overwritten.
+        """
+        logits = np.empty((sum(span.wanted for span in spans), self.architecture.vocab_size), np.float32)
+        token = row = 0
+        for pieces in _calls(spans):
+            tokens = slice(token, token := token + sum(piece.length for piece in pieces))
+            rows = slice(row, row := row + sum(piece.wanted for piece in pieces))
+            new_rows = any(piece.adapter and piece.adapter.replaces_logits for piece in pieces)
+            head_inputs = np.empty((rows.stop - rows.start, hidden.shape[1]), np.float32) if new_rows else None
+            native.kernels.decode(
+                self.instruction_set,
+                self.threads,
+                self._network,
+                tuple(map(_for_kernels, pieces)),
+                hidden[tokens],
+                [None if part is None else part[tokens] for part in angles],
+                None if query_scales is None else query_scales[tokens],
+                head_inputs,
+                logits[rows],
+            )
+            if head_inputs is not None:
+                for piece, end in zip(pieces, accumulate(piece.wanted for piece in pieces), strict=True):
+                    if piece.adapter and piece.adapter.replaces_logits:
+                        own = slice(end - piece.wanted, end)
+                        piece.adapter.replace_logits(head_inputs[own], logits[rows][own])
+        return logits
+
+    def _span(self, feed: Feed) -> Span:
+        cache, adapter, length = feed.cache, feed.adapter, len(feed.tokens)
+        if not isinstance(cache, NativeCache) or not (adapter is None or isinstance(adapter, NativeAdapter)):
+            raise UsageError("A feed's cache and adapter must come from this decoder's new_cache and load_adapter.")
+        if not 0 <= feed.wanted <= length:
+            raise UsageError(f"A feed of {length} tokens cannot give logits for {feed.wanted}.")
+        cache.make_room(length)
+        return Span(cache.length, length, int(feed.wanted), cache.capacity, cache.dtype, cache.buffers, None, adapter)
+
+    def _query_scales(self, spans: Sequence[Span]) -> np.ndarray | None:
+        if not (rotary := self._rotaries[0]) or not rotary.logn_length:
+            return None
+        counts = (span.past + offset + 1 for span in spans for offset in range(span.length))
+        return np.array([max(1.0, math.log(count, rotary.logn_length)) for count in counts], np.float32)
+
+
+class TokenOutOfRange(UsageError, IndexError):
+    """Also the error that torch's embedding raises."""
+
+
+def _calls(spans: Sequence[Span]) -> list[list[Span]]:
+    """The spans, cut so that no call has more than `_TOKENS_PER_CALL` tokens."""
+    calls: list[list[Span]] = []
+    room = 0
+    for span in spans:
+        while span.length:
+            if not room:
+                calls.append([])
+                room = _TOKENS_PER_CALL
+            if span.length <= room:
+                calls[-1].append(span)
+                room -= span.length
+                break
+            left = span.length - room
+            calls[-1].append(span._replace(length=room, wanted=max(0, span.wanted - left)))
+            span, room = span._replace(past=span.past + room, length=left, wanted=min(span.wanted, left)), 0
+    return calls
+
+
+def _for_kernels(span: Span) -> tuple[Any, ...]:
+    ranks = None if span.key_ranks is None else span.key_ranks[: span.past + span.length]
+    return *span[:4], FLOAT_TYPES.index(span.cache_type), span.buffers, ranks, span.adapter and span.adapter.updates
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _angles(rotary: Rotary, frequencies: np.ndarray | None, feed: Feed) -> np.ndarray:
+    start, prompt = feed.cache.length, feed.prompt_length
+    stop = start + len(feed.tokens)
+    if frequencies is None:
+        scaling = rotary.dynamic or rotary.long_rope
+        lengths = (max(prompt, count, scaling.length) if scaling else 0 for count in range(start + 1, stop + 1))
+        frequencies = np.array([_frequencies(rotary, prompt, length) for length in lengths], np.float32)
+        frequencies = frequencies.reshape(-1, rotary.dims // 2)
+    return np.arange(start, stop, dtype=np.float32)[:, None] * frequencies
+
+
+_frequencies = functools.lru_cache(maxsize=64)(Rotary.frequencies)

@@ -1,0 +1,121 @@
+"""A native decoder straight from a model's files."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from lmkin.architecture import Layer
+from lmkin.engine import native
+from lmkin.engine.decoder import NativeDecoder
+from lmkin.engine.matrix import Arena, FloatMatrix, Matrix, TiledMatrix, owned_floats, quantize, row_runs
+from lmkin.engine.network import Part, require_covered
+from lmkin.engine.step import NotCovered
+from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat, block_format
+from lmkin.weights.encoding import Weights
+from lmkin.weights.folder import in_block_types, is_packed
+from lmkin.weights.packing import WIDEST
+from lmkin.weights.roles import ByRole, DecoderWeights
+from lmkin.weights.tensor import LazyTensor, joined, widened
+
+Stored = dict[str, tuple[LazyTensor, LazyTensor | None]]
+"""Each layer's weight and bias, under the first of its roles."""
+
+
+def open_stepper(
+    weights: Weights, low_bit: str | BlockFormat | None = None, threads: int | None = None
+) -> NativeDecoder:
+    """Stored blocks stay as they are. Linear layers in float are quantised to `low_bit`, if it is given.
+
+    Raises `NotCovered` for a model that the kernels cannot run. Its plugin's description is taken on trust.
+    """
+    if (architecture := weights.architecture) is None:
+        raise NotCovered("no plugin describes this model as a plain decoder")
+    require_covered(architecture)
+    threads, asked = threads or native.default_threads(), block_format(low_bit) if low_bit else None
+    if is_packed(weights.resolved):
+        weights = in_block_types(weights, asked)
+        asked = asked or WIDEST
+    by_role, block_layers = DecoderWeights(weights, architecture), architecture.block_layers()
+    blocks = [
+        _stored(weights, f"{architecture.names.blocks}.{index}.", block_layers, block)
+        for index, block in enumerate(by_role.blocks)
+    ]
+    outer = _stored(weights, "", architecture.outer_layers(), by_role.outer)
+    embedding, head = outer["embedding"][0], outer["head"][0]
+    if architecture.tied_head and _is_copy(head, embedding):
+        outer["embedding"] = (embedding := head), None
+
+    # In the order in which a step reads them.
+    forms = {tensor: _form(role, tensor, asked) for block in blocks for role, tensor in _matrices_in(block)}
+    forms[head] = _form("head", head, asked and (TIED_FORMAT if head is embedding else asked))
+    forms.setdefault(embedding, embedding.form)
+    matrices = _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)
+    if embedding not in matrices and embedding is not head:  # Only the rows that get used are ever read.
+        matrices[embedding] = FloatMatrix(embedding.narrow_array())
+
+    def parts(layers: Stored) -> dict[str, Part]:
+        for _, tensor in _matrices_in(layers):
+            if tensor not in matrices:
+                matrices[tensor] = FloatMatrix(owned_floats(tensor))
+        return {
+            role: Part(matrices.get(weight) or _vector(weight), bias and _vector(bias))
+            for role, (weight, bias) in layers.items()
+        }
+
+    main_form = weights.form or asked or next(filter(None, forms.values()), None)
+    name = main_form.name if main_form else head.dtype
+    return NativeDecoder(architecture, parts(outer), [parts(block) for block in blocks], threads, name)
+
+
+def _stored(weights: Weights, prefix: str, layers: list[Layer], by_role: ByRole) -> Stored:
+    def tensor(layer: Layer, kind: str) -> LazyTensor:
+        fused = len(layer.roles) > 1 and weights.tensors.get(f"{prefix}{layer.path}.{kind}")
+        return fused or joined([by_role[f"{role}.{kind}"] for role in layer.roles])
+
+    return {
+        next(iter(layer.roles)): (tensor(layer, "weight"), tensor(layer, "bias") if layer.bias else None)
+        for layer in layers
+    }
+
+
+def _is_copy(head: LazyTensor, embedding: LazyTensor) -> bool:
+    """Some checkpoints store a tied head twice."""
+    if head is embedding or head.computed or embedding.computed:
+        return False
+    return all(np.array_equal(head.narrow_array(run), embedding.narrow_array(run)) for run in row_runs(*head.shape))
+
+
+def _matrices_in(layers: Stored) -> Iterator[tuple[str, LazyTensor]]:
+    return ((role, weight) for role, (weight, _) in layers.items() if len(weight.shape) == 2)
+
+
+def _form(role: str, tensor: LazyTensor, asked: BlockFormat | None) -> BlockFormat | None:
+    if role == "router":  # A rounded input could change the choice of experts.
+        return None
+    return tensor.form or (asked if tensor.shape[1] >= BLOCK else None)
+
+
+def _vector(tensor: LazyTensor) -> np.ndarray:
+    return widened(owned_floats(tensor))
+
+
+def _read_matrices(forms: dict[LazyTensor, BlockFormat], threads: int) -> dict[LazyTensor, Matrix]:
+    arena = Arena(sum(TiledMatrix.size(form, *tensor.shape) for tensor, form in forms.items()))
+    matrices = {
+        tensor: TiledMatrix.empty(form, tensor.shape[0], tensor.shape[1], arena) for tensor, form in forms.items()
+    }
+
+    def read(tensor: LazyTensor) -> None:
+        matrix = matrices[tensor]
+        for run in row_runs(*tensor.shape):
+            exact = tensor.exact_blocks(matrix.form, run)
+            matrix.write(run, quantize(tensor.array(run), matrix.form, tensor.label) if exact is None else exact)
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        # The largest first, so that no thread is left alone with the head.
+        list(pool.map(read, sorted(matrices, key=lambda tensor: -matrices[tensor].data.size)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return dict(matrices)

@@ -1,0 +1,141 @@
+"""A torch model's weights for the engine, after checking that running them natively would bypass nothing."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from lmkin.architecture import Architecture, Layer
+from lmkin.compat.torch import has_global_hooks, has_hooks
+from lmkin.engine.adapter import AdapterWeights, TokenRows, Update
+from lmkin.engine.matrix import Matrix
+from lmkin.engine.network import Part, Parts
+from lmkin.engine.step import NotCovered
+from lmkin.modeling.layers import NormalizedHead
+from lmkin.modeling.lowbit.experts import mixture_in
+from lmkin.modeling.lowbit.layers import LowBitLinear
+from lmkin.modeling.lowbit.matrix import PackedMatrix, as_float_matrix, as_floats
+from lmkin.modeling.lowbit.weight import content_of
+
+Modules = dict[str, Any]
+_TRUSTED_CODE = ("torch.", "transformers.", "lmkin.")
+
+
+def module_types(model: nn.Module) -> dict[str, type]:
+    """What the model is made of, to be compared later with what it has become."""
+    return {path: type(module) for path, module in model.named_modules() if path}
+
+
+def has_foreign_code(model: nn.Module) -> bool:
+    """Whether a plugin's own `forward` may compute what its `Architecture` does not say."""
+    return not all(type(module).forward.__module__.startswith(_TRUSTED_CODE) for module in model.modules())
+
+
+def examine(model: Any, architecture: Architecture, expected: dict[str, type]) -> tuple[Modules, AdapterWeights]:
+    """The model's own modules by path, and what peft's wrappers around them add."""
+    if has_global_hooks():
+        raise NotCovered("a global forward hook is registered")
+    modules: Modules = {}
+    adapter, wrapper, training = AdapterWeights(), None, model.training
+    for path, module in model.named_modules():
+        if not path:
+            continue  # Hooks on the model itself run either way.
+        if not (wrapper and path.startswith(wrapper)):
+            modules[path] = module
+            if type(module) is not expected.get(path):
+                modules[path], wrapper = _unwrapped(path, module, adapter), path + "."
+        if "forward" in vars(module) or (path in modules and type(modules[path]) is not expected.get(path)):
+            raise NotCovered(f"{path} has been replaced or wrapped, as an adapter other than plain LoRA does")
+        if has_hooks(module):
+            raise NotCovered(f"{path} has a forward hook")
+        training |= module.training
+    if training:
+        raise NotCovered("the model is in training mode")
+    if len(modules) != len(expected):
+        raise NotCovered("a module has been removed")
+    # transformers reads these keys again at every pass.
+    config = model.config
+    if config._attn_implementation not in ("sdpa", "eager"):
+        raise NotCovered(f"the attention implementation is {config._attn_implementation}")
+    if not getattr(config, "is_causal", True) or config.num_hidden_layers != architecture.num_layers:
+        raise NotCovered("the config asks for attention in both directions, or for fewer layers")
+    return modules, adapter
+
+
+def _unwrapped(path: str, module: Any, adapter: AdapterWeights) -> nn.Module:
+    """The module inside a wrapper whose effect the engine can have, which goes into `adapter`. Else `module`."""
+    if "peft" not in sys.modules:
+        return module
+    from peft.tuners.lora import Linear
+    from peft.utils.other import TrainableTokensWrapper
+
+    if type(module) is Linear:
+        layer, trained = module, module.lora_A
+    elif type(module) is TrainableTokensWrapper:
+        layer, trained = module.token_adapter, module.token_adapter.trainable_tokens_delta
+    else:
+        return module
+    active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in trained]
+    if layer.merged or len(active) > 1:
+        return module
+    for name in active:
+        if layer is not module:
+            adapter.token_rows[path] = TokenRows(layer.token_indices[name], as_float_matrix(trained[name]))
+            continue
+        a, b = module.lora_A[name], module.lora_B[name]
+        if name in module.lora_variant or any(type(one) is not nn.Linear or one.bias is not None for one in (a, b)):
+            return module
+        adapter.updates[path] = Update(as_float_matrix(a.weight), as_float_matrix(b.weight), module.scaling[name])
+    return layer.base_layer
+
+
+def parts_of(modules: Modules, architecture: Architecture) -> tuple[Parts, list[Parts]]:
+    """The layers outside the blocks, and each block's. The matrices share the model's memory."""
+    # The paths of experts are those in the files, which the modules do not follow.
+    layers = [one for one in architecture.block_layers() if "." not in _role(one) and _role(one) != "router"]
+    try:
+        outer = {_role(layer): _part(modules[layer.path], layer) for layer in architecture.outer_layers()}
+        paths = (f"{architecture.names.blocks}.{index}" for index in range(architecture.num_layers))
+        return outer, [
+            _block(modules, path, layers) | (_mixture(modules, path) if architecture.experts else {}) for path in paths
+        ]
+    except KeyError as error:
+        raise NotCovered(f"the model is not as its plugin describes it: it has no {error}") from None
+
+
+def _role(layer: Layer) -> str:
+    return next(iter(layer.roles))
+
+
+def _block(modules: Modules, prefix: str, layers: list[Layer]) -> dict[str, Part]:
+    parts = {}
+    for layer in layers:
+        module = modules[f"{prefix}.{layer.path}"]
+        # torch multiplies a prompt by floats much faster than the kernels do.
+        if layer.columns and not (isinstance(module, LowBitLinear) and module.matrix):
+            raise NotCovered(f"{prefix}.{layer.path} is in float")
+        parts[_role(layer)] = _part(module, layer)
+    return parts
+
+
+def _mixture(modules: Modules, prefix: str) -> dict[str, Part]:
+    if not (found := mixture_in(modules[prefix])) or not (experts := found[1].matrices()):
+        raise NotCovered(f"the experts of {prefix} are in float")
+    return {"router": Part(_matrix(found[0]))} | {
+        f"{role}.{number}": Part(matrix.tiled)
+        for number, matrices in enumerate(experts)
+        for role, matrix in zip(("gate", "up", "down"), matrices, strict=True)
+    }
+
+
+def _part(module: Any, layer: Layer) -> Part:
+    weight, bias = module.weight, as_floats(getattr(module, "bias", None))
+    if isinstance(module, NormalizedHead):  # One in blocks is normalised already, and is of another class.
+        weight = torch.nn.functional.normalize(weight.detach())
+    return Part(_matrix(weight) if layer.columns else as_floats(weight), bias)
+
+
+def _matrix(weight: torch.Tensor) -> Matrix:
+    content = content_of(weight)
+    return content.tiled if isinstance(content, PackedMatrix) else as_float_matrix(content)
