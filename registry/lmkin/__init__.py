@@ -20,6 +20,7 @@ from lmkin.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
     from lmkin.auto_classes import register_auto_classes
+    from lmkin.evaluation.job import evaluate
     from lmkin.export import export_model
     from lmkin.loading import get_model_tokenizer
     from lmkin.merging import merge_adapter
@@ -35,6 +36,7 @@ _LAZY = {
     "build_lora_model": "lmkin.tuning.builders",
     "build_model": "lmkin.tuning.builders",
     "build_qlora_model": "lmkin.tuning.builders",
+    "evaluate": "lmkin.evaluation.job",
     "export_model": "lmkin.export",
     "get_model_tokenizer": "lmkin.loading",
     "lora_targets": "lmkin.resolve",
@@ -58,6 +60,7 @@ __all__ = [
     "build_lora_model",
     "build_model",
     "build_qlora_model",
+    "evaluate",
     "export_model",
     "get_model_tokenizer",
     "hookimpl",

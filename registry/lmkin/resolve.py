@@ -29,6 +29,8 @@ SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
 CHECKED_KEY = "lmkin_checked"
 _BESIDE_THE_NETWORK = re.compile(r"^(lmkin_|bigdl_|architectures$|auto_map$|use_cache$)|_token_id$")
 
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedModel:
@@ -87,6 +89,14 @@ class ResolvedModel:
         if self.architecture is None or not any(self.folder.glob("*.safetensors")):
             return False
         return Checkpoint(self.folder).metadata.get(CHECKED_KEY) == self.description_digest
+
+    @property
+    def context_length(self) -> int | None:
+        """The most positions that the model takes, if it says."""
+        if self.architecture:
+            return self.architecture.max_positions
+        config = self.config.get("text_config") or self.config
+        return next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
 
     @cached_property
     def chat_format(self) -> ChatFormat | None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lmkin import __version__
-from lmkin.cli import batch, chat, export, kit, merge, models, quantize, serve, tune
+from lmkin.cli import batch, chat, evaluate, export, kit, merge, models, quantize, serve, tune
 from lmkin.cli.console import stderr
 from lmkin.compat.memory import is_out_of_memory
 from lmkin.compat.typer import Commands
@@ -26,6 +26,7 @@ app.command()(batch.batch)
 app.command()(tune.tune)
 app.command()(merge.merge)
 app.command()(quantize.quantize)
+app.command("eval")(evaluate.evaluate)
 app.command()(export.export)
 app.command()(kit.new_plugin)
 app.command()(kit.check)

@@ -7,11 +7,30 @@ import typer
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
 from lmkin.weights.block_formats import FORMATS, block_format
 
+CalibrateOption = Annotated[
+    bool, typer.Option("--calibrate", help="Round by what the layers do to text: far less error, in minutes.")
+]
+CalibrationDataOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Calibrate on this text, or on examples as `lmkin tune` reads them.",
+        show_default="text that the model writes",
+    ),
+]
+
 
 def quantize(
     model: ModelArgument,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
-    low_bit: Annotated[str, typer.Option(metavar="TYPE", help=f"One of {', '.join(FORMATS)}.")] = "sym_int4",
+    low_bit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help=f"One of {', '.join(FORMATS)}.", show_default="sym_int4, or a packed model's own"
+        ),
+    ] = None,
+    calibrate: CalibrateOption = False,
+    calibration_data: CalibrationDataOption = None,
     keep_float: Annotated[
         list[str] | None, typer.Option(metavar="MODULE", help="Leave this module in float. May be repeated.")
     ] = None,
@@ -26,20 +45,32 @@ def quantize(
 ) -> None:
     """Save a model with 4-, 5- or 8-bit weights, for running on a CPU."""
     from lmkin.checkpoints.atomic import check_target
+    from lmkin.checkpoints.jsonfile import read_json
     from lmkin.checkpoints.writer import parse_size
+    from lmkin.data.corpus import open_corpus
     from lmkin.resolve import resolve
 
     # A mistake in these should not cost a download.
-    form = block_format(low_bit)
+    form = block_format("sym_int4" if low_bit is None else low_bit)
     parse_size(max_shard_size)
     check_target(out, overwrite=overwrite)
+    corpus = None if calibration_data is None else open_corpus(calibration_data)
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code)
     target = check_target(out, overwrite=overwrite, inputs=[resolved.folder])
 
-    from lmkin.modeling.lowbit.loading import load_quantized
+    from lmkin.calibration.model import load_calibrated
+    from lmkin.modeling.lowbit.loading import load_folder, load_quantized
     from lmkin.modeling.lowbit.saving import save_new
+    from lmkin.weights.folder import is_packed
+    from lmkin.weights.low_bit import CONFIG_KEY
 
-    quantized = load_quantized(resolved, form, left_in_float=keep_float or ())
+    if calibrate or corpus:
+        quantized = load_calibrated(resolved, form, corpus, left_in_float=keep_float or ())
+    elif low_bit is None and is_packed(resolved) and not keep_float:
+        quantized = load_folder(resolved)
+    else:
+        quantized = load_quantized(resolved, form, left_in_float=keep_float or ())
     save_new(quantized, target, max_shard_size=max_shard_size, overwrite=overwrite)
     size = sum(file.stat().st_size for file in target.glob("*.safetensors"))
-    print(f"Wrote {out}: {form.name}, {size / 1e6:,.1f} MB")
+    saved = read_json(target / "config.json")[CONFIG_KEY]["type"]
+    print(f"Wrote {out}: {saved}, {size / 1e6:,.1f} MB")

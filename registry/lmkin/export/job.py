@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lmkin.checkpoints.atomic import check_target
 from lmkin.checkpoints.writer import parse_size
+from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
 from lmkin.resolve import Location, resolve
 from lmkin.weights.block_formats import block_format
@@ -15,6 +16,8 @@ def export_model(
     to: str,
     *,
     low_bit: str | None = None,
+    calibrate: bool = False,
+    calibration_data: Location | None = None,
     max_shard_size: int | str = "2GB",
     overwrite: bool = False,
     model_dir: Location | None = None,
@@ -27,7 +30,9 @@ def export_model(
         model: A registered name, a hub id or a folder, which may be a low-bit one.
         out: A folder for `"transformers"`, a file for `"gguf"`.
         to: `"transformers"` for one of its own architectures, or `"gguf"`, which puts an Ollama Modelfile beside `out`.
-        low_bit: For GGUF, one of the five low-bit types instead of 16 bits.
+        low_bit: For GGUF, one of the low-bit types instead of 16 bits.
+        calibrate: With `low_bit`, round by what the layers do to text that the model writes.
+        calibration_data: Calibrate on this file instead: plain text, or examples as `tune` reads them.
         max_shard_size: For transformers, the largest weight file.
         overwrite: Replace `out` if it is there.
     """
@@ -36,14 +41,24 @@ def export_model(
         raise UsageError(f"Cannot export to {to!r}. Choose transformers or gguf.")
     if low_bit is not None and to != "gguf":
         raise UsageError("--low-bit goes with --to gguf. For a low-bit folder, use `lmkin quantize`.")
+    calibrate = calibrate or calibration_data is not None
+    if calibrate and not low_bit:
+        raise UsageError(
+            "Calibration chooses low-bit weights, so it goes with --to gguf and --low-bit, such as iq4_nl."
+        )
     form, shard_size = block_format(low_bit) if low_bit else None, parse_size(max_shard_size)
     check_target(Path(out), overwrite=overwrite, folder=to != "gguf")
+    corpus = None if calibration_data is None else open_corpus(calibration_data)
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, ownerless_ids=False)
     target = check_target(Path(out), overwrite=overwrite, inputs=[resolved.folder], folder=to != "gguf")
 
     from lmkin.export.model import open_model
 
     opened = open_model(resolved, to)
+    if calibrate and form:
+        from lmkin.export.calibrated import write_calibrated_gguf
+
+        return write_calibrated_gguf(opened, target, form, corpus, overwrite=overwrite)
     if to == "gguf":
         from lmkin.export.gguf_file import write_gguf
 

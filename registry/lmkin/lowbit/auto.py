@@ -1,12 +1,15 @@
 """The four Auto classes, with the calls that BigDL-LLM and IPEX-LLM have."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import transformers
 from transformers import PreTrainedModel
 
+from lmkin.calibration.model import load_calibrated
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.compat.readable_folder import readable_folder
+from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
 from lmkin.modeling.classes import family_class
 from lmkin.modeling.devices import as_torch_dtype
@@ -32,6 +35,8 @@ class _LowBitAuto:
         load_in_4bit: bool = False,
         load_in_low_bit: str | None = None,
         modules_to_not_convert: list[str] | str | None = None,
+        calibrate: bool = False,
+        calibration_data: Location | None = None,
         **options: Any,
     ) -> PreTrainedModel:
         """Load a model, quantising each linear layer as it is read.
@@ -42,17 +47,23 @@ class _LowBitAuto:
             load_in_low_bit: `sym_int4`, `asym_int4`, `sym_int5`, `asym_int5` or `sym_int8`. It wins over
                 `load_in_4bit`. With neither, the model is loaded as it is stored.
             modules_to_not_convert: Names of modules, or parts of their paths, to leave in float.
+            calibrate: Round by what the layers do to text that the model writes. It takes minutes, so save the result.
+            calibration_data: Calibrate on this file instead: plain text, or examples as `tune` reads them.
             **options: `torch_dtype` (float32 unless given), `model_dir`, `hub`, `revision`, `trust_remote_code`,
                 and those of transformers' `from_pretrained`.
         """
         if load_in_low_bit is None and load_in_4bit:
             load_in_low_bit = "sym_int4"
         form = None if load_in_low_bit is None else block_format(load_in_low_bit)
+        if form is None and (calibrate or calibration_data is not None):
+            raise UsageError('Calibration chooses low-bit weights, so it needs a type: load_in_low_bit="iq4_nl", say.')
+        corpus = None if calibration_data is None else open_corpus(calibration_data)
         resolved = _resolve(pretrained_model_name_or_path, options)
         if form is not None:
             # BigDL lets one list of names serve many models.
             left = [modules_to_not_convert] if isinstance(modules_to_not_convert, str) else modules_to_not_convert
-            return loading.load_quantized(
+            quantize = partial(load_calibrated, corpus=corpus) if calibrate or corpus else loading.load_quantized
+            return quantize(
                 resolved, form, auto_class=cls._auto_class, left_in_float=left or (), tolerate_absent=True, **options
             )
         load = loading.load_folder if is_low_bit(resolved) else _load_float

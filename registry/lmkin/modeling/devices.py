@@ -37,8 +37,7 @@ def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
         return supported_dtype("bfloat16") if resolved.dtype == "bfloat16" else None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
-    capabilities = torch.cpu.get_capabilities()
-    native = any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    native = has_fast_bfloat16()
     too_large = 4 * parameters > 0.8 * _free_memory()
     return torch.bfloat16 if too_large or (native and parameters >= _LARGE_MODEL_PARAMETERS) else torch.float32
 
@@ -52,6 +51,12 @@ def supported_dtype(dtype: str) -> torch.dtype:
         )
         return torch.float16
     return getattr(torch, dtype)
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU has instructions that multiply it."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def _has_bfloat16(kind: str) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,9 +61,15 @@ def convert(
     dtype: torch.dtype,
     left_in_float: Collection[str] = (),
     on_packed: OnPacked | None = None,
+    layer_forms: Mapping[str, BlockFormat] | None = None,
 ) -> None:
-    """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are."""
+    """Read every matrix. Float linear layers are quantised if there is a `form`; stored blocks stay as they are.
+
+    `layer_forms` gives some of those layers, by path, another type than they would get.
+    """
     jobs, mixtures = _plan(model, form, left_in_float), _plan_experts(model, form, left_in_float)
+    for job in jobs:
+        job.form = (layer_forms or {}).get(next(iter(job.layers)), job.form)
     sizes = [PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs]
     tables = _plan_embeddings(model, jobs)
     sizes += [PackedMatrix.size(rows.form, *rows.shape) for rows in tables]

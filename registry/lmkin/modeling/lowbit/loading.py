@@ -52,6 +52,7 @@ def load_quantized(
     left_in_float: Collection[str] = (),
     tolerate_absent: bool = False,
     on_packed: OnPacked | None = None,
+    layer_forms: Mapping[str, BlockFormat] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give."""
@@ -79,7 +80,7 @@ def load_quantized(
         if not tolerate_absent:
             raise UsageError(f"This model has no module called {name!r} to leave in float.")
         logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
-    convert(model, form, dtype, left_in_float, on_packed)
+    convert(model, form, dtype, left_in_float, on_packed, layer_forms)
     return _finish(model, resolved, form)
 
 

@@ -1,0 +1,94 @@
+"""A file to measure or calibrate a model on: plain text, or examples as `tune` reads them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkin.checkpoints.textfile import encoding_of, stream_text
+from lmkin.data.examples import Example, read_examples
+from lmkin.data.shapes import is_header
+from lmkin.errors import UsageError
+from lmkin.text.encoding import encode_text
+
+_TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
+_BINARY_OPENINGS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+_JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+# Where no tokenizer joins what comes before with what comes after, best first.
+_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\w(?=\W)"))
+_TOKENISED_AT_ONCE = 2**16
+_CONTEXT_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class PlainText:
+    path: Path
+    encoding: str | None = None
+
+    def pieces(self, size: int) -> Iterator[str]:
+        """The whole text, cut between words into pieces of up to `size` characters."""
+        rest = ""
+        for chunk in stream_text(self.path, self.encoding):
+            text, start = rest + chunk, 0
+            while len(text) - start > size:
+                cuts = (cut.match(text, start + size // 2, start + size) for cut in _CUTS)
+                end = next((found.end() for found in cuts if found), start + size)
+                yield text[start:end]
+                start = end
+            rest = text[start:]
+        if rest:
+            yield rest
+
+    def token_ids(self, tokenizer: Any) -> Iterator[list[int]]:
+        """The ids of the whole text, a part at a time, with no control token."""
+        before = ""
+        for piece in self.pieces(_TOKENISED_AT_ONCE):
+            # Alone, a piece would be taken for the start of a text, which some tokenizers give a space.
+            known = len(encode_text(tokenizer, before, add_special_tokens=False))
+            yield encode_text(tokenizer, before + piece, add_special_tokens=False)[known:]
+            before = piece[-_CONTEXT_CHARACTERS:]
+
+
+@dataclass(frozen=True)
+class Examples:
+    path: Path
+    held: list[Example]
+
+    def examples(self) -> Iterator[Example]:
+        return iter(self.held)
+
+
+Corpus = PlainText | Examples
+
+
+def open_corpus(
+    source: str | Path,
+    *,
+    encoding: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    splits: Sequence[str] = ("train",),
+) -> Corpus:
+    """Finds what is wrong with the file, before a model is loaded for it."""
+    path = Path(source).expanduser()
+    if columns or not _is_plain_text(path, encoding):
+        return Examples(path, read_examples(path, encoding=encoding, columns=columns, splits=splits))
+    has_words = False
+    for chunk in stream_text(path, encoding):
+        if "\0" in chunk:
+            raise UsageError(f"{path} is a binary file. Give plain text, or examples as `lmkin tune` reads them.")
+        has_words |= bool(chunk.strip())
+    if not has_words:
+        raise UsageError(f"{path} holds no text.")
+    return PlainText(path, encoding or encoding_of(path))
+
+
+def _is_plain_text(path: Path, encoding: str | None) -> bool:
+    if not path.is_file() or path.suffix.lower() in _TABLE_SUFFIXES:
+        return False
+    with path.open("rb") as file:
+        if file.read(8).startswith(_BINARY_OPENINGS):
+            return False
+    opening = next(stream_text(path, encoding or encoding_of(path)), "").lstrip()[:4096]
+    names = {name.strip(' "').lower() for name in re.split(r"[,;\t|]", opening.partition("\n")[0])}
+    return not (_JSON_OPENING.match(opening) or (len(names) > 1 and is_header(names - {"text"})))
