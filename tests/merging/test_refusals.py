@@ -118,8 +118,8 @@ def test_broken_bases(base, refused, tmp_path):
         folder / "model.safetensors", lambda t: t["model.layers.0.self_attn.v_proj.weight"][1].fill_(torch.nan)
     )
     refused(r"0\.self_attn\.v_proj\.weight in .*base.* holds NaN", folder)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"})
-    refused("quantised with gptq", folder)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "hqq"})
+    refused("quantised with hqq", folder)
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-10])
     refused(r"model\.safetensors is truncated: it ends before model\.norm\.weight", folder)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lmkin import dispatch
 from lmkin.checkpoints.fingerprint import fingerprint
+from lmkin.checkpoints.gguf_header import is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, write_json
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
@@ -100,8 +101,12 @@ def check_base(record: AdapterRecord, base: str | Path | Checkpoint) -> None:
     trained_on = record.model_id or record.model_type or "another model"
     if record.hub:
         trained_on += f" ({record.hub}, revision {record.revision or 'unknown'})"
-    if any(info.dtype in ("int8", "uint8") and len(info.shape) == 2 for info in checkpoint.tensors.values()):
-        logger.warning("%s is quantised, so it cannot be checked against %s", checkpoint.folder, trained_on)
+    integers = (
+        info.dtype in ("int8", "uint8", "int32") and len(info.shape) == 2 for info in checkpoint.tensors.values()
+    )
+    if (is_gguf := is_gguf_name(checkpoint.files[0])) or any(integers):
+        name, state = (checkpoint.files[0], "converted") if is_gguf else (checkpoint.folder, "quantised")
+        logger.warning("%s is %s, so it cannot be checked against %s", name, state, trained_on)
         return
     raise UsageError(
         f"wrong base: the adapter was trained on {trained_on}, and the weights in {checkpoint.folder} differ from "

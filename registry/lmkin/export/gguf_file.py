@@ -22,6 +22,7 @@ from lmkin.export.modelfile import Modelfile
 from lmkin.modeling.lowbit.formats import block_reader
 from lmkin.progress import byte_bar
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
+from lmkin.weights.folder import is_packed, with_block_type
 from lmkin.weights.tensor import LazyTensor
 
 _FLOAT_TYPES = {"float32": GgmlType.F32, "float16": GgmlType.F16, "bfloat16": GgmlType.BF16}
@@ -47,13 +48,13 @@ class _Tensor:
 
 def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool) -> list[Path]:
     stored = model.low_bit
-    if stored and form not in (None, stored):
+    if stored and form not in (None, stored) and not is_packed(model.resolved):
         raise UsageError(
             f"{model.resolved.folder} is already {stored.name}, and rounding twice loses accuracy. Leave --low-bit "
             "out, or export the float model."
         )
     writer, length = gguf.GGUFWriter(None, model.target.name), model.context_length()
-    _describe(writer, model, length, stored or form)
+    _describe(writer, model, length, form or stored)
     gguf_vocabulary.add_vocabulary(writer, model)
     tensors = _tensors(model, form)
     for tensor_name, tensor in tensors.items():
@@ -82,7 +83,7 @@ def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, 
 def _describe(writer: gguf.GGUFWriter, model: ExportedModel, length: int, form: BlockFormat | None) -> None:
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{form.ggml_name if form else 'F16'}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    named = {gguf.Keys.General.NAME: model.resolved.model_id or model.resolved.folder.name}
+    named = {gguf.Keys.General.NAME: (model.resolved.hub and model.resolved.model_id) or model.resolved.folder.name}
     for key, value in (named | network_keys(model.architecture, model.target, length)).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
@@ -93,7 +94,10 @@ def _tensors(model: ExportedModel, form: BlockFormat | None) -> dict[str, _Tenso
     # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
     forms = {f"{names.embedding}.weight": TIED_FORMAT if form and model.weights.tied else None}
     tensors = {name: _floats(values) for name, values in rotary_tensors(architecture).items()}
-    for name, source in model.tensors(GGUF_NAMES).items():
+    source_name = str(model.resolved.model_id or model.resolved.folder)
+    for name, source in with_block_type(
+        model.tensors(GGUF_NAMES), form, f"{names.embedding}.weight", source_name
+    ).items():
         layer = name.split(".")[-2]
         if layer == names.router:  # A rounded router would choose other experts.
             tensors[name] = _Tensor(source.shape, GgmlType.F32, partial(float_chunks, source, "float32"))

@@ -31,7 +31,7 @@ from lmkin.merging.report import MergeReport
 from lmkin.merging.streaming import Tally, write_plan
 from lmkin.resolve import ResolvedModel
 from lmkin.weights.encoding import Weights
-from lmkin.weights.folder import is_low_bit, open_weights
+from lmkin.weights.folder import open_weights
 from lmkin.weights.tensor import check_finite
 
 LARGE_ROUNDING_LOSS = 0.1
@@ -87,11 +87,6 @@ def merge_adapter(
     resolved = resolve_base(base, record, model_dir=model_dir, hub=hub, revision=revision)
     inputs = (resolved.folder, *folders)
     check_target(target, overwrite=overwrite, inputs=inputs)
-    if is_low_bit(resolved):
-        raise UsageError(
-            f"{resolved.folder} is a low-bit folder. Merge into the float model, then run `lmkin quantize`. An adapter "
-            "that was trained on the low-bit folder itself has no exact merge: run it with `lmkin chat --adapter`"
-        )
     opened = open_weights(resolved)
 
     plan, quantization = _plan(resolved, opened, adapters, base_quant)

@@ -56,7 +56,7 @@ def _with_float_weights(build: Build, weights: Weights, dtype: torch.dtype) -> P
         logger.warning("Away from the CPU, %s is unpacked, and takes the memory of a %s model.", weights.name, dtype)
     state = {name: _expanded(one, dtype) if one.computed else one.load() for name, one in weights.tensors.items()}
     for name, tensor in weights.tensors.items():
-        if tensor.packing and isinstance(build.owner_of(name), Conv1D):
+        if tensor.computed and isinstance(build.owner_of(name), Conv1D):
             state[name] = state[name].T.contiguous()
     return build.from_pretrained(None, state_dict=state, dtype=dtype)
 
@@ -87,12 +87,12 @@ def _with_packed_weights(build: Build, weights: Weights, dtype: torch.dtype) -> 
 
 def _parameter(stand_in: CompactWeight) -> nn.Parameter:
     tensor = content_of(stand_in)
-    if isinstance(tensor, Stack) and all(part.packing for part in tensor.by_stored_name().values()):
+    if isinstance(tensor, Stack) and all(part.form for part in tensor.by_stored_name().values()):
         held = dataclasses.replace(tensor, parts=[tuple(map(HeldMatrix, expert)) for expert in tensor.parts])
         return compact_parameter(held, stand_in.shape, stand_in.dtype)
     if not isinstance(tensor, LazyTensor):
         return nn.Parameter(stand_in.expanded(), requires_grad=stand_in.requires_grad)
-    if tensor.packing:
+    if tensor.form:
         return compact_parameter(HeldMatrix(tensor), tensor.shape, stand_in.dtype)
     return nn.Parameter(_expanded(tensor, stand_in.dtype), requires_grad=stand_in.requires_grad)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lmkin.modeling.lowbit.layers import packed_product
 from lmkin.modeling.lowbit.matrix import row_runs
 from lmkin.modeling.lowbit.weight import content_of
+from lmkin.weights.block_formats import BLOCK
 from lmkin.weights.tensor import LazyTensor
 
 
@@ -18,9 +19,10 @@ class HeldMatrix:
     """A packed tensor whose bytes are in memory. It offers what a `PackedMatrix` does, and rounds no inputs."""
 
     def __init__(self, tensor: LazyTensor) -> None:
-        assert tensor.packing is not None
+        assert tensor.form is not None
         self._tensor, (self.rows, self.columns) = tensor, tensor.shape
-        self.nbytes = round(math.prod(tensor.shape) * tensor.packing.bits / 8)
+        bits = tensor.packing.bits if tensor.packing else 8 * tensor.form.block_bytes / BLOCK
+        self.nbytes = round(math.prod(tensor.shape) * bits / 8)
 
     def runs(self) -> Iterator[slice]:
         return row_runs(self.rows, self.columns)

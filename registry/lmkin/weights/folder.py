@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,7 @@ from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.encoding import ShapeOf, Weights
 from lmkin.weights.grouped import Settings, stored_settings
 from lmkin.weights.packing import WIDEST
-from lmkin.weights.tensor import stored
+from lmkin.weights.tensor import LazyTensor, stored
 
 logger = logging.getLogger(__name__)
 
@@ -86,32 +87,37 @@ def _with_main_form(weights: Weights) -> Weights:
 
 def in_block_types(weights: Weights, asked: BlockFormat | None = None) -> Weights:
     """Another tool's packed weights, about to become blocks of the `asked` type or of their own. Says what is lost."""
-    packed = {name: one for name, one in weights.tensors.items() if one.packing}
-    if asked:
-        names = weights.architecture.names if weights.architecture else None
-        # As in a float model, the type does not concern the embedding.
-        changed = {
-            name: replace(one, form=asked)
-            for name, one in packed.items()
-            if not names or name != f"{names.embedding}.weight"
-        }
-        packed |= changed
-        weights = replace(weights, tensors=weights.tensors | changed, form=asked if packed else weights.form)
-    rounded = {
-        (one.packing.name, one.form) for one in packed.values() if one.packing and one.form not in one.packing.holders
+    embedding = f"{weights.architecture.names.embedding}.weight" if weights.architecture else None
+    tensors = with_block_type(weights.tensors, asked, embedding, weights.name)
+    return replace(weights, tensors=tensors, form=asked or weights.form)
+
+
+def with_block_type(
+    tensors: Mapping[str, LazyTensor], asked: BlockFormat | None, embedding: str | None, model_name: str
+) -> dict[str, LazyTensor]:
+    """The same for tensors under any names. As in a float model, the `asked` type does not concern the embedding."""
+    chosen = {
+        name: replace(one, form=asked) if asked and one.packing and name != embedding else one
+        for name, one in tensors.items()
     }
-    if narrowed := sorted(name for name, form in rounded if form != WIDEST):
+    rounded = {
+        (one.packing.name, one.form) for one in chosen.values() if one.packing and one.form not in one.packing.holders
+    }
+    if asked and (narrowed := sorted(name for name, form in rounded if form != WIDEST)):
         logger.warning(
-            "%s is already quantised, and %s cannot hold its weights in %s. This is a second rounding, which loses "
+            "%s is already quantised, and %s cannot hold its weights (%s). This is a second rounding, which loses "
             "accuracy: leave the type out, or start from the float model.",
-            *(weights.name, asked and asked.name, " and ".join(narrowed)),
+            model_name,
+            asked.name,
+            ", ".join(narrowed),
         )
     elif rounded:
         logger.warning(
-            "No block type holds the weights in %s exactly, so they become %s, which loses next to nothing.",
-            *(" and ".join(sorted(name for name, _ in rounded)), WIDEST.name),
+            "Weights that no block type holds exactly (%s) are rounded to %s, which loses next to nothing.",
+            ", ".join(sorted(name for name, _ in rounded)),
+            WIDEST.name,
         )
-    return weights
+    return chosen
 
 
 def is_packed(resolved: ResolvedModel) -> bool:

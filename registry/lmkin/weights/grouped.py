@@ -141,7 +141,7 @@ class GroupedMatrix:
         by_block = whole_blocks(self.groups[None]).reshape(-1, BLOCK)
         in_order = (by_block == by_block[:, :1]).all()
         holders = holders_of(self.bits, (int(zero_points.min()), int(zero_points.max()))) if in_order else ()
-        name = f"{self.bits}-bit {parts.method}" + ("" if in_order else " with groups that blocks of 32 cannot follow")
+        name = f"{self.bits}-bit {parts.method}" + ("" if in_order else " with scattered or short groups")
         packing = Packing(name, 8 * parts.bytes / (self.shape[0] * self.shape[1]), holders)
         return packed(self.label, self.shape, dtype, packing, self._values, self._blocks)
 

@@ -20,8 +20,10 @@ from lmkin.merging.report import Verification
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.live_adapter import attach_together
 from lmkin.modeling.loading import load_model
+from lmkin.modeling.packed import load_packed
 from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
+from lmkin.weights.folder import is_low_bit
 
 TOLERANCES = {"float64": 2e-4, "float32": 2e-4, "float16": 5e-3, "bfloat16": 4e-2}
 """Of the outputs' norm, when weights rounded to that dtype are run in float32."""
@@ -90,7 +92,9 @@ def _load(resolved: ResolvedModel, plan: MergePlan, quantization: BaseQuantizati
     if quantization:
         options["quantization_config"] = bnb_config(quantization)
         dtype = getattr(torch, str(quantization.dtype))
-    if is_known(resolved.config):
+    if resolved.gguf or is_low_bit(resolved):  # With its exact values, since the kernels would round the inputs.
+        model = load_packed(resolved, dtype, **options)
+    elif is_known(resolved.config):
         task = "CAUSAL_LM" if plan.model_class is None else None
         model_class: Any = next(candidate_classes(resolved.config, task, plan.model_class))
         labels = {key: plan.config[key] for key in ("id2label", "label2id") if key in plan.config}
