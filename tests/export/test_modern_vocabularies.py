@@ -1,0 +1,90 @@
+"""The kinds of vocabulary that today's families have, in the real llama.cpp."""
+
+import pytest
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import TokenizersBackend
+
+import lmkin
+from lmkin import dispatch
+from tests.export.llama_cpp import serve
+from tests.families.modern import write_modern
+from tests.support import ROOT, write_llama
+
+TEXTS = ("Hello, WORLD's camelCase 12345!", "  two  spaces\n\n\tand/\n你好 😀", "a<|end|>b <|end|> c", "x    y")
+CORPUS = [(ROOT / "LICENSE").read_text(), *TEXTS * 20]
+SPLITTERS = {name: steps for known in dispatch.ask_all("gguf_splitters") for name, steps in known.items()}
+
+
+def with_tokenizer(folder, name, backend, **options):
+    write_modern(folder, name, vocab_size=800)
+    TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>", **options).save_pretrained(folder)
+    return folder
+
+
+def export(folder):
+    return lmkin.export_model(folder, folder.with_suffix(".gguf"), "gguf")[0]
+
+
+def assert_same_ids(folder, texts=TEXTS):
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    with serve(export(folder)) as llama:
+        for text in texts:
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            assert llama.encode(text) == ids, text
+            assert llama.call("/detokenize", tokens=ids)["content"] == text
+
+
+@pytest.mark.parametrize("splitter", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
+def test_byte_level_vocabularies(splitter, tmp_path):
+    pattern, *whole_words = SPLITTERS[splitter]
+    backend = Tokenizer(models.BPE(ignore_merges=bool(whole_words)))
+    split = ("removed", True) if splitter == "dbrx" else ("isolated", False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), *split),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        CORPUS, trainers.BpeTrainer(vocab_size=780, initial_alphabet=alphabet, show_progress=False)
+    )
+    assert_same_ids(with_tokenizer(tmp_path / "model", "mistral", backend))
+
+
+def test_gemmas_kind_with_runs_of_spaces_and_an_image_token_that_has_no_row(tmp_path):
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁\nabcdefghijklmnopqrstuvwxyz", "▁▁", "▁▁▁▁", "\n\n", "wo"]
+    pieces += [f"<unused{number}>" for number in range(799 - len(pieces))]
+    merges = [("▁", "▁"), ("▁▁", "▁▁"), ("\n", "\n"), ("w", "o")]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁▁", "\n\n")])
+    backend.add_special_tokens(["<|end|>", "<image_soft_token>"])
+    assert_same_ids(with_tokenizer(tmp_path / "model", "gemma3_text", backend))
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_an_added_word_gets_the_same_ids_or_a_warning(normalized, tmp_path, caplog):
+    folder = write_llama(tmp_path / "model", vocab_size=640)
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    tokenizer.add_tokens([AddedToken("glimmerscope", normalized=normalized)])
+    tokenizer.save_pretrained(folder)
+    with serve(export(folder)) as llama:
+        same = llama.encode("a glimmerscope b") == tokenizer.encode("a glimmerscope b", add_special_tokens=False)
+    assert same == (not normalized) == ("'glimmerscope'" not in caplog.text)
+
+
+@pytest.mark.parametrize("to", ["gguf", "transformers"])
+def test_a_pad_token_without_a_row(to, tmp_path):
+    rows = len(lmkin.get_model_tokenizer(write_llama(tmp_path / "model"), load_model=False)[1])
+    folder = write_llama(tmp_path / "model", vocab_size=rows)
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(folder)
+    out = lmkin.export_model(folder, tmp_path / "out", to)[0]
+    if to == "transformers":
+        assert TokenizersBackend.from_pretrained(out).pad_token_id < rows
+    else:
+        with serve(out) as llama:
+            assert llama.encode("the word") == tokenizer.encode("the word", add_special_tokens=False)
