@@ -7,8 +7,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import Architecture, llama_style
+from lmkin.checkpoints.side_files import own_template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,6 +29,16 @@ _LLAMA3 = {
     )
     for scale, billions in sizes.items()
     for ending in endings
+}
+_GRANITE_SCALES = {
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "attention.scale": "attention_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_TOOL_CALLS = {
+    "<tool_call>": ToolCallFormat(start="<tool_call>", end="</tool_call>"),
+    "ipython": ToolCallFormat(start="<|python_tag|>", opens_reply=True),
 }
 
 
@@ -79,7 +90,7 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 
 
 @hookimpl
-def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
+def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase | None:
     if config.get("model_type") != "llama":
         return None
     scale = _SHAPES.get(tuple(config.get(key) for key in ("hidden_size", "num_hidden_layers", "intermediate_size")))
@@ -89,9 +100,10 @@ def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | None:
     # The first LLaMA and Code Llama have these shapes too, with other lengths and vocabularies.
     if scale is None or (config.get("vocab_size"), config.get("max_position_embeddings")) != (32000, 4096):
         return _GENERIC
-    return (
-        f"llama2-{scale}" if origin.endswith((f"llama-2-{scale}-hf", f"llama-2-{scale}-ms")) else f"llama2-{scale}-chat"
-    )
+    base, chat = f"llama2-{scale}", f"llama2-{scale}-chat"
+    if origin.endswith((f"llama-2-{scale}-hf", f"llama-2-{scale}-ms")):
+        return base
+    return chat if "chat" in origin else ChatOrBase(chat=chat, base=base)
 
 
 @hookimpl
@@ -100,11 +112,17 @@ def lora_targets() -> list[str]:
 
 
 @hookimpl
-def chat_format(model_type: str) -> ChatFormat | None:
-    if not _is_llama2(model_type):
-        return None
-    template = files(__name__) / ("openbuddy.jinja" if model_type == _OPENBUDDY else "llama2.jinja")
-    return ChatFormat(template=template.read_text("utf-8"), stop_tokens=("</s>",))
+def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
+    if _is_llama2(model_type):
+        return ChatFormat(template=_template(model_type), stop_tokens=("</s>",))
+    template = own_template(model_dir)  # It shows whether this release or fine-tune calls tools and reasons.
+    calls = next((form for mark, form in _TOOL_CALLS.items() if mark in template), None)
+    reasoning = ("<think>", "</think>") if "think>" in template else None
+    return ChatFormat(template=template, tool_calls=calls, reasoning=reasoning) if calls or reasoning else None
+
+
+def _template(model_type: str) -> str:
+    return (files(__name__) / ("openbuddy.jinja" if model_type == _OPENBUDDY else "llama2.jinja")).read_text("utf-8")
 
 
 @hookimpl
@@ -113,8 +131,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase |
 
     if not is_sentencepiece_llama(model_dir, named=_is_llama2(model_type)):
         return None
-    own_format = chat_format(model_type) if model_type.endswith("-chat") or model_type == _OPENBUDDY else None
-    return llama_tokenizer(model_dir, own_format.template if own_format else None)
+    chats = model_type.endswith("-chat") or model_type == _OPENBUDDY
+    return llama_tokenizer(model_dir, _template(model_type) if chats else None)
 
 
 @hookimpl
@@ -138,6 +156,16 @@ def export_targets() -> list[ExportTarget]:
         ExportTarget(
             to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, reopen=_reopen, **shared
         ),
+        ExportTarget(
+            to="gguf",
+            name="granite",
+            interleaved=True,
+            needs=("attention_scale",),
+            features=(*plain, "embedding_scale", "residual_scale", "logit_scale"),
+            settings=_granite_settings,
+            reopen=_reopen_granite,
+            general=True,
+        ),
     ]
 
 
@@ -145,6 +173,17 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
     """llama.cpp's Llama also holds two networks that transformers keeps apart."""
     kind = "mixtral" if "num_local_experts" in config else "qwen2" if config.pop("qkv_bias", False) else "llama"
     return config | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]}
+
+
+def _granite_settings(network: Architecture) -> dict[str, Any]:
+    """llama.cpp's Granite is its Llama with four scales."""
+    scales = (network.embedding_scale, network.residual_scale, network.attention_scale or 0, 1 / network.logit_scale)
+    return {f"granite.{key}": float(scale) for key, scale in zip(_GRANITE_SCALES, scales, strict=True)}
+
+
+def _reopen_granite(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
+    scales = {own: metadata.get(key, 1.0) for key, own in _GRANITE_SCALES.items()}
+    return config | scales | {"architectures": ["GraniteForCausalLM"]}
 
 
 def _stock_refusal(network: Architecture) -> str | None:

@@ -88,7 +88,8 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
 
 def _gguf_settings(network: Architecture) -> dict[str, Any]:
     """llama.cpp goes by the file's name to drop spaces after control tokens, as only Phi-3's vocabulary does."""
-    return {"general.name": "Phi-3" if network.vocab_size == 32064 else "Phi", "phi3.attention.sliding_window": 0}
+    title = "Phi-3" if network.vocab_size == 32064 else "Phi"
+    return {"general.name": title, "phi3.attention.sliding_window": network.window(0) or 0}
 
 
 @hookimpl

@@ -211,6 +211,11 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
 
 
 @hookspec(firstresult=True)
+def sample_config(model_type: str) -> Mapping[str, Any] | None:
+    """The keys that `describe_decoder` needs beyond Llama's sizes, to tell which jobs work before any download."""
+
+
+@hookspec(firstresult=True)
 def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
     """The family's chat template and stop tokens, also when the model is a base model."""
 

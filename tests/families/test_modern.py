@@ -25,6 +25,7 @@ def test_a_folder_keeps_its_tokens_template_and_targets(name, tmp_path):
         ("qwen2", "<think>", None, True),
         ("qwen3_moe", "<tool_call>", "<tool_call>", True),
         ("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", False),
+        ("llama3", "ipython", "<|python_tag|>", False),
         ("glm4", "<think>", None, True),
     ],
 )

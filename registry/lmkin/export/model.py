@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, PreTrainedTokenizerBase
 
 from lmkin.architecture import Architecture, ModuleNames, Rotary
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.export.targets import choose_target
+from lmkin.export.targets import choose_target, is_stock, own_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.resolve import ResolvedModel
@@ -41,6 +41,8 @@ class ExportedModel:
     stop_ids: list[int]
     """The one that usually ends a reply comes first."""
     sampling: dict[str, Any]
+    as_itself: bool = False
+    """The target is the model's own class, so its config and tensors stay as they are."""
 
     @property
     def name(self) -> str:
@@ -48,6 +50,8 @@ class ExportedModel:
 
     def tensors(self, usual_names: ModuleNames) -> dict[str, LazyTensor]:
         target = self.target
+        if self.as_itself:
+            return self.weights.stored
         return self.weights.arranged(
             target.names or usual_names, interleaved=target.interleaved, separate_head=target.separate_head
         )
@@ -85,8 +89,12 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
             f"{resolved.model_id or resolved.folder} cannot be exported: {doubt}. If transformers knows the model, its "
             "float folder already is a stock one, which llama.cpp's own converter takes."
         )
-    target = choose_target(architecture, mapping, to, resolved.entry.name)
+    as_itself = (
+        to == "transformers" and is_stock(resolved.entry) and resolved.config.get("model_type") in CONFIG_MAPPING
+    )
+    target = None if as_itself else choose_target(architecture, mapping, to, resolved.entry.name)
     stored = open_weights(resolved)
+    target = target or own_target(architecture, stored.config)
     weights, tokenizer = DecoderWeights(stored, architecture), load_tokenizer(resolved)
     if "tied_head" in target.needs and not weights.tied:
         weights.tied = _same_values(weights.outer["embedding.weight"], weights.outer["head.weight"])
@@ -101,7 +109,7 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     profile = chat_profile(resolved, tokenizer)
     sampling = {key: profile.settings[key] for key in _GENERATION_KEYS if profile.settings.get(key) is not None}
     return ExportedModel(
-        resolved, architecture, mapping, target, weights, stored.form, tokenizer, profile.stop_ids, sampling
+        resolved, architecture, mapping, target, weights, stored.form, tokenizer, profile.stop_ids, sampling, as_itself
     )
 
 

@@ -31,7 +31,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
-        dtype = stored if model.low_bit else model.resolved.dtype or stored
+        dtype = stored if model.low_bit and not model.as_itself else model.resolved.dtype or stored
         write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids})
         # vLLM would take max_new_tokens as the limit of every request.
         sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}
@@ -43,6 +43,8 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
 
 def _config(model: ExportedModel, length: int) -> dict[str, Any]:
     architecture, rotary = model.architecture, model.architecture.positions
+    if model.as_itself:
+        return dict(model.target.settings(architecture))
     assert isinstance(rotary, Rotary)
     config = {
         "model_type": model.target.name,

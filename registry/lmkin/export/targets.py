@@ -1,7 +1,10 @@
 """Choosing, among the plugins' export targets, one that computes what a model does."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from lmkin import dispatch
-from lmkin.architecture import Architecture, Rotary
+from lmkin.architecture import NAME_KEY, Architecture, Rotary
 from lmkin.errors import PluginError, UsageError
 from lmkin.hookspecs import ExportMapping, ExportTarget
 
@@ -36,6 +39,28 @@ def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, n
     raise UsageError(
         f"No architecture of {_TITLES[to]} that a plugin offers computes what {name} has ({features}), so an export "
         "would be another model. Run it with lmkin, or try the other format."
+    )
+
+
+def is_stock(entry: dispatch.Entry) -> bool:
+    """Whether the family runs on transformers' own class, and so is exported to transformers as itself."""
+    mapping = entry.ask("export_mapping") or ExportMapping()
+    return not entry.implements("model_class") and mapping.stock_type is None
+
+
+def own_target(architecture: Architecture, config: Mapping[str, Any]) -> ExportTarget:
+    """A model's own architecture in transformers, whose settings are its whole config."""
+    settings = {key: value for key, value in config.items() if key not in ("dtype", "auto_map", NAME_KEY)}
+    rope = dict(settings.pop("rope_parameters", None) or {})
+    if "full_attention" in rope:  # The rest is for version 4, which would silently lose rope_parameters.
+        settings["rope_parameters"] = rope
+        settings["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta", 10000.0)
+        rope = dict(rope["full_attention"])
+    settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        settings["rope_scaling"] = settings.get("rope_scaling") or rope
+    return ExportTarget(
+        to="transformers", name=config["model_type"], features=architecture.features(), settings=lambda _: settings
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from lmkin.architecture import NAME_KEY, Architecture, Layer
 from lmkin.compat.transformers import quietly
@@ -34,6 +35,8 @@ def why_untrusted(resolved: ResolvedModel) -> str | None:
     if resolved.description_is_checked:
         return None
     own_class = family_class(resolved)
+    if own_class is None and resolved.config.get("model_type") not in CONFIG_MAPPING:
+        return None  # The description is all that there is.
     if (key := (resolved.description_digest, own_class)) not in _outcomes:
         _outcomes[key] = None if _is_built_from_it(own_class, resolved) else _first_difference(resolved)
     return _outcomes[key]

@@ -22,7 +22,8 @@ class DecoderWeights:
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
         self.architecture, self._folder = architecture, weights.resolved.gguf or weights.checkpoint.folder
         tensors = unstacked(weights.tensors, architecture)
-        self._left = left = {name: one for name, one in tensors.items() if not name.endswith(".inv_freq")}
+        self.stored = {name: one for name, one in tensors.items() if not name.endswith(".inv_freq")}
+        self._left = left = dict(self.stored)
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         self.tied = architecture.tied_head and head not in left and not architecture.normalized_head
         for absent, twin in ((head, embedding), (embedding, head)):
