@@ -18,14 +18,23 @@ def _option(panel: str | None, text: str, *names: str, **options: Any) -> Any:
 
 
 def tune(
+    context: typer.Context,
     model: ModelArgument,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Examples, as JSON Lines, a JSON array or CSV.")],
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="Examples: JSON, CSV, Parquet, Excel, or a hub's data set.")
+    ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the adapter and its checkpoints.")],
     dry_run: Annotated[bool, _option(None, "Show counts and the first example; load no weights.", "--dry-run")] = False,
     resume: Annotated[bool, _option(None, "Go on from the last checkpoint in OUT.", "--resume")] = False,
     overwrite: Annotated[bool, _option(None, "Replace an earlier run in OUT.", "--overwrite")] = False,
     save_steps: Annotated[
         int | None, _option(None, "Steps between checkpoints.", show_default="a tenth of the run, 10 to 500")
+    ] = None,
+    report_to: Annotated[
+        list[str] | None, _option(None, "Also log to this tracker, such as tensorboard or wandb.", metavar="NAME")
+    ] = None,
+    from_adapter: Annotated[
+        str | None, _option(_ADAPTER, "Start from this adapter, with its rank and targets.", metavar="DIR")
     ] = None,
     qlora: Annotated[bool, _option(_ADAPTER, "Train on a base quantised to NF4.", "--qlora")] = False,
     quant: Annotated[str | None, _option(_ADAPTER, "QLoRA with this type: nf4, fp4 or int8.")] = None,
@@ -54,6 +63,13 @@ def tune(
         int | None, _option(_EXAMPLES, "Cut examples to this many tokens.", show_default="the model's, up to 4096")
     ] = None,
     held_out: Annotated[float, _option(_EXAMPLES, "Share of examples only to measure on.")] = Defaults.held_out,
+    validation: Annotated[str | None, _option(_EXAMPLES, "Other examples, only to measure on.", metavar="FILE")] = None,
+    keep_best: Annotated[
+        bool, _option(_EXAMPLES, "Save the checkpoint with the lowest validation loss.", "--keep-best")
+    ] = False,
+    columns: Annotated[
+        str | None, _option(_EXAMPLES, "Rename fields, as in ask=prompt,reply=completion.", metavar="THEIRS=OURS")
+    ] = None,
     encoding: Annotated[str | None, _option(_EXAMPLES, "DATA's encoding.", show_default="detected")] = None,
     skip_bad: Annotated[bool, _option(_EXAMPLES, "Leave bad records out instead of stopping.", "--skip-bad")] = False,
     dtype: Annotated[
@@ -77,7 +93,8 @@ def tune(
     from lmkin.resolve import SOURCE_OPTIONS
     from lmkin.tuning import job
 
-    settings = {name: given[name] for name in Defaults.__dataclass_fields__}
+    typed = {name for name in given if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"}
+    settings = {name: given[name] for name in Defaults.__dataclass_fields__ if name in typed}
     source = {name: given[name] for name in SOURCE_OPTIONS}
 
     # Under a launcher, every process would say the same.
@@ -90,6 +107,7 @@ def tune(
         result = job.tune(model, data, out, resume=resume, overwrite=overwrite, **source, **settings)
         held_out_loss = "" if result.held_out_loss is None else f", held-out loss {result.held_out_loss:.4f}"
         report = f"Saved {result.folder}: {len(result.losses)} steps, last loss {result.losses[-1]:.4f}{held_out_loss}"
+        report += f" at step {result.best_step}, the best" if result.best_step else ""
     if speaks:
         # Tokens may be in a script that the terminal's encoding lacks.
         output_encoding = sys.stdout.encoding or "utf-8"

@@ -113,12 +113,15 @@ def _fit(
 
 
 def _text(example: Example, tokenizer: Any, max_length: int) -> tuple[np.ndarray, np.ndarray]:
-    ids = encode_text(tokenizer, example.text, max_tokens=max_length)
+    ids, opening = encode_text(tokenizer, example.text, max_tokens=max_length), opening_ids(tokenizer)
+    if opening and ids[: len(opening)] != opening and ids[-len(opening) :] == opening:
+        # Such a tokenizer makes a prompt, all of which sees itself. What is to be predicted must come after it.
+        ids = [*opening, *ids[: -len(opening)]]
     if ids[-1:] != [tokenizer.eos_token_id]:
         ids.append(tokenizer.eos_token_id)
     inputs, targets = np.array(ids[:-1], np.int32), np.array(ids[1:], np.int32)
     # Of the tokens that open every text, the second says nothing about this one.
-    targets[: max(len(opening_ids(tokenizer)) - 1, 0)] = UNTRAINED
+    targets[: max(len(opening) - 1, 0)] = UNTRAINED
     return inputs, targets
 
 
@@ -164,7 +167,7 @@ def _leads_to_call(messages: Sequence[Message], first: int | None, second: int |
 def _sequence_lengths(example: Example, given: list[dict[str, Any]], dialect: Dialect) -> Iterator[int]:
     """After how many messages a sequence ends. It must, where later turns would change what a reply is trained on."""
     messages = example.messages
-    moves, has_reasoning = dialect.moves_context(given, example.tools), False
+    moves, has_reasoning = dialect.marks_only_last_reply or dialect.moves_context(given, example.tools), False
     for length, message in enumerate(messages[:-1], 1):
         is_trained = message.role == "assistant" and message.trained
         has_reasoning |= is_trained and ("reasoning_content" in message.extras or THINK_TAGS[1] in message.content)

@@ -21,11 +21,7 @@ def attach_for_inference(base: Any, adapter: PeftAdapter) -> Any:
     """Like `attach`, but the vocabulary grows as needed, and trained token rows go into the base."""
     config, tensors = _config(adapter), _tensors(adapter)
     prepare_layers(base, training=False)
-    embedding = base.get_input_embeddings()
-    path = next(name for name, module in base.named_modules() if module is embedding)
-    for name in (f"{path}.weight", f"{path}.base_layer.weight"):
-        if name in tensors and len(tensors[name]) != embedding.num_embeddings:
-            base.resize_token_embeddings(len(tensors[name]), mean_resizing=False)
+    _grow_vocabulary(base, tensors)
     if getattr(config, "trainable_token_indices", None) is not None:
         check_token_rows(base, config)
         replace_token_rows(base, config.trainable_token_indices, tensors)
@@ -57,10 +53,19 @@ def attach_together(base: Any, adapters: Sequence[tuple[PeftAdapter, float]]) ->
 
 def attach_for_training(base: Any, adapter: PeftAdapter) -> Any:
     """peft's own model, in training mode, with the adapter's tensors as the ones to train."""
-    config = _config(adapter, inference_mode=False, task_type="CAUSAL_LM")
+    config, tensors = _config(adapter, inference_mode=False, task_type="CAUSAL_LM"), _tensors(adapter)
+    _grow_vocabulary(base, tensors)
     check_token_rows(base, config)
     prepare_layers(base, training=True)
-    return _wrap(base, config, _tensors(adapter), adapter).train()
+    return _wrap(base, config, tensors, adapter).train()
+
+
+def _grow_vocabulary(base: Any, tensors: dict[str, torch.Tensor]) -> None:
+    embedding = base.get_input_embeddings()
+    path = next(name for name, module in base.named_modules() if module is embedding)
+    for name in (f"{path}.weight", f"{path}.base_layer.weight"):
+        if name in tensors and len(tensors[name]) != embedding.num_embeddings:
+            base.resize_token_embeddings(len(tensors[name]), mean_resizing=False)
 
 
 def _config(adapter: PeftAdapter, **changes: Any) -> Any:

@@ -72,6 +72,14 @@ class Dialect:
         return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template) is not None
 
     @cached_property
+    def marks_only_last_reply(self) -> bool:
+        """As where everything before the reply is a prompt that sees itself."""
+        try:
+            return self.marks_replies and len(self.render([_USER, _REPLY] * 2)[1]) == 1
+        except UsageError:
+            return False
+
+    @cached_property
     def takes_reasoning(self) -> bool:
         return "ThoughtProbe" in self.probe(_USER, _THOUGHT)
 

@@ -163,6 +163,7 @@ class _Rendering:
                 self._messages, self._text, self._render, self._prompt, closers, encoder.control_pattern
             )
             return [(self._sources[place], span) for place, span in zip(places, found, strict=True)]
+        places = places[-1:] if self._format.dialect.marks_only_last_reply else places
         if len(places) != len(self._marked):
             return [(None, span) for span in self._marked]
         replies: list[tuple[int | None, Span]] = []

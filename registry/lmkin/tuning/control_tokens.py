@@ -31,4 +31,6 @@ def _look_untrained(weight: torch.Tensor, ids: list[int]) -> bool:
     """A row that no text reached is nearly zero from weight decay, or the same as the next one."""
     rows = weight.detach()[ids].float()
     usual_norm = weight.detach()[:: max(len(weight) // 1024, 1)].float().norm(dim=-1).median()
-    return bool((rows.norm(dim=-1) < usual_norm / 20).any() or (torch.pdist(rows) < usual_norm / 100).any())
+    # Not torch.pdist, which MPS lacks.
+    twins = ((rows[:, None] - rows).norm(dim=-1) < usual_norm / 100).sum() > len(ids)
+    return bool((rows.norm(dim=-1) < usual_norm / 20).any() or twins)

@@ -1,16 +1,26 @@
 """From a file of examples to an adapter."""
 
 import dataclasses
+from collections.abc import Set
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lmkin.checkpoints.layout import weight_files
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.adapters.record import check_base, resolve_base
+from lmkin.checkpoints.layout import entry_file, is_complete, weight_files
 from lmkin.data.examples import read_examples
 from lmkin.errors import LmkinError, UsageError
-from lmkin.resolve import Location, ResolvedModel, resolve
+from lmkin.hubs import fetch_adapter
+from lmkin.resolve import Location, ResolvedModel
+from lmkin.text.overlay import with_adapter
+from lmkin.text.template import clock_stopped_at
 from lmkin.tuning.run_folder import RunFolder
 from lmkin.tuning.settings import TuneSettings
+
+if TYPE_CHECKING:
+    from lmkin.tuning.plan import RunPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +29,9 @@ class TuneResult:
     losses: list[float]
     """One for each step, those before a resume included."""
     held_out_loss: float | None
+    """That of the saved adapter, on the held-out or the validation examples."""
+    best_step: int | None = None
+    """With `keep_best`, the step whose weights were saved."""
 
 
 def tune(
@@ -34,48 +47,83 @@ def tune(
     trust_remote_code: bool = False,
     **settings: Any,
 ) -> TuneResult:
-    """Train a LoRA adapter for `model` on the examples in the file `data`, and save it in the folder `out`.
+    """Train a LoRA adapter for `model` on `data`, a file of examples or a data set, and save it in the folder `out`.
 
     `settings` are the flags of `lmkin tune` with underscores, such as `qlora=True` or `max_steps=100`. With `resume`,
     a run in `out` goes on from its last checkpoint; with `overwrite`, it is replaced.
     """
-    chosen, path = _settings(settings), Path(data).expanduser()
     if not str(out).strip():
         raise UsageError("the output path is empty")
-    folder = RunFolder(Path(out).expanduser())
-    folder.check(resume=resume, overwrite=overwrite)
-    examples = read_examples(path, encoding=chosen.encoding, skip_bad=chosen.skip_bad)
+    chosen, folder = _settings(settings), RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
+    folder.check()
+    source = {"model_dir": model_dir, "hub": hub, "revision": revision, "trust_remote_code": trust_remote_code}
+    inputs = _Inputs(model, data, chosen, settings.keys(), source)
+    if inputs.start and folder.path.resolve() in (place := inputs.start.folder.resolve(), *place.parents):
+        raise UsageError(
+            f"--from-adapter {inputs.start.folder} lies in the output, where it would be lost; choose another"
+        )
 
     # Imported late, so that a mistake in the file or the settings is reported at once.
-    from lmkin.tuning.plan import make_plan
+    from lmkin.tuning.metrics import validation_losses
     from lmkin.tuning.training import train
 
-    source: dict[str, Any] = {"model_dir": model_dir, "trust_remote_code": trust_remote_code, "ownerless_ids": False}
-    # The examples are checked before gigabytes are downloaded.
-    light = resolve(model, hub=hub, revision=revision, weights=False, **source)
-    plan = make_plan(light, examples, path, chosen)
-    resolved = resolve(model, hub=hub, revision=revision, **source) if _lacks_weights(light) else light
-    if resolved.folder != light.folder:
-        plan = make_plan(resolved, examples, path, chosen)
-    del examples
-    history = train(resolved, plan, chosen, folder, resume=resume)
-    held_out = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
+    with clock_stopped_at(folder.started):
+        # The examples are checked before gigabytes are downloaded.
+        light = inputs.resolve(weights=False)
+        plan = inputs.plan(light)
+        resolved = inputs.resolve(weights=True) if _lacks_weights(light) else light
+        if resolved.folder != light.folder:
+            plan = inputs.plan(resolved)
+    chosen, start = inputs.settings, inputs.start
+    del inputs
+    outcome = train(resolved, plan, chosen, folder, start)
     return TuneResult(
         folder=folder.path,
-        losses=[entry["loss"] for entry in history if "loss" in entry],
-        held_out_loss=held_out[-1] if held_out else None,
+        losses=[entry["loss"] for entry in outcome.history if "loss" in entry],
+        held_out_loss=validation_losses(outcome.history).get(outcome.step),
+        best_step=outcome.step if chosen.keep_best else None,
     )
 
 
 def dry_run(model: Location, data: Location, settings: dict[str, Any], **source: Any) -> str:
     """What `tune` would train on. No weights are downloaded or loaded."""
-    chosen, path = _settings(settings), Path(data).expanduser()
-    examples = read_examples(path, encoding=chosen.encoding, skip_bad=chosen.skip_bad)
+    inputs = _Inputs(model, data, _settings(settings), settings.keys(), source)
 
-    from lmkin.tuning.plan import make_plan
     from lmkin.tuning.preview import describe
 
-    return describe(make_plan(resolve(model, weights=False, ownerless_ids=False, **source), examples, path, chosen))
+    return describe(inputs.plan(inputs.resolve(weights=False)))
+
+
+class _Inputs:
+    """The examples, and the adapter to start from. `given` names the settings that the user chose."""
+
+    def __init__(
+        self, model: Location, data: Location, settings: TuneSettings, given: Set[str], source: dict[str, Any]
+    ) -> None:
+        self.settings, self._model, self._source, self._path = settings, model, source, Path(data).expanduser()
+        read = partial(read_examples, encoding=settings.encoding, skip_bad=settings.skip_bad, columns=settings.columns)
+        self._examples, self._validation = read(self._path), []
+        if settings.validation is not None:
+            self._validation = read(Path(settings.validation).expanduser(), splits=("validation", "test", "train"))
+        self.start: LoraAdapter | None = None
+        if settings.from_adapter is not None:
+            from lmkin.tuning.continuing import settings_for
+
+            self.start = LoraAdapter(fetch_adapter(settings.from_adapter, hub=source.get("hub")))
+            self.settings = settings_for(self.start, settings, given)
+
+    def resolve(self, *, weights: bool) -> ResolvedModel:
+        record = self.start.record if self.start else None
+        resolved = resolve_base(self._model, record, weights=weights, ownerless_ids=False, **self._source)
+        if record and (entry := entry_file(resolved.folder)) and is_complete(entry):
+            check_base(record, resolved.folder)
+        return resolved
+
+    def plan(self, resolved: ResolvedModel) -> "RunPlan":
+        from lmkin.tuning.plan import make_plan
+
+        described = with_adapter(resolved, self.start.folder).as_model(resolved) if self.start else resolved
+        return make_plan(described, self._examples, self._path, self.settings, self._validation)
 
 
 def _lacks_weights(resolved: ResolvedModel) -> bool:

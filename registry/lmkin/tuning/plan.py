@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class RunPlan:
     training: list[TokenizedExample]
     held_out: list[TokenizedExample]
     first: TokenizedExample
+    folder: Path
+    """Of the files that the tokenizer was made from."""
     cut: int
     dropped: int
     max_length: int
@@ -46,17 +49,28 @@ class RunPlan:
         return digest.hexdigest()
 
 
-def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, settings: TuneSettings) -> RunPlan:
+def make_plan(
+    resolved: ResolvedModel,
+    examples: list[Example],
+    path: Path,
+    settings: TuneSettings,
+    validation: Sequence[Example] = (),
+) -> RunPlan:
     if resolved.config.get("is_encoder_decoder"):
         raise not_causal(resolved)
     if settings.quantization and is_quantized(resolved):
         raise UsageError("the model is stored quantised already, and trains as it is; leave out --qlora and --quant")
     max_length = _max_length(resolved, settings.max_length)
     tokenizer = load_tokenizer(resolved)
-    chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in examples) else None
-    tokenized = tokenize(examples, tokenizer, chat, max_length=max_length, path=path, skip_bad=settings.skip_bad)
+    chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in (*examples, *validation)) else None
+    limits: dict[str, Any] = {"max_length": max_length, "skip_bad": settings.skip_bad}
+    tokenized = tokenize(examples, tokenizer, chat, path=path, **limits)
     _warn_beyond_training_length(resolved, tokenized.examples)
     training, held_out = _split(tokenized.examples, settings.held_out, settings.seed)
+    if settings.validation is not None:
+        held_out = tokenize(validation, tokenizer, chat, path=Path(settings.validation), **limits).examples
+        if shared := len(set(examples) & set(validation)):
+            logger.warning("%d of the validation examples are trained on too, so their loss will look too good", shared)
     steps_per_epoch = math.ceil(len(training) / settings.batch_size)
     return RunPlan(
         tokenizer=tokenizer,
@@ -64,6 +78,7 @@ def make_plan(resolved: ResolvedModel, examples: list[Example], path: Path, sett
         training=training,
         held_out=held_out,
         first=tokenized.examples[0],
+        folder=resolved.folder,
         cut=tokenized.cut,
         dropped=tokenized.dropped,
         max_length=max_length,
@@ -101,9 +116,10 @@ def _warn_beyond_training_length(resolved: ResolvedModel, examples: list[Tokeniz
 def _split(
     examples: list[TokenizedExample], share: float, seed: int
 ) -> tuple[list[TokenizedExample], list[TokenizedExample]]:
-    count = max(round(share * len(examples)), 1) if share else 0
-    if count >= len(examples):
-        raise UsageError(f"--held-out {share} leaves none of the {len(examples)} examples to train on")
-    chosen = set(np.random.default_rng(seed).permutation(len(examples))[:count].tolist())
-    training = [example for index, example in enumerate(examples) if index not in chosen]
-    return training, [examples[index] for index in sorted(chosen)]
+    """The sequences of one conversation stay together."""
+    sources = list(dict.fromkeys(example.source for example in examples))
+    count = max(round(share * len(sources)), 1) if share else 0
+    if count >= len(sources):
+        raise UsageError(f"--held-out {share} leaves none of the {len(sources)} examples to train on")
+    chosen = {sources[index] for index in np.random.default_rng(seed).permutation(len(sources))[:count]}
+    return [one for one in examples if one.source not in chosen], [one for one in examples if one.source in chosen]

@@ -18,8 +18,10 @@ def describe(plan: RunPlan) -> str:
     examples = [*plan.training, *plan.held_out]
     lengths = [len(example) + 1 for example in examples]
     marked = list(_marked_tokens(plan.first))
+    trained, held_out = (len({example.source for example in part}) for part in (plan.training, plan.held_out))
+    split = f", as {len(examples)} sequences" if len(examples) > trained + held_out else ""
     lines = [
-        f"examples: {len(examples) + plan.dropped} ({len(plan.training)} to train on, {len(plan.held_out)} held out)",
+        f"examples: {trained + held_out + plan.dropped} ({trained} to train on, {held_out} held out){split}",
         f"over {plan.max_length} tokens: {plan.cut} cut, {plan.dropped} dropped",
         f"tokens: {sum(lengths)} ({sum(e.trained_tokens for e in examples)} trained); longest example: {max(lengths)}",
         f"steps: {plan.steps}",

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from lmkin.errors import UsageError
+from lmkin.progress import progress_bar, shows_bars
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -23,9 +24,11 @@ class Progress(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._first_step = state.global_step
         self._started = self._last_line = time.monotonic()
-        if state.is_world_process_zero and sys.stderr.isatty():
+        if state.is_world_process_zero and shows_bars():
             layout = "step {n}/{total} {bar} {desc}, {remaining} left"
-            self._bar = tqdm(total=state.max_steps, initial=state.global_step, bar_format=layout, smoothing=0.05)
+            self._bar = progress_bar(
+                "", total=state.max_steps, initial=state.global_step, bar_format=layout, smoothing=0.05, leave=True
+            )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs and not math.isfinite(logs["loss"]):

@@ -1,7 +1,8 @@
 """What can be chosen about a run. Nothing here imports torch, so a bad value is refused at once."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lmkin.checkpoints.tensor_info import parse_dtype
@@ -18,6 +19,7 @@ OPTIMIZERS = ("adamw", "adamw-8bit", "adafactor", "sgd")
 class TuneSettings:
     """Each field is the `lmkin tune` flag of the same name, and docs/tuning.md describes them."""
 
+    from_adapter: str | os.PathLike[str] | None = None
     qlora: bool = False
     quant: str | None = None
     rank: int = 16
@@ -39,6 +41,9 @@ class TuneSettings:
 
     max_length: int | None = None
     held_out: float = 0.0
+    validation: str | os.PathLike[str] | None = None
+    keep_best: bool = False
+    columns: str | Mapping[str, str] | None = None
     encoding: str | None = None
     skip_bad: bool = False
 
@@ -47,6 +52,7 @@ class TuneSettings:
     gradient_checkpointing: bool = False
     fsdp: bool = False
     save_steps: int | None = None
+    report_to: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("rank", "max_steps", "batch_size", "max_length", "micro_batch_tokens", "save_steps"):
@@ -66,6 +72,10 @@ class TuneSettings:
                 object.__setattr__(self, name, str(value).lower())
                 self._require(name, getattr(self, name) in allowed, f"one of {', '.join(allowed)}")
         self._require("targets", bool(self.target_names), f"{ALL_LINEAR}, {FAMILY_TARGETS}, or module names")
+        if self.validation is not None and self.held_out:
+            raise UsageError("--validation and --held-out both say what to measure on; give one of them")
+        if self.keep_best and self.validation is None and not self.held_out:
+            raise UsageError("--keep-best goes by the validation loss, so it needs --validation or --held-out")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -82,7 +92,16 @@ class TuneSettings:
 
     @property
     def target_names(self) -> list[str]:
-        return sorted(set(self.targets.replace(",", " ").split() if isinstance(self.targets, str) else self.targets))
+        return _names(self.targets)
+
+    @property
+    def reporters(self) -> list[str]:
+        return [name.lower() for name in _names(self.report_to or ()) if name.lower() != "none"]
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    items = [given] if isinstance(given, str) else given
+    return sorted({name for item in items for name in item.replace(",", " ").split()})
 
 
 def flag(name: str) -> str:

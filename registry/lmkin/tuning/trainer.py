@@ -9,6 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
+from lmkin.errors import UsageError
 from lmkin.tuning.batches import Share, Steps, collate
 from lmkin.tuning.distributed import average_gradients
 from lmkin.tuning.loss import summed_loss
@@ -52,13 +53,30 @@ def training_arguments(settings: TuneSettings, folder: Path, steps: int, dtype: 
         logging_nan_inf_filter=False,
         disable_tqdm=True,
         save_steps=interval,
+        report_to=_reporters(settings.reporters),
     )
+
+
+def _reporters(names: list[str]) -> list[str]:
+    """Trainer would find a misspelt or missing one only after the model is loaded."""
+    if not names:
+        return []
+    from transformers.integrations import get_available_reporting_integrations
+
+    installed = get_available_reporting_integrations()
+    if unknown := [name for name in names if name not in (*installed, "all")]:
+        raise UsageError(
+            f"--report-to {unknown[0]}: there is no such tracker, or its package is not installed. "
+            f"Installed: {', '.join(installed) or 'none'}. Try `pip install tensorboard`."
+        )
+    return list(installed) if "all" in names else names
 
 
 class AdapterTrainer(Trainer):
     """A step is a `Share`: any number of forward passes, whose loss is the mean over the whole step's tokens."""
 
     control: Any
+    saves_embeddings = False
 
     def __init__(
         self, model: Any, args: TrainingArguments, steps: Steps, held_out: Share | None, *, sharded: bool = False
@@ -119,7 +137,7 @@ class AdapterTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:
-            save_adapter(self.model, Path(output_dir or self.args.output_dir))
+            save_adapter(self.model, Path(output_dir or self.args.output_dir), with_embeddings=self.saves_embeddings)
 
     def _summed_loss(self, model: Any, examples: Any) -> torch.Tensor:
         # Outside training, some models scale their positions by the length of each row.

@@ -2,32 +2,36 @@
 
 import dataclasses
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, TaskType
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainerCallback, set_seed
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, set_seed
 
+from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import AdapterRecord, BaseQuantization
 from lmkin.checkpoints.atomic import check_room
 from lmkin.checkpoints.fingerprint import fingerprint
-from lmkin.checkpoints.side_files import TOKENIZER_FILES, copy_files, side_files
+from lmkin.checkpoints.side_files import TOKENIZER_FILES, side_files
 from lmkin.compat.bitsandbytes import import_bitsandbytes
-from lmkin.errors import UsageError
+from lmkin.errors import StorageError, UsageError
 from lmkin.modeling.bnb import bnb_config, float_modules
-from lmkin.modeling.devices import fast_dtype
+from lmkin.modeling.devices import fast_dtype, supported_dtype
 from lmkin.modeling.loading import load_model
 from lmkin.resolve import ResolvedModel
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
-from lmkin.tuning import distributed
+from lmkin.tuning import continuing, distributed
 from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.builders import add_lora
+from lmkin.tuning.checkpointing import Checkpoints
 from lmkin.tuning.control_tokens import rows_to_train
+from lmkin.tuning.metrics import Metrics
 from lmkin.tuning.plan import RunPlan, not_causal
 from lmkin.tuning.progress import Progress
 from lmkin.tuning.run_folder import RunFolder
-from lmkin.tuning.saving import Description, save_adapter
+from lmkin.tuning.saving import Description, write_failures
 from lmkin.tuning.settings import ALL_LINEAR, FAMILY_TARGETS, TuneSettings, flag
 from lmkin.tuning.trainer import AdapterTrainer, training_arguments
 
@@ -40,44 +44,48 @@ _FIXED = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    history: list[dict[str, Any]]
+    """Trainer's log."""
+    step: int
+    """That whose weights were saved."""
+
+
 def train(
-    resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, folder: RunFolder, *, resume: bool
-) -> list[dict[str, float]]:
-    """Returns Trainer's log."""
+    resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, folder: RunFolder, start: LoraAdapter | None
+) -> Outcome:
     import_bitsandbytes()
     dtype = settings.dtype or _fast_dtype(resolved)
     with distributed.launched_run() as launcher_shards:
         args = training_arguments(settings, folder.path, plan.steps, dtype)
         sharded = _is_sharded(settings, launcher_shards, args.world_size)
         base = fingerprint(resolved.folder)
-        identity = _identity(settings, dtype, base, plan)
+        identity = _identity(settings, dtype, base, plan, start)
         distributed.require_agreement({**identity, "the number of steps": plan.steps})
         with distributed.held_by_first_process(folder.lock()):
-            checkpoint = None
-            if resume:
-                checkpoint = distributed.on_first_process(lambda: folder.checkpoint_to_resume(identity, plan.steps))
+            kept = distributed.on_first_process(lambda: folder.checkpoints_to_keep(identity, plan.steps))
             quantization = BaseQuantization(method=settings.quantization or "none", dtype=dtype)
             model = _load_base(resolved, plan, quantization, args, sharded=sharded)
-            description = _describe(resolved, plan, model, base, quantization)
-            model = _adapt(model, resolved, plan, settings)
-            distributed.on_first_process(lambda: _check_room(model, folder, is_resumed=checkpoint is not None))
+            description = _describe(resolved, plan, model, base, quantization, start)
+            model = _adapt(model, resolved, plan, settings, start)
+            distributed.on_first_process(lambda: _check_room(model, folder, 3 + settings.keep_best - len(kept)))
             if sharded:
                 distributed.shard_base(model, args.device)
                 logger.info("The base is sharded over %d processes.", args.world_size)
-            distributed.on_first_process(lambda: folder.begin(identity, plan.steps, checkpoint))
+            distributed.on_first_process(lambda: folder.begin(identity, plan.steps, kept))
             trainer = _trainer(model, args, plan, settings, sharded=sharded)
-            trainer.add_callback(_Checkpoints(folder, description))
-            _run(trainer, checkpoint)
-            distributed.on_first_process(lambda: folder.finish(lambda to: _save(model, resolved, description, to)))
-    return trainer.state.log_history
+            trainer.saves_embeddings = description.with_embeddings
+            checkpoints = Checkpoints(folder, description, keep_best=settings.keep_best)
+            _run(trainer, checkpoints, folder, kept[-1] if kept else None)
+            step = distributed.on_first_process(lambda: checkpoints.publish(model, trainer.state))
+    return Outcome(trainer.state.log_history, step)
 
 
 def _fast_dtype(resolved: ResolvedModel) -> str:
     """bfloat16 where the hardware has it: float16 overflows in training, and a CPU emulates both slowly."""
-    if torch.cuda.is_available():
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if torch.accelerator.is_available():
-        return "bfloat16"
+        return str(supported_dtype("bfloat16")).removeprefix("torch.")
     features = torch.cpu.get_capabilities()
     is_native = features.get("avx512_bf16") or features.get("amx_bf16")
     # Without it, inference takes bfloat16 only where float32 would not fit.
@@ -97,7 +105,10 @@ def _is_sharded(settings: TuneSettings, launcher_shards: bool, world_size: int) 
     return sharded
 
 
-def _identity(settings: TuneSettings, dtype: str, base: str, plan: RunPlan) -> dict[str, Any]:
+def _identity(
+    settings: TuneSettings, dtype: str, base: str, plan: RunPlan, start: LoraAdapter | None
+) -> dict[str, Any]:
+    """What the first release did not have is `None` unless it is used, so that its runs still resume."""
     return {
         "the base model": base,
         "the examples or their tokens": plan.digest(),
@@ -106,6 +117,8 @@ def _identity(settings: TuneSettings, dtype: str, base: str, plan: RunPlan) -> d
         "--targets": ",".join(settings.target_names),
         "--quant": settings.quantization,
         "--dtype": dtype,
+        "--keep-best": settings.keep_best or None,
+        "the adapter of --from-adapter": continuing.digest(start) if start else None,
     }
 
 
@@ -130,16 +143,16 @@ def _load_base(
         raise UsageError("the model does not fit the devices' memory; use --qlora, or more devices with --fsdp")
     if args.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
-    rows = model.get_input_embeddings().weight.shape[0]
-    largest = max(int(max(example.ids.max(), example.targets.max())) for example in (*plan.training, *plan.held_out))
-    if largest >= rows:
-        token = plan.tokenizer.convert_ids_to_tokens(largest)
-        raise UsageError(f"the tokenizer gives {token!r} the id {largest}, but the model has only {rows} tokens")
     return model
 
 
 def _describe(
-    resolved: ResolvedModel, plan: RunPlan, model: Any, base: str, quantization: BaseQuantization
+    resolved: ResolvedModel,
+    plan: RunPlan,
+    model: Any,
+    base: str,
+    quantization: BaseQuantization,
+    start: LoraAdapter | None,
 ) -> Description:
     if quantization.method != "none":
         quantization = dataclasses.replace(quantization, float_modules=float_modules(model))
@@ -151,14 +164,36 @@ def _describe(
         fingerprint=base,
         quantization=quantization,
     )
-    if plan.chat is None:
-        return Description(record, None, None)
-    profile = chat_profile(resolved, plan.tokenizer)
-    stops = as_ids(plan.chat.stop_ids, profile.stop_ids)
-    return Description(record, plan.chat.template, with_stop_ids(profile.settings, stops))
+    described = dataclasses.replace(resolved, folder=plan.folder)
+    profile, template, generation = chat_profile(described, plan.tokenizer), None, None
+    # Plain text teaches no format, but an adapter that had one keeps it.
+    if plan.chat or (start and plan.tokenizer.chat_template):
+        template = plan.chat.template if plan.chat else plan.tokenizer.get_chat_template()
+        generation = with_stop_ids(profile.settings, as_ids(plan.chat and plan.chat.stop_ids, profile.stop_ids))
+    tokenizer_files = side_files(plan.folder, (*TOKENIZER_FILES, "additional_chat_templates/*"))
+    return Description(record, template, generation, tokenizer_files, continuing.brings_embeddings(start))
 
 
-def _adapt(model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings) -> Any:
+def _adapt(
+    model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, start: LoraAdapter | None
+) -> Any:
+    if start:
+        model = continuing.resume_adapter(model, start)
+        logger.info("Starting from %s, with its rank and targets.", start.folder)
+        _check_token_ids(model, plan)
+    else:
+        _check_token_ids(model, plan)
+        model = _add_new_adapter(model, resolved, plan, settings)
+    model.peft_config["default"].base_model_name_or_path = resolved.model_id or str(resolved.folder)
+    trainable, total = model.get_nb_trainable_parameters()
+    logger.info(
+        "Training %s of %s parameters on %d examples for %d steps.",
+        *(f"{trainable:,}", f"{total:,}", len({example.source for example in plan.training}), plan.steps),
+    )
+    return model
+
+
+def _add_new_adapter(model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings) -> Any:
     names = settings.target_names
     config = LoraConfig(
         task_type=TaskType.CAUSAL_LM,
@@ -170,19 +205,20 @@ def _adapt(model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSet
     )
     # Every process starts from the same adapter.
     set_seed(settings.seed)
-    model = add_lora(model, config, resolved.lora_targets())
-    model.peft_config["default"].base_model_name_or_path = resolved.model_id or str(resolved.folder)
-    trainable, total = model.get_nb_trainable_parameters()
-    logger.info(
-        "Training %s of %s parameters on %d examples for %d steps.",
-        *(f"{trainable:,}", f"{total:,}", len(plan.training), plan.steps),
-    )
-    return model
+    return add_lora(model, config, resolved.lora_targets())
 
 
-def _check_room(model: Any, folder: RunFolder, *, is_resumed: bool) -> None:
+def _check_token_ids(model: Any, plan: RunPlan) -> None:
+    rows = model.get_input_embeddings().weight.shape[0]
+    largest = max(int(max(example.ids.max(), example.targets.max())) for example in (*plan.training, *plan.held_out))
+    if largest >= rows:
+        token = plan.tokenizer.convert_ids_to_tokens(largest)
+        raise UsageError(f"the tokenizer gives {token!r} the id {largest}, but the model has only {rows} tokens")
+
+
+def _check_room(model: Any, folder: RunFolder, checkpoints: int) -> None:
     """Two checkpoints stay while a third is written. Each has the adapter in float32, and two moments of it."""
-    check_room(folder.path, (1 if is_resumed else 3) * 3 * 4 * model.get_nb_trainable_parameters()[0])
+    check_room(folder.path, max(checkpoints, 1) * 3 * 4 * model.get_nb_trainable_parameters()[0])
 
 
 def _trainer(model: Any, args: Any, plan: RunPlan, settings: TuneSettings, *, sharded: bool) -> AdapterTrainer:
@@ -201,16 +237,22 @@ def _trainer(model: Any, args: Any, plan: RunPlan, settings: TuneSettings, *, sh
     return AdapterTrainer(model, args, steps, splitter.share(plan.held_out) if plan.held_out else None, sharded=sharded)
 
 
-def _run(trainer: AdapterTrainer, checkpoint: Path | None) -> None:
-    progress = Progress()
-    trainer.add_callback(progress)
-    if checkpoint:
-        logger.info("Resuming from %s.", checkpoint)
-    trainer.args.eval_on_start = checkpoint is None
+def _run(trainer: AdapterTrainer, checkpoints: Checkpoints, folder: RunFolder, resumed: Path | None) -> None:
+    progress, metrics = Progress(), Metrics(folder.path, validates=trainer.eval_dataset is not None)
+    for callback in (checkpoints, metrics, progress):
+        trainer.add_callback(callback)
+    if resumed:
+        logger.info("Resuming from %s.", resumed)
+    trainer.args.eval_on_start = resumed is None
     try:
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        with write_failures(folder.path):
+            trainer.train(resume_from_checkpoint=str(resumed) if resumed else None)
     except KeyboardInterrupt:
         logger.info("Stopped. The same command with --resume goes on from the last checkpoint.")
+        raise
+    except StorageError:
+        if distributed.is_first_process():
+            checkpoints.prune(trainer.state)
         raise
     except torch.OutOfMemoryError as error:
         raise UsageError(
@@ -219,24 +261,6 @@ def _run(trainer: AdapterTrainer, checkpoint: Path | None) -> None:
         ) from error
     finally:
         progress.close()
-
-
-def _save(model: Any, resolved: ResolvedModel, description: Description, folder: Path) -> None:
-    save_adapter(model, folder)
-    description.write(folder)
-    copy_files(side_files(resolved.folder, TOKENIZER_FILES), folder)
-
-
-class _Checkpoints(TrainerCallback):
-    """Measures the held-out loss at each checkpoint, and makes the checkpoint a whole adapter."""
-
-    def __init__(self, folder: RunFolder, description: Description) -> None:
-        self._folder, self._description = folder, description
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_evaluate = control.should_save
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # Each process writes its own random state.
-        distributed.wait_for_everyone()
-        distributed.on_first_process(lambda: self._folder.seal(state.global_step, self._description.write))
+        if distributed.is_first_process():
+            with suppress(StorageError):
+                metrics.draw()
