@@ -21,6 +21,8 @@ class Prompt:
     tools: list[Any] | None
     options: Mapping[str, Any]
     line: int
+    unit: str = "line"
+    """What `line` counts."""
 
 
 def read_prompts(
@@ -41,5 +43,10 @@ def _prompt(record: Record, fields: dict[str, Any]) -> Prompt:
     example = Reading(fields).prompt()
     messages = [message.for_template() for message in example.messages]
     return Prompt(
-        plain(record.value, "the record"), messages, list(example.tools) or None, example.options, record.line
+        plain(record.value, "the record"),
+        messages,
+        list(example.tools) or None,
+        example.options,
+        record.line,
+        record.unit,
     )

@@ -75,8 +75,8 @@ def batch(
         raise UsageError(f"The output is JSON Lines, so call it {Path(out).with_suffix('.jsonl')}.")
     target = check_target(out, overwrite=overwrite, inputs=[path], folder=False)
     prompts = read_prompts(path, encoding=encoding, columns=columns)
-    taken = [(one.line, name) for one in prompts for name in _FIELD_NAMES.values() if one.record.get(name)]
-    problems = [(line, f"it has a {name!r} already, which would be lost; rename that field") for line, name in taken]
+    taken = [(_place(one), name) for one in prompts for name in _FIELD_NAMES.values() if one.record.get(name)]
+    problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
 
     loading = {"low_bit": low_bit, "dtype": dtype, "hub": hub, "revision": revision, "model_dir": model_dir}
@@ -116,7 +116,7 @@ def _encode_all(
             model.check_prompt(ids)
             encoded.append(array("i", ids))
         except UsageError as error:
-            problems.append((prompt.line, str(error)))
+            problems.append((_place(prompt), str(error)))
     report_bad_records(path, problems, skip=False, way_out="")
     return encoded
 
@@ -145,6 +145,10 @@ def _run(answering: Answering, left: Iterator[tuple[int, Answer]], journal: Jour
                 logger.info("Answered %d of %d records.", len(journal.replies), total)
                 reported = time.monotonic()
     logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
+
+
+def _place(prompt: Prompt) -> str:
+    return f"{prompt.unit} {prompt.line}"
 
 
 def _identity(location: Location | None) -> Any:
