@@ -83,7 +83,7 @@ def test_llama_cpp_gives_the_vendors_ids_and_logits(variant, tmp_path):
     assert stops == set(expected["chat"]["stop_token_ids"] or [2])
 
 
-@pytest.mark.parametrize("variant", ["baichuan-7b", "baichuan2-7b", "chatglm3-6b", "qwen-7b"])
+@pytest.mark.parametrize("variant", ["baichuan-7b", "baichuan2-7b", "chatglm3-6b", "qwen-7b", "internlm2-7b"])
 def test_the_real_vocabularies(variant, tmp_path):
     small = {
         "hidden_size": 16,
@@ -92,7 +92,7 @@ def test_the_real_vocabularies(variant, tmp_path):
         "intermediate_size": 16,
         "ffn_hidden_size": 16,
     }
-    depth = {"num_layers": 1} if "glm" in variant else {"num_hidden_layers": 1}
+    depth = {"num_layers": 1} if "glm" in variant else {"num_hidden_layers": 1, "num_key_value_heads": 2}
     folder = with_random_weights(real_folder(variant, tmp_path / "model"), **small, **depth)
     with serve(export(folder, tmp_path)) as llama:
         assert_same_ids(llama, variant, read(folder / "tokenizer_cases.json"))

@@ -161,7 +161,8 @@ def test_saved_folder_is_the_same_model(variant, tmp_path):
     again = lmkin.get_model_tokenizer(str(tmp_path))[0]
     assert_logits(again, expected_tensors(variant))
     assert again.generation_config.eos_token_id == model.generation_config.eos_token_id
-    assert "auto_map" not in read(tmp_path / "config.json")
+    saved, vendors = read(tmp_path / "config.json"), read(checkpoint(variant) / "config.json")
+    assert "auto_map" not in saved and saved.get("rope_scaling") == vendors.get("rope_scaling")
 
 
 @pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "qwen-7b-aug2023", "codeshell-7b", "chatglm-6b"])

@@ -65,7 +65,9 @@ def _text(model: ExportedModel, gguf: Path, context_length: int) -> str:
         )
     else:
         lines.append(f'TEMPLATE """{template}"""')
-    for stop in (respelled(stop, model) for stop in model.tokenizer.convert_ids_to_tokens(model.stop_ids) if stop):
+    family, tokens = model.resolved.chat_format, model.tokenizer.convert_ids_to_tokens(model.stop_ids)
+    texts = family.stop_strings if family and model.tokenizer.chat_template else ()
+    for stop in (*(respelled(token, model) for token in tokens if token), *texts):
         if stop.isprintable() and '"' not in stop:
             lines.append(f'PARAMETER stop "{stop}"')
         else:

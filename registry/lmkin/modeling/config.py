@@ -37,6 +37,8 @@ class DecoderConfig(PreTrainedConfig):
 
     auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it from any config whose class transformers lacks.
 
+    rope_scaling: ClassVar[Any] = None  # transformers would rename the key, and the vendor's code then lose it.
+
     use_cache: bool = True
     tie_word_embeddings: bool | None = None
     pad_token_id: int | None = None
@@ -50,7 +52,9 @@ class DecoderConfig(PreTrainedConfig):
         for alias, key in self.attribute_map.items():
             if key in kwargs:
                 kwargs.pop(alias, None)
+        scaling = {key: kwargs.pop(key) for key in ("rope_scaling",) if key in kwargs}
         super().__post_init__(**kwargs)
+        vars(self).update(scaling)
         if self.tie_word_embeddings is None:
             del self.tie_word_embeddings  # So that the plugin's default applies.
         self.tie_word_embeddings = self.architecture.tied_head if NAME_KEY in kwargs else bool(self.tie_word_embeddings)
