@@ -59,17 +59,14 @@ def quantize(
     target = check_target(out, overwrite=overwrite, inputs=[resolved.folder])
 
     from lmkin.calibration.model import load_calibrated
-    from lmkin.modeling.lowbit.loading import load_folder, load_quantized
+    from lmkin.modeling.lowbit.loading import load_quantized
     from lmkin.modeling.lowbit.saving import save_new
-    from lmkin.weights.folder import is_packed
     from lmkin.weights.low_bit import CONFIG_KEY
 
     if calibrate or corpus:
         quantized = load_calibrated(resolved, form, corpus, left_in_float=keep_float or ())
-    elif low_bit is None and is_packed(resolved) and not keep_float:
-        quantized = load_folder(resolved)
     else:
-        quantized = load_quantized(resolved, form, left_in_float=keep_float or ())
+        quantized = load_quantized(resolved, low_bit, left_in_float=keep_float or ())
     save_new(quantized, target, max_shard_size=max_shard_size, overwrite=overwrite)
     size = sum(file.stat().st_size for file in target.glob("*.safetensors"))
     saved = read_json(target / "config.json")[CONFIG_KEY]["type"]

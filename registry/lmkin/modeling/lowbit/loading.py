@@ -45,7 +45,7 @@ Dtype = torch.dtype | str | None
 
 def load_quantized(
     resolved: ResolvedModel,
-    low_bit: str | BlockFormat,
+    low_bit: str | BlockFormat | None,
     torch_dtype: Dtype = None,
     *,
     auto_class: Any = None,
@@ -55,10 +55,14 @@ def load_quantized(
     layer_forms: Mapping[str, BlockFormat] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
-    """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give."""
-    form = block_format(low_bit)
+    """Quantise a float checkpoint. With no `auto_class`, the model is what `get_model_tokenizer` would give.
+
+    Without a type, a model that another tool packed gets those that hold its values, and any other `sym_int4`.
+    """
+    form = block_format("sym_int4" if low_bit is None else low_bit)
     if is_packed(resolved):
-        return _take_over(resolved, form, torch_dtype, auto_class, options, left_in_float, on_packed)
+        asked = None if low_bit is None else form
+        return _take_over(resolved, asked, torch_dtype, auto_class, options, left_in_float, tolerate_absent)
     if is_low_bit(resolved):
         raise UsageError(
             f"{resolved.folder} is already low-bit ({open_weights(resolved).stored_quant}), and quantising twice "
@@ -76,10 +80,7 @@ def load_quantized(
 
     # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them all in memory.
     model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)
-    for name in absent_modules(model, left_in_float):
-        if not tolerate_absent:
-            raise UsageError(f"This model has no module called {name!r} to leave in float.")
-        logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
+    _check_names(model, left_in_float, tolerate_absent)
     convert(model, form, dtype, left_in_float, on_packed, layer_forms)
     return _finish(model, resolved, form)
 
@@ -107,7 +108,7 @@ def _take_over(
     auto_class: Any,
     options: dict[str, Any],
     left_in_float: Collection[str] = (),
-    on_packed: OnPacked | None = None,
+    tolerate_absent: bool = False,
 ) -> PreTrainedModel:
     """Another tool's packed weights as blocks. The layers that it spared, such as the head, get the widest type."""
     _check_options(options)
@@ -115,8 +116,16 @@ def _take_over(
     assert weights.form is not None
     resolved = dataclasses.replace(resolved, config=weights.config)
     model = Build(resolved, auto_class, options).with_stand_ins(weights, dtype)
-    convert(model, WIDEST, dtype, left_in_float, on_packed)
+    _check_names(model, left_in_float, tolerate_absent)
+    convert(model, WIDEST, dtype, left_in_float)
     return _finish(model, resolved, weights.form)
+
+
+def _check_names(model: PreTrainedModel, left_in_float: Collection[str], tolerate_absent: bool) -> None:
+    for name in absent_modules(model, left_in_float):
+        if not tolerate_absent:
+            raise UsageError(f"This model has no module called {name!r} to leave in float.")
+        logger.warning("modules_to_not_convert names %r, which this model does not have.", name)
 
 
 def _compute_dtype(asked: Dtype, saved: str | None = None) -> torch.dtype:
