@@ -1,12 +1,55 @@
 #!/usr/bin/env python3
-"""Copies the files that the docs show into the code blocks that are marked `<!-- file: PATH -->`."""
+"""Rewrites the generated parts of the README and the docs. Run it with lmkin installed, and no other plugins.
+
+A code block after `<!-- file: PATH -->` gets that file, and the table after `<!-- families -->` the registry's jobs.
+"""
 
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BLOCK = re.compile(r"(<!-- file: (\S+) -->\n```\w+\n).*?(```)", re.DOTALL)
+from lmkin.kit.jobs import jobs_by_family
 
-for page in ROOT.glob("docs/*.md"):
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+BLOCK = re.compile(r"(<!-- file: (\S+) -->\n```\w+\n).*?(```)", re.DOTALL)
+TABLE = re.compile(r"(<!-- families -->\n)(?:\|.*\n)*")
+
+
+def cell(works: dict[str, bool]) -> str:
+    """Where a family's names differ, the fewest words that tell them apart."""
+    if len(set(works.values())) == 1:
+        return "yes" if all(works.values()) else "no"
+    lacking = [name for name in works if not works[name]]
+    words = {name: set(name.split("-")) for name in works}
+    for wanted, opening in ((False, "not "), (True, "only ")):
+        these, others = ([words[name] for name in works if works[name] is side] for side in (wanted, not wanted))
+        if len(lacking) > 1 and (telling := set.intersection(*these).difference(*others)):
+            return f"{opening}`{min(telling)}`"
+    return "not " + ", ".join(f"`{name}`" for name in lacking)
+
+
+def families_table() -> str:
+    header = (
+        "Family",
+        "Names",
+        "Chat, serve, tune, merge, quantise, evaluate",
+        "Fast path",
+        "To GGUF",
+        "To transformers",
+    )
+    rows = [header, ("---",) * len(header)]
+    for family, names in sorted(jobs_by_family().items(), key=lambda item: item[0].lower().replace("-", " ")):
+        columns = ("fast_path", "gguf", "transformers")
+        cells = (cell({name: getattr(jobs, job).works for name, jobs in names.items()}) for job in columns)
+        rows.append((family, str(len(names)), "yes", *cells))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def updated(page: Path) -> str:
     text = BLOCK.sub(lambda block: block[1] + (ROOT / block[2]).read_text("utf-8") + block[3], page.read_text("utf-8"))
-    page.write_text(text, "utf-8")
+    return TABLE.sub(lambda table: table[1] + families_table(), text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(updated(page), "utf-8")

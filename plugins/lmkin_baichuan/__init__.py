@@ -66,6 +66,11 @@ def identify_tokenizer(tokenizer_class: str) -> str | None:
 
 
 @hookimpl
+def sample_config(model_type: str) -> dict[str, Any]:
+    return {"hidden_size": 5120} if "13b" in model_type else {}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     require(config, hidden_act="silu")
     is_13b, is_second = "13b" in model_type, model_type.startswith("baichuan2")

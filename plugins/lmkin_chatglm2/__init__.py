@@ -89,6 +89,12 @@ def identify_model(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBa
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    sizes = {"padded_vocab_size": 256, "num_layers": 2, "ffn_hidden_size": 256, "seq_length": 4096}
+    return {**sizes, "kv_channels": 128, "multi_query_group_num": 2, "add_qkv_bias": True}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     if config.get("pre_seq_len"):
         raise UsageError("pre_seq_len asks for P-tuning, which lmkin does not have. Tune with LoRA: `lmkin tune`.")

@@ -59,6 +59,12 @@ def identify_model(config: Mapping[str, Any]) -> str | ChatOrBase | None:
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    sizes = {"n_embd": 256, "n_layer": 2, "n_head": 2, "num_query_groups": 2, "n_positions": 4096}
+    return {"model_type": "codeshell", **sizes}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     if identify_model(config) is None:
         raise CheckpointError(f"config.json describes no CodeShell. Leave the name {model_type} out.")

@@ -9,7 +9,7 @@ from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
 from lmkin.checkpoints.side_files import own_template
 
-_GENERIC = {"glm": "GLM-4 (hf)", "glm4": "GLM-4 0414"}
+_GENERIC = ("glm", "glm4")
 # Each title's config type and billions of parameters.
 _MODELS = {
     "glm-4-9b-hf": ("glm", 9.4),
@@ -35,14 +35,12 @@ _DEFAULTS = {
 @hookimpl
 def model_specs() -> list[ModelSpec]:
     named = [
-        ModelSpec(
-            name=title.lower(), description=title, parameters=count * 1e9, family=_GENERIC[kind], config_type=kind
-        )
+        ModelSpec(name=title.lower(), description=title, parameters=count * 1e9, family="GLM-4", config_type=kind)
         for title, (kind, count) in _MODELS.items()
     ]
     return named + [
-        ModelSpec(name=kind, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
-        for kind, family in _GENERIC.items()
+        ModelSpec(name=kind, description=f"Any other {kind} model", family="GLM-4", config_type=kind, generic=True)
+        for kind in _GENERIC
     ]
 
 

@@ -95,6 +95,12 @@ def identify_tokenizer(tokenizer_class: str) -> str | None:
 
 
 @hookimpl
+def sample_config(model_type: str) -> dict[str, Any]:
+    is_second = _is_second(model_type)
+    return {"model_type": "internlm2" if is_second else "internlm", "bias": not is_second and "7b" in model_type}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     if config.get("model_type") not in ("internlm", "internlm2") or _is_second(model_type) != _says_second(config):
         raise CheckpointError(

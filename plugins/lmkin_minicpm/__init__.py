@@ -44,6 +44,11 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"model_type": "minicpm", "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 128}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     if identify_model(config) is None:
         raise CheckpointError(f"config.json describes no MiniCPM. Leave the name {model_type} out.")

@@ -76,6 +76,11 @@ def identify_tokenizer(tokenizer_class: str) -> str | None:
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"kv_channels": 128, "seq_length": 2048, "use_dynamic_ntk": True, "use_logn_attn": True}
+
+
+@hookimpl
 def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture:
     """Where there are two keys, the first is the spelling of August 2023."""
     require(config, no_bias=True, scale_attn_weights=True, apply_residual_connection_post_layernorm=False)

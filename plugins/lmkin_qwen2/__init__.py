@@ -11,7 +11,7 @@ from lmkin.checkpoints.side_files import own_template
 _GENERIC = {
     "qwen2": ("qwen2", "Qwen 1.5, 2, 2.5"),
     "qwen3": ("qwen3", "Qwen 3"),
-    "qwen3_moe": ("qwen3-moe", "Qwen 3 mixture"),
+    "qwen3_moe": ("qwen3-moe", "Qwen 3"),
 }
 # For each release: its config type, what the ids of its base and chat models end in, and its billions of parameters.
 _RELEASES = (
@@ -68,6 +68,11 @@ def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
     if not template or not (calls or reasoning):
         return None
     return ChatFormat(template=template, tool_calls=calls, reasoning=reasoning)
+
+
+@hookimpl
+def sample_config(model_type: str) -> dict[str, Any]:
+    return {"norm_topk_prob": True} if model_type.endswith("moe") or "b-a" in model_type else {}
 
 
 @hookimpl

@@ -90,3 +90,11 @@ def test_damage_is_named(name, value, tmp_path):
     save_file({key: one for key, one in tensors.items() if one is not None}, file)
     with pytest.raises(CheckpointError, match=name):
         AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True)
+
+
+def test_experts_with_biases_stay_in_float_with_a_warning(tmp_path, caplog):
+    config = {**SIZES, "model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 2}
+    folder = write_tiny_checkpoint(tmp_path / "float", config)
+    Stock.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True).save_low_bit(tmp_path / "saved")
+    assert "stay in float" in caplog.text and size(tmp_path / "saved") < size(folder)

@@ -181,19 +181,6 @@ def test_the_vocabulary_can_grow(tmp_path, tied):
             assert grown(torch.tensor([[639]])).logits.shape == (1, 1, 640)
 
 
-def test_experts_stay_in_float_with_a_warning(tmp_path, caplog):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    torch.manual_seed(0)
-    original = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=128, num_hidden_layers=1, **sizes))
-    original.save_pretrained(tmp_path / "float")
-    load(tmp_path / "float", "sym_int8").save_low_bit(tmp_path / "saved")
-    found, expected = (
-        one(random_ids(1, 6)).logits for one in (AutoModelForCausalLM.load_low_bit(tmp_path / "saved"), original)
-    )
-    assert (found - expected).norm() < 0.03 * expected.norm()
-    assert "stay in float" in caplog.text
-
-
 def test_a_checkpoints_own_code_runs_only_when_asked(tmp_path):
     folder = write_llama(tmp_path / "float")
     (folder / "own.py").write_text(

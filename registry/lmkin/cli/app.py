@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lmkin import __version__
-from lmkin.cli import batch, chat, evaluate, export, kit, merge, models, quantize, serve, tune
+from lmkin.cli import batch, chat, evaluate, export, info, kit, merge, models, quantize, serve, tune
 from lmkin.cli.console import stderr
 from lmkin.compat.memory import is_out_of_memory
 from lmkin.compat.typer import Commands
@@ -18,7 +18,7 @@ from lmkin.errors import LmkinError
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("list")(models.list_models)
 app.command()(models.plugins)
-app.command()(models.info)
+app.command()(info.info)
 app.command()(models.download)
 app.command()(chat.chat)
 app.command()(serve.serve)

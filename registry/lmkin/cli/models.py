@@ -1,23 +1,25 @@
-"""Commands that look at the registry: list, plugins, info and download."""
+"""Commands that look at the registry: list, plugins and download."""
 
 import json
+import shutil
 import sys
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lmkin import dispatch
-from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption, stderr
+from lmkin.cli.console import HubOption, ModelArgument, RevisionOption, TrustOption, stderr
 from lmkin.errors import LmkinError
-from lmkin.registry import registry
+from lmkin.registry import canonical, registry
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _print_table(rows: Iterable[Sequence[str]]) -> None:
+def print_table(rows: Iterable[Sequence[str]]) -> None:
     """Plain columns, never wrapped or cut, so that a name can be copied and the output searched."""
     table = list(rows)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -31,12 +33,52 @@ def _facts(entry: dispatch.Entry) -> dict[str, Any]:
     return {**asdict(spec), "plugin": entry.plugin.name, "sources": sources, "lora_targets": entry.lora_targets()}
 
 
-def list_models(as_json: JsonOption = False) -> None:
-    """List the models that the installed plugins offer."""
-    entries = dispatch.entries()
+def _matches(entry: dispatch.Entry, words: list[str]) -> bool:
+    text = canonical(f"{entry.spec.name} {entry.spec.family or ''} {entry.spec.description}")
+    return all(canonical(word) in text for word in words)
+
+
+def _names(entries: list[dispatch.Entry]) -> list[str]:
+    """As `Entry.name`, which searches the whole registry for each."""
+    counts = Counter(canonical(entry.spec.name) for entry in dispatch.entries())
+    return [entry.spec.name if counts[canonical(entry.spec.name)] == 1 else entry.name for entry in entries]
+
+
+def _print_models(entries: list[dispatch.Entry]) -> None:
+    rows = [
+        (name, e.plugin.name, _billions(e.spec.parameters), e.spec.dtype or "-", e.spec.description)
+        for name, e in zip(_names(entries), entries, strict=True)
+    ]
+    print_table([("NAME", "PLUGIN", "SIZE", "DTYPE", "DESCRIPTION"), *rows])
+
+
+def _billions(parameters: float | None) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters else "-"
+
+
+def _print_families(entries: list[dispatch.Entry]) -> None:
+    families = defaultdict(list)
+    for name, entry in zip(_names(entries), entries, strict=True):
+        families[entry.spec.family or entry.plugin.name].append(name)
+    indent, width = max(map(len, families), default=0) + 2, shutil.get_terminal_size().columns - 1
+    for family, names in sorted(families.items(), key=lambda item: canonical(item[0]).replace("-", " ")):
+        lines = textwrap.wrap("  ".join(names), max(width - indent, 20), break_on_hyphens=False, break_long_words=False)
+        print(family.ljust(indent) + f"\n{' ' * indent}".join(lines))
+    print("\n`lmkin list WORD` gives details of the names that match, and `lmkin info NAME` of one.")
+
+
+def list_models(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORD]...", help="List only the models that match all of these.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the models that the installed plugins offer: in a terminal by family, and with a word in full."""
+    entries = [entry for entry in dispatch.entries() if _matches(entry, words or [])]
+    if words and not entries:
+        raise dispatch.unknown_name(" ".join(words))
     if not as_json:
-        rows = [(e.name, e.plugin.name, e.spec.dtype or "-", e.spec.description) for e in entries]
-        _print_table([("NAME", "PLUGIN", "DTYPE", "DESCRIPTION"), *rows])
+        (_print_families if sys.stdout.isatty() and not words else _print_models)(entries)
         return
     facts = []
     for entry in entries:
@@ -54,52 +96,7 @@ def plugins() -> None:
         (plugin.name, plugin.origin, str(len(plugin.specs)), f"broken: {plugin.problem}" if plugin.problem else "ok")
         for plugin in registry().plugins.values()
     ]
-    _print_table([("PLUGIN", "PACKAGE", "MODELS", "STATUS"), *rows])
-
-
-def info(
-    model: ModelArgument, hub: HubOption = None, revision: RevisionOption = None, model_dir: ModelDirOption = None
-) -> None:
-    """Show a model's family, plugin, hub ids, LoRA targets and size, and whether it is cached."""
-    from lmkin import hubs
-    from lmkin.checkpoints.layout import entry_file, weight_files
-    from lmkin.resolve import locate, resolve
-
-    hub = hubs.chosen_hub(hub)
-    entry, target = locate(model, ownerless_ids=False, hub=hub)
-    folder, weight_bytes, rows = None, None, []
-    if model_dir is not None or isinstance(target, Path):
-        resolved = resolve(model, model_dir=model_dir, hub=hub)
-        entry, folder = resolved.entry, resolved.folder
-        cached = f"yes, a local folder: {folder}"
-    else:
-        if entry is None:  # Only its files can say what an unlisted id is.
-            resolved = resolve(model, hub=hub, revision=revision, weights=False)
-            entry, weight_bytes = resolved.entry, resolved.weight_bytes
-            rows.append((str(resolved.hub), f"{resolved.model_id} ({resolved.revision})"))
-        snapshot = hubs.cached_model(target, hub=hub, revision=revision)
-        folder = snapshot.folder if snapshot else None
-        cached = f"yes, from {snapshot.hub}: {folder}" if snapshot else "no"
-    if folder is not None and entry_file(folder) is not None:
-        weight_bytes = sum(file.stat().st_size for file in weight_files(folder))
-
-    size = f"{weight_bytes / 1e9:.3g} GB of weights" if weight_bytes else "unknown"
-    if entry is None:
-        rows = [("name", model), ("plugin", "none: transformers' own classes"), *rows, ("LoRA targets", "all linear")]
-    else:
-        spec = entry.spec
-        if spec.parameters and not weight_bytes:
-            size = f"about {spec.parameters / 1e9:.3g} billion parameters"
-        rows = [
-            ("name", entry.name),
-            ("description", spec.description or "-"),
-            ("family", spec.family or entry.plugin.name),
-            ("plugin", f"{entry.plugin.name} ({entry.plugin.origin})"),
-            *(rows or [(h, f"{s.model_id} ({s.revision or 'default branch'})") for h, s in entry.sources().items()]),
-            ("dtype", spec.dtype or "the checkpoint's own"),
-            ("LoRA targets", ", ".join(entry.lora_targets()) or "all linear"),
-        ]
-    _print_table([*rows, ("size", size), ("cached", cached)])
+    print_table([("PLUGIN", "PACKAGE", "MODELS", "STATUS"), *rows])
 
 
 def download(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
+from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption, stderr
 from lmkin.weights.block_formats import FORMATS, block_format
 
 CalibrateOption = Annotated[
@@ -60,6 +60,7 @@ def quantize(
 
     from lmkin.calibration.model import load_calibrated
     from lmkin.modeling.lowbit.loading import load_quantized
+    from lmkin.modeling.lowbit.model import runtime_info
     from lmkin.modeling.lowbit.saving import save_new
     from lmkin.weights.low_bit import CONFIG_KEY
 
@@ -71,3 +72,5 @@ def quantize(
     size = sum(file.stat().st_size for file in target.glob("*.safetensors"))
     saved = read_json(target / "config.json")[CONFIG_KEY]["type"]
     print(f"Wrote {out}: {saved}, {size / 1e6:,.1f} MB")
+    if (runs := runtime_info(quantized)) and runs.reason:
+        stderr.print(f"It will take the ordinary path, which is slower: {runs.reason}.")

@@ -89,9 +89,8 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
             f"{resolved.model_id or resolved.folder} cannot be exported: {doubt}. If transformers knows the model, its "
             "float folder already is a stock one, which llama.cpp's own converter takes."
         )
-    as_itself = (
-        to == "transformers" and is_stock(resolved.entry) and resolved.config.get("model_type") in CONFIG_MAPPING
-    )
+    has_class = resolved.config.get("model_type") in CONFIG_MAPPING
+    as_itself = to == "transformers" and has_class and is_stock(resolved.entry)
     target = None if as_itself else choose_target(architecture, mapping, to, resolved.entry.name)
     stored = open_weights(resolved)
     target = target or own_target(architecture, stored.config)

@@ -13,6 +13,7 @@ _ALWAYS = (
     *("tied_head", "normalized_head", "packed_bits", "interleaved", "offset_norms", "grouped_qkv"),
     *("ntk_length", "logn_length", "dynamic", "windows", "attention_dropout", "z_loss_weight"),
 )
+_NOT_KEPT = ("dtype", "auto_map", "tokenizer_class", NAME_KEY)
 _TITLES = {"transformers": "stock transformers", "gguf": "llama.cpp"}
 
 
@@ -50,7 +51,7 @@ def is_stock(entry: dispatch.Entry) -> bool:
 
 def own_target(architecture: Architecture, config: Mapping[str, Any]) -> ExportTarget:
     """A model's own architecture in transformers, whose settings are its whole config."""
-    settings = {key: value for key, value in config.items() if key not in ("dtype", "auto_map", NAME_KEY)}
+    settings = {key: value for key, value in config.items() if key not in _NOT_KEPT}
     rope = dict(settings.pop("rope_parameters", None) or {})
     if "full_attention" in rope:  # The rest is for version 4, which would silently lose rope_parameters.
         settings["rope_parameters"] = rope

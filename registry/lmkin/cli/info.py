@@ -1,0 +1,108 @@
+"""The info command."""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lmkin import dispatch
+from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption
+from lmkin.cli.models import print_table
+from lmkin.errors import LmkinError
+
+if TYPE_CHECKING:
+    from lmkin.resolve import ResolvedModel
+
+Rows = list[tuple[str, str]]
+
+
+def info(
+    model: ModelArgument, hub: HubOption = None, revision: RevisionOption = None, model_dir: ModelDirOption = None
+) -> None:
+    """Show what a model is, which jobs work for it, how its weights are stored, and whether it is cached."""
+    from lmkin import hubs
+    from lmkin.checkpoints.layout import entry_file, weight_files
+    from lmkin.resolve import ResolvedModel, locate, read_config, resolve
+
+    hub = hubs.chosen_hub(hub)
+    entry, target = locate(model, ownerless_ids=False, hub=hub)
+    resolved, weight_bytes, sources = None, None, []
+    if model_dir is not None or isinstance(target, Path):
+        resolved = resolve(model, model_dir=model_dir, hub=hub)
+        cached = f"yes, a local file: {resolved.gguf}" if resolved.gguf else f"yes, a local folder: {resolved.folder}"
+    else:
+        if entry is None:  # Only its files can say what an unlisted id is.
+            resolved = resolve(model, hub=hub, revision=revision, weights=False)
+            entry, weight_bytes = resolved.entry, resolved.weight_bytes
+            sources.append((str(resolved.hub), f"{resolved.model_id} ({resolved.revision})"))
+        snapshot = hubs.cached_model(target, hub=hub, revision=revision)
+        if snapshot:
+            resolved = ResolvedModel(folder=snapshot.folder, config=read_config(snapshot.folder), entry=entry)
+        cached = f"yes, from {snapshot.hub}: {snapshot.folder}" if snapshot else "no"
+    entry, stored = resolved.entry if resolved else entry, []
+    if resolved and (resolved.gguf or entry_file(resolved.folder)):
+        files = [resolved.gguf] if resolved.gguf else weight_files(resolved.folder)
+        weight_bytes, stored = sum(file.stat().st_size for file in files), [("stored as", _storage(resolved))]
+
+    size = f"{weight_bytes / 1e9:.3g} GB of weights" if weight_bytes else "unknown"
+    if entry and entry.spec.parameters and not weight_bytes:
+        size = f"about {entry.spec.parameters / 1e9:.3g} billion parameters"
+    identity = _identity(model, entry, sources)
+    print_table([*identity, ("size", size), *stored, *_jobs(entry, resolved, bool(stored)), ("cached", cached)])
+
+
+def _identity(model: str, entry: dispatch.Entry | None, sources: Rows) -> Rows:
+    if entry is None:
+        return [
+            ("name", model),
+            ("plugin", "none: transformers' own classes"),
+            *sources,
+            ("LoRA targets", "all linear"),
+        ]
+    return [
+        ("name", entry.name),
+        ("description", entry.spec.description or "-"),
+        ("family", entry.spec.family or entry.plugin.name),
+        ("plugin", f"{entry.plugin.name} ({entry.plugin.origin})"),
+        *(sources or [(hub, f"{s.model_id} ({s.revision or 'default branch'})") for hub, s in entry.sources().items()]),
+        ("dtype", entry.spec.dtype or "the checkpoint's own"),
+        ("LoRA targets", ", ".join(entry.lora_targets()) or "all linear"),
+    ]
+
+
+def _storage(resolved: ResolvedModel) -> str:
+    from lmkin.weights.folder import open_weights
+
+    try:
+        weights = open_weights(resolved)
+    except LmkinError as error:
+        return f"unreadable: {error}"
+    dtypes: Counter[str] = Counter()
+    for tensor in weights.tensors.values():
+        dtypes[tensor.dtype] += prod(tensor.shape)
+    container = "GGUF" if resolved.gguf else next(iter(weights.checkpoint.tensors.values())).file.suffix.lstrip(".")
+    return f"{weights.stored_quant or dtypes.most_common(1)[0][0]} ({container})"
+
+
+def _jobs(entry: dispatch.Entry | None, resolved: ResolvedModel | None, has_weights: bool) -> Rows:
+    from lmkin.kit import jobs
+
+    if resolved and entry is None:
+        try:
+            if not resolved.needs_remote_code():
+                resolved.require_known_type()
+        except LmkinError as error:
+            return [("jobs", f"none: {error}")]
+    found = jobs.jobs_for_folder(resolved) if resolved else jobs.jobs_for_name(entry) if entry else None
+    rows = [("jobs", ", ".join(jobs.EVERY_MODEL))]
+    if found is None:
+        return [*rows, ("fast path, export", "that depends on its config.json, which is not downloaded yet")]
+    reason = found.fast_path.detail or (resolved and has_weights and jobs.why_stored_otherwise(resolved))
+    return [
+        *rows,
+        ("fast path", f"no, the ordinary path: {reason}" if reason else "yes, in low bits on a CPU"),
+        ("export to gguf", str(found.gguf)),
+        ("export to transformers", str(found.transformers)),
+    ]

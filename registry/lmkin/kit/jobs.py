@@ -1,0 +1,122 @@
+"""Which jobs work for a model, and why not the others. For a name alone, nothing here imports torch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lmkin import dispatch
+from lmkin.architecture import Architecture
+from lmkin.engine.coverage import why_not_covered
+from lmkin.errors import LmkinError, PluginError
+from lmkin.export.targets import choose_target, is_stock
+from lmkin.hookspecs import ExportMapping
+from lmkin.resolve import ResolvedModel
+
+EVERY_MODEL = ("chat", "serve", "tune", "merge", "quantize", "eval")
+"""These need only a model that loads."""
+
+_SAMPLE = {
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    works: bool
+    detail: str = ""
+    """What the model is exported as, or why the job does not work."""
+
+    def __str__(self) -> str:
+        return f"no: {self.detail}" if not self.works else f"yes, as {self.detail}" if self.detail else "yes"
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Those that depend on the network."""
+
+    fast_path: Verdict
+    gguf: Verdict
+    transformers: Verdict
+
+
+def jobs_for_name(entry: dispatch.Entry) -> Jobs | None:
+    """Going by the family's usual config. `None` if only the model's own can tell."""
+    config = {**_SAMPLE, "model_type": entry.spec.config_type, **(entry.ask("sample_config") or {})}
+    try:
+        described = entry.ask("describe_decoder", config=config)
+    except LmkinError:
+        return None
+    return _jobs(entry, described, config) if described else _none(entry, "its plugin describes no plain decoder")
+
+
+def jobs_for_folder(resolved: ResolvedModel) -> Jobs:
+    if resolved.entry is None or isinstance(resolved.description, str):
+        return _none(resolved.entry, str(resolved.description))
+    if not resolved.description_is_checked:
+        from lmkin.modeling.description_check import why_untrusted
+
+        if doubt := why_untrusted(resolved):
+            return _none(resolved.entry, doubt)
+    return _jobs(resolved.entry, resolved.description, resolved.config)
+
+
+def why_stored_otherwise(resolved: ResolvedModel) -> str:
+    """Why the weights of a model that the engine covers would keep it off the fast path, if they would."""
+    from lmkin.engine import native
+    from lmkin.weights.folder import open_weights
+    from lmkin.weights.low_bit import CONFIG_KEY
+    from lmkin.weights.roles import DecoderWeights
+
+    if native.instruction_set() == native.REFERENCE:
+        return "the native kernels are not in use"
+    if CONFIG_KEY not in resolved.config or resolved.architecture is None:
+        return ""
+    try:
+        blocks = DecoderWeights(open_weights(resolved), resolved.architecture).blocks
+    except LmkinError as error:
+        return str(error)
+    matrices = (
+        one for block in blocks for role, one in block.items() if len(one.shape) == 2 and role != "router.weight"
+    )
+    return next((f"{one.label} is in float" for one in matrices if one.form is None), "")
+
+
+def _mapping(entry: dispatch.Entry | None) -> ExportMapping:
+    return (entry and entry.ask("export_mapping")) or ExportMapping()
+
+
+def _none(entry: dispatch.Entry | None, reason: str) -> Jobs:
+    export = Verdict(False, _mapping(entry).refusal or reason)
+    return Jobs(Verdict(False, reason), export, export)
+
+
+def _jobs(entry: dispatch.Entry, architecture: Architecture, config: dict[str, object]) -> Jobs:
+    mapping = _mapping(entry)
+
+    def export(to: str) -> Verdict:
+        if mapping.refusal:
+            return Verdict(False, mapping.refusal)
+        if to == "transformers" and is_stock(entry):
+            return Verdict(True, str(config.get("model_type")))
+        try:
+            return Verdict(True, choose_target(architecture, mapping, to, entry.name).name)
+        except LmkinError as error:
+            return Verdict(False, str(error))
+
+    lacking = why_not_covered(architecture)
+    return Jobs(Verdict(not lacking, lacking), export("gguf"), export("transformers"))
+
+
+def jobs_by_family() -> dict[str, dict[str, Jobs]]:
+    """For each family, the jobs of each of its names."""
+    families: dict[str, dict[str, Jobs]] = defaultdict(dict)
+    for entry in dispatch.entries():
+        if (jobs := jobs_for_name(entry)) is None:
+            raise PluginError(f"{entry.name} needs a sample_config() that its describe_decoder() can read.")
+        families[entry.spec.family or entry.plugin.name][entry.spec.name] = jobs
+    return families
