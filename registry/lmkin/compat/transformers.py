@@ -1,7 +1,7 @@
 """What lmkin takes from transformers 5.27 that is outside its documented interface."""
 
 # ruff: noqa: F401
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,3 +47,8 @@ def quietly() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(previous)
+
+
+def block_class_names(model: Any) -> Collection[str]:
+    """The names of the classes of the blocks that a model repeats."""
+    return model._no_split_modules or ()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lmkin.compat.transformers import block_class_names
 from lmkin.errors import LmkinError, UsageError
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ def shard_base(model: Any, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     base = model.get_base_model()
-    blocks = [module for module in base.modules() if type(module).__name__ in (base._no_split_modules or ())]
+    blocks = [module for module in base.modules() if type(module).__name__ in block_class_names(base)]
     if not blocks:
         raise UsageError(f"{type(base).__name__} does not say what its blocks are, so --fsdp cannot shard it")
     adapter = {parameter for parameter in model.parameters() if parameter.requires_grad}

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from lmkin.compat.torch import NO_TORCH_FUNCTION, operator_arguments, set_tensor_data, tensor_without_storage
 from lmkin.errors import UsageError
 from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.stack import Stack
@@ -32,10 +33,10 @@ class CompactWeight(Tensor):
     """Its `content` is quantised blocks, a tensor of a narrower dtype or, while loading, a place in a file."""
 
     _cell: _Cell
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, content: Expandable | Tensor | _Cell, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        self = tensor_without_storage(cls, shape, dtype)
         self._cell = content if isinstance(content, _Cell) else _Cell(content)
         return self
 
@@ -54,7 +55,7 @@ class CompactWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if isinstance(value, CompactWeight):
-            vars(torch._C.TensorBase)["data"].__set__(self, value)
+            set_tensor_data(self, value)
             self._cell = value._cell
         else:  # As resize_token_embeddings does. The shape may change, so this becomes a plain parameter.
             torch.utils.swap_tensors(self, torch.nn.Parameter(value, requires_grad=self.requires_grad))
@@ -119,8 +120,7 @@ class CompactWeight(Tensor):
                 return value
             return value._make_writable() if written else value.expanded()
 
-        names = [argument.name for argument in func._schema.arguments]
-        written = {item.name for item in func._schema.arguments if item.alias_info and item.alias_info.is_write}
+        names, written = operator_arguments(func)
         result = func(
             *(plain(value, name in written) for name, value in zip(names, args, strict=False)),
             **{name: plain(value, name in written) for name, value in kwargs.items()},
