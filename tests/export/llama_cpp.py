@@ -39,11 +39,16 @@ class LlamaCpp:
         return torch.tensor([entry["logprob"] for entry in sorted(reported, key=lambda entry: entry["id"])])
 
 
-@contextmanager
-def serve(gguf):
-    program = shutil.which("llama-server", path=f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}")
+def find_program(name):
+    program = shutil.which(name, path=f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}")
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp is not installed; scripts/test installs it")
+    return program
+
+
+@contextmanager
+def serve(gguf):
+    program = find_program("llama-server")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
