@@ -12,6 +12,7 @@ import torch
 import lmkin
 from lmkin.chat import Conversation
 from lmkin.text.encoding import encode_conversation
+from tests.generation.support import write_chat_model
 from tests.support import SMOLLM, checkpoint, write_llama
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
@@ -107,3 +108,64 @@ def test_the_mask_starts_where_the_generation_prompt_ends():
     encoded = encode_conversation(tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
     marked = [index for index, mark in zip(encoded.ids, encoded.assistant_mask, strict=True) if mark]
     assert tokenizer.decode(marked) == "\nb<|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(params=[None, "sym_int8"], ids=["generate", "engine"])
+def conversation(request, chat_model):
+    return Conversation.open(chat_model, low_bit=request.param)
+
+
+def test_a_stream_gives_the_reply_and_stops_when_it_is_closed(conversation):
+    whole = conversation.reply("Hello", max_new_tokens=20)
+    conversation.clear()
+    assert "".join(conversation.stream({"role": "user", "content": "Hello"}, max_new_tokens=20)) == whole.text
+    conversation.clear()
+    pieces = conversation.stream("Hello", max_new_tokens=20)
+    first = next(pieces)
+    pieces.close()
+    assert conversation.messages[-1] == {"role": "assistant", "content": first} and len(conversation.reply_ids) < 6
+    with pytest.raises(ValueError, match="takes 1 to 255"):
+        next(conversation.stream("the " * 300))
+
+
+def test_stop_strings_seeds_and_template_options(conversation):
+    def reply(**options):
+        conversation.clear()
+        return conversation.reply("Hello", max_new_tokens=20, **options)
+
+    text = reply().text
+    cut = reply(stop_strings=text[8:11])
+    assert (cut.text, cut.cut_short) == (text[: text.index(text[8:11])], False) and len(cut.token_ids) < 20
+    assert reply(do_sample=True, seed=1).text == reply(do_sample=True, seed=1).text != text
+    conversation.template_options = {"enable_thinking": False}
+    assert reply().text != text
+    conversation.template_options = {"enable_tinking": False}
+    with pytest.raises(ValueError, match="It reads enable_thinking"):
+        reply()
+
+
+@pytest.mark.parametrize("options", [[], ["--temperature", 1]])
+def test_logits_that_are_not_numbers_are_one_clear_error(run_cli, tmp_path, options):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(write_chat_model(tmp_path) / "model.safetensors")
+    tensors["model.norm.weight"][:] = 3.4e38  # Finite as it is stored.
+    save_file(tensors, tmp_path / "model.safetensors")
+    for low_bit in ([], ["--low-bit", "sym_int8"]):
+        status, reply, error = run_cli("chat", tmp_path, "--prompt", "Hello", *options, *low_bit)
+        assert (status, reply.strip()) == (1, "") and "NaN or infinite" in error
+
+
+def test_the_command_line_as_people_type_it(run_cli, chat_model):
+    ask, text = ("chat", chat_model, "--max-new-tokens", 8), "你好，请介绍一下你自己"
+    assert run_cli(*ask, "--prompt", os.fsdecode(text.encode("gbk")))[:2] == run_cli(*ask, "--prompt", text)[:2]
+    assert "Only one --adapter" in run_cli(*ask, "--adapter", "a", "--adapter", "b", stdin=b"Hi")[2]
+    replies = [
+        run_cli(*ask, "--template-option", f"enable_thinking={x}", stdin=b"Hi")[1] for x in ("False", "false", 1)
+    ]
+    assert replies[0] == replies[1] != replies[2]

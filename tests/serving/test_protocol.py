@@ -24,6 +24,7 @@ def low_bit(request):
 @pytest.fixture(scope="module")
 def models(base, adapters, low_bit):
     opened = open_models(base, [None, *adapters.values()], low_bit=low_bit, dtype="float32")
+    assert (opened[0].module is None) == bool(low_bit)
     return dict(zip(["base", *adapters], opened, strict=True))
 
 

@@ -64,9 +64,6 @@ def chat(
         model_dir=model_dir,
         trust_remote_code=trust_remote_code,
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # On Windows, a pipe or a file has the system's code page, which lacks most characters.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if prompt is not None:
         _answer(conversation, prompt, options)
     else:

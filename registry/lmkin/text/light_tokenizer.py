@@ -15,9 +15,10 @@ from lmkin.checkpoints.side_files import (
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     side_files,
+    utf8_path,
 )
 from lmkin.checkpoints.textfile import read_text
-from lmkin.errors import LmkinError
+from lmkin.errors import CheckpointError, LmkinError
 from lmkin.resolve import ResolvedModel
 
 _BACKEND, _RECORD = LIGHT_TOKENIZER_FILES
@@ -53,10 +54,11 @@ def save_light_tokenizer(resolved: ResolvedModel, tokenizer: Any) -> None:
     """Write the `tokenizer` that was loaded from this folder into it, with checksums of all that it was made from."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return
-    tokenizer.backend_tokenizer.save(str(resolved.folder / _BACKEND), pretty=False)
+    tokenizer.backend_tokenizer.save(str(utf8_path(resolved.folder) / _BACKEND), pretty=False)
     record = {
         "format_version": _FORMAT_VERSION,
         "made_from": _sources(resolved, resolved.folder),
+        "family_template": _family_template(resolved),
         "template_file": _template_file(resolved.folder),
         "chat_template": tokenizer.chat_template,
         "special_tokens": dict(tokenizer.special_tokens_map),
@@ -64,7 +66,7 @@ def save_light_tokenizer(resolved: ResolvedModel, tokenizer: Any) -> None:
     write_json(resolved.folder / _RECORD, record)
 
 
-def open_light_tokenizer(described: ResolvedModel, saved_in: Path) -> LightTokenizer | None:
+def saved_tokenizer(described: ResolvedModel, saved_in: Path) -> LightTokenizer | None:
     """The tokenizer of `described`'s files, or `None` unless the folder `saved_in` has a true copy of it.
 
     The two differ where an adapter's files lie over its base's.
@@ -79,30 +81,43 @@ def open_light_tokenizer(described: ResolvedModel, saved_in: Path) -> LightToken
             if not now or isinstance(template, dict) or record["template_file"] not in (None, template):
                 return None
             template = now
-        return LightTokenizer(Tokenizer.from_file(str(saved_in / _BACKEND)), template, dict(record["special_tokens"]))
+        elif now is None and record["family_template"] != _family_template(described):
+            return None
+        return LightTokenizer(_read_backend(saved_in, _BACKEND), template, dict(record["special_tokens"]))
     except (LmkinError, OSError, KeyError, TypeError, ValueError):
         return None  # The full tokenizer does not need these files.
 
 
-def converted_tokenizer(folder: Path) -> LightTokenizer:
-    """From files that lmkin has just converted itself, and that no plugin amends."""
-    settings = read_optional_json(folder / TOKENIZER_CONFIG)
+def converted_tokenizer(described: ResolvedModel) -> LightTokenizer | None:
+    """From the files that lmkin has just made of a GGUF's vocabulary. `None` if the plugin may add a template."""
+    folder = described.folder
+    template, settings = _template_file(folder), read_optional_json(folder / TOKENIZER_CONFIG)
+    settings |= (described.entry and described.entry.ask("special_tokens")) or {}
     named = {key: text for key, text in settings.items() if key.endswith("_token") and isinstance(text, str)}
-    return LightTokenizer(Tokenizer.from_file(str(folder / "tokenizer.json")), _template_file(folder), named)
+    if "eos_token" not in named or (template is None and described.chat_format):
+        return None
+    return LightTokenizer(_read_backend(folder, "tokenizer.json"), template, {"pad_token": named["eos_token"]} | named)
+
+
+def _read_backend(folder: Path, name: str) -> Tokenizer:
+    try:
+        return Tokenizer.from_file(str(utf8_path(folder) / name))
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{folder / name} cannot be loaded: {error}") from error
 
 
 def _template_file(folder: Path) -> str | None:
     return read_text(folder / _TEMPLATE) if (folder / _TEMPLATE).is_file() else None
 
 
+def _family_template(resolved: ResolvedModel) -> str:
+    return _checksum([resolved.chat_format.template.encode()] if resolved.chat_format else [])
+
+
 def _sources(resolved: ResolvedModel, saved_in: Path) -> dict[str, Any]:
     files = side_files(resolved.folder, (*TOKENIZER_FILES, *TEMPLATE_FILES)) | {_BACKEND: saved_in / _BACKEND}
-    family = resolved.chat_format.template if resolved.chat_format else None
-    return {
-        "model": resolved.model_type,
-        "family_template": _checksum([(family or "").encode()]),
-        "files": {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE},
-    }
+    checksums = {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE}
+    return {"model": resolved.model_type, "files": checksums}
 
 
 def _chunks(file: Path) -> Iterable[bytes]:
