@@ -19,7 +19,7 @@ from lmkin.loading import load_for_inference
 from lmkin.merging import combine
 from lmkin.resolve import resolve
 from tests.merging.models import assert_same, load, load_merged, outputs, train
-from tests.support import edit_json, read, write_llama
+from tests.support import checkpoint, edit_json, read, write_llama
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
 WIDE = {"target_modules": ["q_proj", "down_proj"], "r": 2, "use_rslora": True}
@@ -211,3 +211,12 @@ def test_a_merged_folder_stops_at_its_tokenizers_end_token(base, tmp_path):
     lmkin.merge_adapter(folder, adapter, tmp_path / "out")
     end = lmkin.get_model_tokenizer(folder, load_model=False)[1].eos_token_id
     assert read(tmp_path / "out" / "generation_config.json")["eos_token_id"] == [3, end]
+
+
+def test_qlora_merges_into_a_family_that_has_a_class_and_no_description(tmp_path):
+    from tests.tuning.helpers import write_examples
+
+    settings = {"qlora": True, "max_steps": 2, "learning_rate": 0.02, "dtype": "float32"}
+    adapter = lmkin.tune(checkpoint("chatglm-6b"), write_examples(tmp_path / "data"), tmp_path / "a", **settings).folder
+    found = lmkin.merge_adapter(checkpoint("chatglm-6b"), adapter, tmp_path / "out", verify=True).verification
+    assert found.unrounded < found.without_adapter / 20

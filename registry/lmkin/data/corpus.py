@@ -1,13 +1,15 @@
 """A file to measure or calibrate a model on: plain text, or examples as `tune` reads them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lmkin.checkpoints.textfile import encoding_of, stream_text
-from lmkin.data.examples import Example, read_examples
+from lmkin.data.examples import Example, iter_examples
 from lmkin.data.shapes import is_header
 from lmkin.errors import UsageError
 from lmkin.text.encoding import encode_text
@@ -19,6 +21,8 @@ _JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
 _CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\w(?=\W)"))
 _TOKENISED_AT_ONCE = 2**16
 _CONTEXT_CHARACTERS = 256
+# A larger file of examples is read again whenever it is needed.
+_HELD_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,10 @@ class PlainText:
 @dataclass(frozen=True)
 class Examples:
     path: Path
-    held: list[Example]
+    read: Callable[..., Iterator[Example]]
 
     def examples(self) -> Iterator[Example]:
-        return iter(self.held)
+        return self.read(quiet=True)
 
 
 Corpus = PlainText | Examples
@@ -72,7 +76,12 @@ def open_corpus(
     """Finds what is wrong with the file, before a model is loaded for it."""
     path = Path(source).expanduser()
     if columns or not _is_plain_text(path, encoding):
-        return Examples(path, read_examples(path, encoding=encoding, columns=columns, splits=splits))
+        read = partial(iter_examples, path, encoding=encoding, columns=columns, splits=splits)
+        if path.is_file() and path.stat().st_size > _HELD_BYTES:
+            deque(read(), maxlen=0)
+            return Examples(path, read)
+        held = list(read())
+        return Examples(path, lambda quiet: iter(held))
     has_words = False
     for chunk in stream_text(path, encoding):
         if "\0" in chunk:

@@ -30,9 +30,8 @@ def read_prompts(
 ) -> list[Prompt]:
     """One for each record, in order. A record that has only a question, or only `text`, is one user message."""
     accepts = partial(is_header, needs_reply=False)
-    prompts, problems = read_shapes(
-        path, _prompt, accepts, encoding=encoding, columns=columns, splits=("test", "train")
-    )
+    problems: list[tuple[str, str]] = []
+    prompts = list(read_shapes(path, _prompt, accepts, problems, encoding, columns, ("test", "train")))
     report_bad_records(path, problems, skip=False, way_out="")
     if not prompts:
         raise UsageError(f"{path} holds no prompts.")

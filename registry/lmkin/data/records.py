@@ -2,12 +2,12 @@
 
 import ast
 import csv
-import io
 import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -72,15 +72,34 @@ def fields_of(value: dict[str, Any], renamed: Callable[[str], str] = str) -> dic
     return fields
 
 
-def read_records(text: str, path: Path, is_header: Callable[[Set[str]], bool]) -> Iterator[Record] | None:
-    """The records of `text`, or None if it is neither JSON nor a table with a row that `is_header` accepts."""
-    start = _skip_filler(text, 0)
-    if text.startswith(("{", "["), start):
-        return _json_lines(text) if _is_one_record_a_line(text, start) else _json_stream(text, start, path)
-    if (table := _find_table(text, is_header)) is not None:
-        return _csv_rows(text, table, path)
+def read_records(chunks: Iterable[str], path: Path, is_header: Callable[[Set[str]], bool]) -> Iterator[Record] | None:
+    """The records of a text that comes in long pieces. JSON Lines and CSV are read as the pieces come.
+
+    `None` if it is neither JSON nor a table with a row that `is_header` accepts.
+    """
+    rest = iter(chunks)
+    opening = "".join(islice(rest, 2))
+    whole, start = chain([opening], rest), _skip_filler(opening, 0)
+    if opening.startswith(("{", "["), start):
+        is_lines = _is_one_record_a_line(opening, start)
+        return _json_lines(_lines(whole)) if is_lines else _json_stream("".join(whole), start, path)
+    if (table := _find_table(opening, is_header)) is not None:
+        return _csv_rows(_lines(whole), table, path)
     # JSON Lines whose first line is the broken one.
-    return _json_lines(text) if re.match(r'.*\n\s*\{\s*"', text[start : start + 2**20]) else None
+    is_lines = not opening.strip() or re.match(r'.*\n\s*\{\s*"', opening[start : start + 2**20]) is not None
+    return _json_lines(_lines(whole)) if is_lines else None
+
+
+def _lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Not `splitlines`, which also breaks at characters that JSON allows inside a string."""
+    parts: list[str] = []
+    for chunk in chunks:
+        *ended, last = chunk.split("\n")
+        for line in ended:
+            yield "".join([*parts, line])
+            parts = []
+        parts.append(last)
+    yield "".join(parts)
 
 
 def parse_cell(cell: str) -> Any:
@@ -124,9 +143,8 @@ def _is_one_record_a_line(text: str, start: int) -> bool:
     return first_line.endswith("}") or (next_opens_record and not first_line.endswith(("[", "},")))
 
 
-def _json_lines(text: str) -> Iterator[Record]:
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
+def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
         position = _skip_filler(line, 0)
         try:
             while position < len(line):
@@ -190,11 +208,13 @@ def _find_table(text: str, is_header: Callable[[Set[str]], bool]) -> _Table | No
     return None
 
 
-def _csv_rows(text: str, table: _Table, path: Path) -> Iterator[Record]:
-    *above, _, body = f"{text}\n".split("\n", table.lines_above + 1)
+def _csv_rows(lines: Iterator[str], table: _Table, path: Path) -> Iterator[Record]:
+    *above, _ = islice(lines, table.lines_above + 1)
     if any(line.strip() for line in above):
         logger.info("Skipping what is above the column names on line %d of %s.", table.lines_above + 1, path)
-    rows = csv.reader(io.StringIO(body), delimiter=table.separator, skipinitialspace=table.padded, strict=True)
+    rows = csv.reader(
+        (f"{text}\n" for text in lines), delimiter=table.separator, skipinitialspace=table.padded, strict=True
+    )
     line = first_line = table.lines_above + 2
     header = [name.lower() for name in table.columns]
     previous_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)

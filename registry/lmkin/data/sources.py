@@ -1,16 +1,20 @@
 """Where records come from. A file's content tells its format, not its name."""
 
 import gzip
+import io
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from lmkin.checkpoints.textfile import decode_text
+from lmkin.checkpoints.textfile import decode_text, stream_text
 from lmkin.data import tables
 from lmkin.data.records import Record, read_records
 from lmkin.data.shapes import KNOWN_FIELDS, SHAPES
-from lmkin.errors import StorageError, UsageError
+from lmkin.errors import LmkinError, StorageError, UsageError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
 _FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
@@ -47,34 +51,56 @@ def open_records(
 ) -> Iterator[Record]:
     """`is_header` recognises a table's row of column names, and `splits` says which part of a data set to prefer."""
     if _is_dataset(path):
-        return tables.dataset_records(path, splits)
-    try:
+        yield from tables.dataset_records(path, splits)
+        return
+    with _explained(path):
         tables.check_size(path.stat().st_size, path)
         with path.open("rb") as file:
-            raw = file.read(8)
-            if raw.startswith(b"PAR1"):
-                return tables.parquet_records(path)
-            if raw.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-                return tables.arrow_records(path, is_stream=not raw.startswith(b"ARROW1"))
-            if raw.startswith(b"PK\x03\x04"):
-                return tables.workbook_records(path, is_header)
-            if raw.startswith(b"\xd0\xcf\x11\xe0"):
-                raise UsageError(f"{path} is an old or encrypted workbook. Save it as .xlsx, without a password.")
-            raw += file.read()
-        if raw.startswith(b"\x1f\x8b"):
-            with gzip.open(path) as unpacked:
-                raw = b"".join(_limited(iter(lambda: unpacked.read(2**24), b""), path))
+            opening = file.read(8)
+            # A pipe cannot be opened again.
+            piped = None if path.is_file() else b"".join(_limited(chain([opening], _pieces(file)), path))
+        if opening.startswith(b"PAR1"):
+            yield from tables.parquet_records(path)
+        elif opening.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from tables.arrow_records(path, is_stream=not opening.startswith(b"ARROW1"))
+        elif opening.startswith(b"PK\x03\x04"):
+            yield from tables.workbook_records(path, is_header)
+        elif opening.startswith(b"\xd0\xcf\x11\xe0"):
+            raise UsageError(f"{path} is an old or encrypted workbook. Save it as .xlsx, without a password.")
+        elif opening.startswith(b"\x1f\x8b"):
+            with gzip.open(path if piped is None else io.BytesIO(piped)) as unpacked:
+                raw = b"".join(_limited(_pieces(unpacked), path))
+            yield from _text_records([decode_text(raw, str(path), encoding)], path, is_header)
+        else:
+            chunks = stream_text(path, encoding) if piped is None else [decode_text(piped, str(path), encoding)]
+            yield from _text_records(chunks, path, is_header)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LmkinError:
+        raise
     except (OSError, EOFError, zlib.error) as error:
         raise StorageError(f"cannot read the examples in {path}: {getattr(error, 'strerror', 0) or error}") from error
-    text = decode_text(raw, str(path), encoding)
-    records = read_records(text, path, is_header) if text.strip() else iter(())
+
+
+def _text_records(chunks: Iterable[str], path: Path, is_header: Callable[[Set[str]], bool]) -> Iterator[Record]:
+    rest = iter(chunks)
+    opening = next(rest, "")
+    records = read_records(chain([opening], rest), path, is_header)
     if records is None:
-        first_line = text.lstrip().partition("\n")[0][:60]
+        first_line = opening.lstrip().partition("\n")[0][:60]
         raise UsageError(
             f"{path} is neither JSON nor CSV with known column names; it opens with {first_line!r}. "
             f"The columns must include {SHAPES}. Give them these names with --columns THEIRS=OURS."
         )
     return records
+
+
+def _pieces(file: Any) -> Iterator[bytes]:
+    return iter(lambda: file.read(2**20), b"")
 
 
 def _limited(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:

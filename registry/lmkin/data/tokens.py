@@ -99,7 +99,8 @@ def _fit(
     sequences: Iterator[tuple[np.ndarray, np.ndarray]], max_length: int, source: int
 ) -> tuple[list[TokenizedExample], bool]:
     """As much of each sequence as is trained and fits, and whether that is all."""
-    kept, is_whole = [], True
+    kept: list[TokenizedExample] = []
+    is_whole = True
     for ids, targets in sequences:
         # The last target is a token of the example too.
         trained = np.flatnonzero(targets != UNTRAINED)

@@ -56,7 +56,8 @@ def _by_precedence(base: ResolvedModel, adapters: Sequence[Path]) -> list[Path]:
     """The one whose files win comes last: that with a vocabulary of its own, or a template, else the first given."""
     check_side_files(side_files(base.folder))
     ours = _vocabulary_and_template(base)
-    vocabularies, templates = {}, {}
+    vocabularies: dict[Path, dict[str, int]] = {}
+    templates: dict[Path, Any] = {}
     for adapter in adapters:
         if side_files(adapter, (*TOKENIZER_FILES, *TEMPLATE_FILES)):
             check_side_files(side_files(adapter))

@@ -80,6 +80,16 @@ class Dialect:
             return False
 
     @cached_property
+    def space_before_reply(self) -> str:
+        """White space that the model writes, since the prompt lacks it, but that the template does not mark."""
+        try:
+            (text, spans), prompt = self.render([_USER, _REPLY]), self.render([_USER], True)[0]
+        except UsageError:
+            return ""
+        between = text[len(prompt) : spans[0][0]] if spans and text.startswith(prompt) else ""
+        return between if between.isspace() else ""
+
+    @cached_property
     def takes_reasoning(self) -> bool:
         return "ThoughtProbe" in self.probe(_USER, _THOUGHT)
 
@@ -242,7 +252,7 @@ def as_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise UsageError("a tool call needs a 'name' and its 'arguments'")
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     arguments = _parse_arguments(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, Mapping):
         raise UsageError(f"the arguments of the call to {function['name'][:60]!r} are not a JSON object")

@@ -168,6 +168,8 @@ class _Rendering:
             return [(None, span) for span in self._marked]
         replies: list[tuple[int | None, Span]] = []
         for place, (start, end) in zip(places, self._marked, strict=True):
+            if self._text.endswith(space := self._format.dialect.space_before_reply, 0, start):
+                start -= len(space)
             # A model asks for a call to be run by opening the turn of its result.
             if _is_call(self._messages[place]) and not self._text.endswith(tuple(stops), start, end):
                 end = closed(self._text, end, any_of(stops))

@@ -127,7 +127,8 @@ def _find_pins(messages: Sequence[Message], text: str, render: Render, prompt: b
         ]
         pieces = _PINS.split(render(pinned, prompt))
         if "".join(pieces[::2]) == text:
-            pins, position = {}, 0
+            pins: dict[int, int] = {}
+            position = 0
             for piece, place in zip(pieces[::2], pieces[1::2], strict=False):
                 position += len(piece)
                 pins.setdefault(int(place), position)

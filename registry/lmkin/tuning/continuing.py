@@ -34,7 +34,7 @@ def settings_for(adapter: LoraAdapter, settings: TuneSettings, given: Set[str]) 
 def digest(adapter: LoraAdapter) -> str:
     total = hashlib.sha256()
     for _, tensor in sorted(adapter.tensors.items()):
-        total.update(tensor.load().float().contiguous().numpy())
+        total.update(tensor.load().float().numpy().tobytes())
     return total.hexdigest()
 
 

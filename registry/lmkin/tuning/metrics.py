@@ -28,7 +28,7 @@ def rows_of(history: list[dict[str, Any]]) -> list[Row]:
     measured, rows = validation_losses(history), []
     for entry in history:
         if math.isfinite(entry.get("loss", math.nan)):
-            row = {key: entry[key] for key in ("step", "loss", "learning_rate", "grad_norm") if key in entry}
+            row: Row = {key: entry[key] for key in ("step", "loss", "learning_rate", "grad_norm") if key in entry}
             row |= {"validation_loss": measured[row["step"]]} if row["step"] in measured else {}
             row |= {"initial_validation_loss": measured[0]} if row["step"] == 1 and 0 in measured else {}
             rows.append({key: value for key, value in row.items() if math.isfinite(value)})

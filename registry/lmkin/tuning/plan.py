@@ -23,7 +23,6 @@ from lmkin.weights.folder import is_quantized
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_LENGTH = 4096
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +93,7 @@ def not_causal(resolved: ResolvedModel) -> UsageError:
 
 
 def _max_length(resolved: ResolvedModel, asked: int | None) -> int:
-    config = resolved.config.get("text_config") or resolved.config
-    stated = (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int))
-    context = resolved.architecture.max_positions if resolved.architecture else next(stated, None)
+    context = resolved.context_length
     if asked and context and asked > context:
         raise UsageError(f"--max-length {asked} is more than the model's {context} positions")
     return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)

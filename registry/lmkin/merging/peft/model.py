@@ -35,6 +35,10 @@ def plan_peft(base: Weights, adapter: LoraAdapter, quantization: BaseQuantizatio
     from lmkin.merging.peft import transformers_skeleton as known
 
     if not known.is_known(base.config):
+        from lmkin.modeling.classes import family_class
+
+        if skeleton is None and (own_class := family_class(base.resolved)):
+            skeleton = known.transformers_skeleton(base, own_class)
         skeleton = skeleton or stored_skeleton(base, config.fan_in_fan_out)
         return PeftPlanner(*_grown(base, adapter, skeleton), adapter, quantization).plan()
 

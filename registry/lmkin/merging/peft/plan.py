@@ -280,7 +280,7 @@ class PeftPlanner:
 
     def _check_base_is_whole(self) -> None:
         """Of another class than the one that was saved, the head may well be absent."""
-        is_declared = self.skeleton.model_class in (self.base.config.get("architectures") or ())
+        is_declared = self.skeleton.model_class in (None, *(self.base.config.get("architectures") or ()))
         absent = [
             name for name in self.skeleton.required if name not in self.recipes and not self.slots[name].converted
         ]

@@ -58,9 +58,9 @@ def candidate_classes(config: Config, task: str | None, recorded: str | None) ->
                 yield model_class
 
 
-def parse_config(config: Config) -> Any:
+def parse_config(config: Config, config_class: Any = None) -> Any:
     try:
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_decoded(config))
+        return (config_class or transformers.CONFIG_MAPPING[config["model_type"]]).from_dict(_decoded(config))
     except Exception as error:
         raise CheckpointError(f"transformers rejects the base's config.json: {error}") from error
 
@@ -79,8 +79,10 @@ def config_for(model_class: Any, parsed: Any) -> Any:
     return next((section for section in sections if wanted and isinstance(section, wanted)), None)
 
 
-def transformers_skeleton(base: Weights, model_class: type) -> Skeleton:
-    parsed = parse_config(base.config)
+def transformers_skeleton(base: Weights, model_class: Any) -> Skeleton:
+    """`model_class` is transformers' own, or a plugin's."""
+    config_class = None if is_known(base.config) else model_class.config_class
+    parsed = parse_config(base.config, config_class)
     try:
         with torch.device("meta"):
             model = model_class(config_for(model_class, parsed))
@@ -109,8 +111,8 @@ def transformers_skeleton(base: Weights, model_class: type) -> Skeleton:
         _tied_groups(model, state),
         [*_spared(model), *(getattr(model, "_keep_in_fp32_modules", None) or ())],
         required=_required(model),
-        model_class=model_class.__name__,
-        flag_only_ties=_flag_only_ties(model_class, base.config),
+        model_class=None if config_class else model_class.__name__,
+        flag_only_ties=bool(config_class) or _flag_only_ties(model_class, base.config),
         rename=lambda name: convert(name, [])[0],
     )
     fused: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))

@@ -23,6 +23,7 @@ from lmkin.modeling.loading import load_model
 from lmkin.modeling.packed import load_packed
 from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
+from lmkin.text.loading import load_tokenizer
 from lmkin.weights.folder import is_low_bit
 
 TOLERANCES = {"float64": 2e-4, "float32": 2e-4, "float16": 5e-3, "bfloat16": 4e-2}
@@ -52,6 +53,10 @@ def verify_merge(
         for folder in {merged, unrounded}:
             model = _load(resolve(folder), plan, None)
             inputs = _inputs(model, [adapter for adapter, _ in adapters], plan)
+            if not getattr(model, "causal_prompt", True):
+                # Such a model needs the marks that its tokenizer puts after a prompt.
+                ids, marks = inputs["input_ids"], torch.tensor([load_tokenizer(base)("")["input_ids"]])
+                inputs["input_ids"] = torch.cat([ids[:, :4], marks, ids[:, 4:]], dim=1)
             found[folder] = _run(model, inputs)
             # Frees the weights now, whatever cycles hold on to the model.
             model.to_empty(device="meta")
