@@ -1,12 +1,16 @@
-"""Low-bit models through `generate`, beside llama.cpp on the same blocks and threads.
+"""Low-bit models, in the engine and through `generate`, beside llama.cpp on the same blocks and threads.
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
+    python -m benchmarks.lowbit engine --types sym_int4 sym_int8 iq4_nl
+    python -m benchmarks.lowbit engine --model mixture-7b --types sym_int4
+    python -m benchmarks.lowbit adapters --types sym_int4
+    python -m benchmarks.lowbit drafts --types sym_int4
     python -m benchmarks.lowbit speed
     python -m benchmarks.lowbit modules
     python -m benchmarks.lowbit families
     python -m benchmarks.lowbit startup --model 7b --types sym_int4
 
-`--model` is a shape (random weights) or a Llama's hub id. Files are kept in `--work` and reused.
+`--model` is a shape (random weights) or a hub id. Files are kept in `--work` and reused.
 """
 
 import argparse
@@ -24,12 +28,17 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks import lowbit_engine
 from benchmarks.common import SHAPES, describe_machine, measure, write_random_checkpoint
 from benchmarks.lowbit_peer import BandwidthProbe, LlamaCpp, write_gguf
+from benchmarks.lowbit_shapes import CONFIGS, write_random_low_bit
 from lmkin.checkpoints.writer import CheckpointWriter
+from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import Feed
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.resolve import resolve
 from lmkin.weights.block_formats import FORMATS
+from lmkin.weights.folder import open_weights
 
 Run = Callable[[], tuple[float, float, list[int]]]
 
@@ -85,38 +94,36 @@ def float_source(options: argparse.Namespace) -> Path:
     return resolve(options.model).folder
 
 
+def saved_folder(options: argparse.Namespace, low_bit: str) -> Path:
+    folder = options.work / f"{options.model.rpartition('/')[2]}-{low_bit}"
+    if options.model in CONFIGS:
+        write_random_low_bit(folder, options.model, low_bit)
+    elif not folder.exists():
+        AutoModelForCausalLM.from_pretrained(float_source(options), load_in_low_bit=low_bit).save_low_bit(folder)
+    return folder
+
+
 def saved(options: argparse.Namespace, low_bit: str) -> tuple[Path, Path]:
     """The low-bit folder, and the same blocks as GGUF."""
-    folder = options.work / f"{options.model.rpartition('/')[2]}-{low_bit}"
-    if not folder.exists():
-        AutoModelForCausalLM.from_pretrained(float_source(options), load_in_low_bit=low_bit).save_low_bit(folder)
+    folder = saved_folder(options, low_bit)
     return folder, write_gguf(folder, Path(f"{folder}.gguf"))
 
 
-def bytes_per_step(model: Any, options: argparse.Namespace) -> int:
-    """What a decode step must read: every linear layer's blocks, and the cache at its mean length."""
-    config = model.config
-    weights = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
-    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
-    return weights + cache * options.batch * (options.prompt + options.new_tokens // 2)
-
-
-def speed(options: argparse.Namespace) -> None:
+def beside_llama_cpp(options: argparse.Namespace, runner_for: Callable[[Path], Run], cache_item_bytes: int) -> None:
     prompts, steps = random_prompts(options), options.new_tokens
     print("| type | prefill | llama.cpp | ratio | decode | llama.cpp | ratio | GB/s | of the limit |")
     print("|---" * 9 + "|")
     for low_bit in options.types:
         folder, gguf_file = saved(options, low_bit)
-        model = AutoModelForCausalLM.load_low_bit(folder, torch_dtype=options.dtype)
-        peer = LlamaCpp(gguf_file, options.threads)
-        size = bytes_per_step(model, options)
-        probe = BandwidthProbe(size, options.threads)
+        cached = options.batch * (options.prompt + steps // 2)
+        size = lowbit_engine.bytes_per_step(open_weights(resolve(folder)), cached, cache_item_bytes)
+        peer, probe = LlamaCpp(gguf_file, options.threads), BandwidthProbe(size, options.threads)
         # llama.cpp gets the better of its two attention kernels, for prefill and for decode separately.
         runs = {
             f"flash {flash}": partial(peer.generate, prompts.tolist(), steps, flash_attention=flash)
             for flash in (True, False)
         }
-        rates = race({"lmkin": partial(generate, model, prompts, steps), **runs}, options, before_round=probe.sample)
+        rates = race({"lmkin": runner_for(folder), **runs}, options, before_round=probe.sample)
         peer.close()
         prefill, decode = rates.pop("lmkin")
         peer_prefill, peer_decode = map(max, zip(*rates.values(), strict=True))
@@ -126,8 +133,68 @@ def speed(options: argparse.Namespace) -> None:
             f"{peer_decode:.1f} | {decode / peer_decode:.2f} | {read / 1e9:.1f} | {read / limit:.0%} |",
             flush=True,
         )
+        del probe
+
+
+def engine(options: argparse.Namespace) -> None:
+    """The engine by itself, with its 16-bit cache."""
+
+    def runner_for(folder: Path) -> Run:
+        stepper = open_stepper(open_weights(resolve(folder)), threads=options.threads)
+        print(stepper.instruction_set, file=sys.stderr)
+        return partial(lowbit_engine.generate, stepper, random_prompts(options).tolist(), options.new_tokens)
+
+    beside_llama_cpp(options, runner_for, cache_item_bytes=2)
+
+
+def speed(options: argparse.Namespace) -> None:
+    """The transformers model's `generate`."""
+
+    def runner_for(folder: Path) -> Run:
+        model = AutoModelForCausalLM.load_low_bit(folder, torch_dtype=options.dtype)
         print(runtime_info(model), file=sys.stderr)
-        del model, probe
+        return partial(generate, model, random_prompts(options), options.new_tokens)
+
+    beside_llama_cpp(options, runner_for, getattr(torch, options.dtype).itemsize)
+
+
+def adapters(options: argparse.Namespace) -> None:
+    """With and without a LoRA of rank 16 on all the blocks' linear layers."""
+    import peft
+
+    prompts, steps = random_prompts(options), options.new_tokens
+    print("| type | through | prefill | with LoRA | share | decode | with LoRA | share |\n" + "|---" * 8 + "|")
+    for low_bit in options.types:
+        folder = saved_folder(options, low_bit)
+        stepper = open_stepper(open_weights(resolve(folder)), threads=options.threads)
+        lora = lowbit_engine.random_lora(stepper.architecture, rank=16)
+        plain, base = (AutoModelForCausalLM.load_low_bit(folder, torch_dtype=options.dtype) for _ in range(2))
+        wrapped = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules=list(lora.updates))).eval()
+        in_engine = partial(lowbit_engine.generate, stepper, prompts.tolist(), steps)
+        for title, runs in {
+            "the engine": (in_engine, partial(in_engine, stepper.adapt(lora))),
+            "peft": (partial(generate, plain, prompts, steps), partial(generate, wrapped, prompts, steps)),
+        }.items():
+            pairs = zip(*race(dict(zip(("without", "with"), runs, strict=True)), options).values(), strict=True)
+            cells = (f"{without:.1f} | {adapted:.1f} | {adapted / without:.0%}" for without, adapted in pairs)
+            print(f"| {low_bit} | {title} | {' | '.join(cells)} |", flush=True)
+
+
+def drafts(options: argparse.Namespace) -> None:
+    """What a step of several tokens costs, with logits for all of them, as when a draft is verified."""
+    counts, prompt = (1, 2, 3, 4, 6, 8, 12, 16), random_prompts(options)[0].tolist()
+    print(f"| type | 1 token, ms | {' | '.join(map(str, counts[1:]))} |\n" + "|---" * (len(counts) + 1) + "|")
+    for low_bit in options.types:
+        stepper = open_stepper(open_weights(resolve(saved_folder(options, low_bit))), threads=options.threads)
+        stepper.step([Feed(cache := stepper.new_cache(), prompt)])
+        times: dict[int, list[float]] = {count: [] for count in counts}
+        for count in counts * 5 * options.rounds:
+            start = time.perf_counter()
+            stepper.step([Feed(cache, range(3, 3 + count), count)])
+            times[count].append(time.perf_counter() - start)
+            cache.crop(len(prompt))
+        one, *several = map(statistics.median, times.values())
+        print(f"| {low_bit} | {one * 1e3:.1f} | {' | '.join(f'{each / one:.2f}x' for each in several)} |", flush=True)
 
 
 def modules(options: argparse.Namespace) -> None:
@@ -141,7 +208,7 @@ def modules(options: argparse.Namespace) -> None:
     print("| type | fast path: prefill | decode | ordinary path: prefill | decode |\n" + "|---" * 5 + "|")
     print(f"| float32 | | | {base[0]:.0f} | {base[1]:.1f} |", flush=True)
     for low_bit in options.types:
-        model = AutoModelForCausalLM.load_low_bit(saved(options, low_bit)[0])
+        model = AutoModelForCausalLM.load_low_bit(saved_folder(options, low_bit))
         cells = []
         for model.use_fast_path in (True, False):
             prefill, decode = rates(model)
@@ -225,6 +292,17 @@ model = AutoModelForCausalLM.from_pretrained(sys.argv[1], load_in_low_bit=(sys.a
 model.generate(torch.arange(3, 3 + {prompt})[None], max_new_tokens=1, pad_token_id=0)
 print(time.perf_counter() - start)
 """
+_ENGINE = """
+import sys, time
+from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import Feed
+from lmkin.resolve import resolve
+from lmkin.weights.folder import open_weights
+start = time.perf_counter()
+stepper = open_stepper(open_weights(resolve(sys.argv[1])), threads={threads})
+stepper.step([Feed(stepper.new_cache(), range(3, 3 + {prompt}))])
+print(time.perf_counter() - start)
+"""
 _THEIRS = """
 import pathlib, sys, time, llama_cpp
 from benchmarks.lowbit_peer import LlamaCpp
@@ -243,19 +321,20 @@ def startup(options: argparse.Namespace) -> None:
         for title, script, arguments in (
             ("bfloat16 checkpoint", _OURS, [float_source(options), low_bit]),
             ("saved folder", _OURS, [folder]),
+            ("saved folder, in the engine", _ENGINE, [folder]),
             ("GGUF, in llama.cpp", _THEIRS, [gguf_file]),
         ):
             command = [sys.executable, "-c", script.format(**vars(options)), *arguments]
             best = min((measure(command) for _ in range(options.rounds)), key=lambda result: result.seconds)
-            cells = f"{size:.2f} | {best.peak_gib:.2f} | {float(best.stdout):.1f} | {best.seconds:.1f}"
+            cells = f"{size:.2f} | {best.peak_gib:.2f} | {float(best.stdout):.2f} | {best.seconds:.2f}"
             print(f"| {low_bit} | {title} | {cells} |", flush=True)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, modules, families, startup)}
+    parts = {part.__name__: part for part in (engine, adapters, drafts, speed, modules, families, startup)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--model", default="1.1b", help=f"{', '.join(SHAPES)} or a hub id")
+    parser.add_argument("--model", default="1.1b", help=f"{', '.join(CONFIGS)} or a hub id")
     parser.add_argument("--types", nargs="+", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--dtype", default="float32", help="of the activations and the cache")
     for name, default in {"prompt": 128, "new-tokens": 64, "batch": 1, "threads": 2, "warm-up": 1, "rounds": 3}.items():

@@ -66,10 +66,12 @@ class BandwidthProbe:
 
 
 def write_gguf(folder: Path, target: Path) -> Path:
-    """A low-bit Llama folder's own blocks as GGUF, with no tokenizer."""
+    """A low-bit folder's own blocks as GGUF, with no tokenizer."""
     import gguf
-    import torch
 
+    from lmkin.export.gguf_metadata import network_keys, rotary_tensors
+    from lmkin.export.targets import choose_target
+    from lmkin.hookspecs import ExportMapping
     from lmkin.resolve import resolve
     from lmkin.weights.folder import open_weights
 
@@ -77,25 +79,21 @@ def write_gguf(folder: Path, target: Path) -> Path:
         return target
     resolved = resolve(folder)
     shape, stored = resolved.architecture, DecoderWeights(open_weights(resolved), resolved.architecture)
-    writer = gguf.GGUFWriter(target.with_suffix(".partial"), "llama")
-    writer.add_context_length(shape.max_positions)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_block_count(shape.num_layers)
-    writer.add_feed_forward_length(shape.mlp_size)
-    writer.add_head_count(shape.num_heads)
-    writer.add_head_count_kv(shape.num_kv_heads)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-    writer.add_rope_freq_base(shape.positions.base)
-    writer.add_vocab_size(shape.vocab_size)
+    kind = choose_target(shape, resolved.entry.ask("export_mapping") or ExportMapping(), "gguf", resolved.entry.name)
+    writer, names = gguf.GGUFWriter(target.with_suffix(".partial"), kind.name), kind.names or GGUF_NAMES
+    for key, value in network_keys(shape, kind, shape.max_positions).items():
+        is_count = type(value) is int and value >= 0
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     writer.add_tokenizer_model("none")
-    for name, tensor in stored.arranged(GGUF_NAMES, interleaved=True).items():
+    for name, values in rotary_tensors(shape).items():
+        writer.add_tensor(name, values)
+    for name, tensor in stored.arranged(names, interleaved=kind.interleaved, separate_head=kind.separate_head).items():
         if tensor.form:
             blocks = tensor.exact_blocks(tensor.form, None)
+            blocks = blocks.reshape(shape.experts.count, -1, blocks.shape[1]) if "_exps." in name else blocks
             writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[tensor.form.ggml_name])
         else:
-            writer.add_tensor(
-                name, tensor.load().to(torch.float16 if len(tensor.shape) == 2 else torch.float32).numpy()
-            )
+            writer.add_tensor(name, tensor.array().astype("float16" if names.embedding in name else "float32"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
