@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import lmkin
 from lmkin import dispatch, lowbit
@@ -15,6 +17,7 @@ from tests.families.modern import CONFIGS, SIZES, write_modern
 from tests.support import ROOT, edit_json, read
 
 REAL_CONFIGS = read(ROOT / "tests" / "data" / "modern-configs.json")
+SCALINGS = [{"rope_type": kind, "factor": 3.0} for kind in ("linear", "dynamic", "yarn")]
 
 
 def with_config(folder, config, name=None):
@@ -117,3 +120,24 @@ def test_an_unknown_switch_still_loads_on_the_ordinary_path(tmp_path):
     assert type(lmkin.get_model_tokenizer(folder)[0]).__name__ == "Qwen3MoeForCausalLM"
     model = lowbit.AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     assert "mlp_only_layers" in lowbit.runtime_info(model).reason
+
+
+@given(
+    name=st.sampled_from(sorted(CONFIGS.keys() - {"phi3"})),
+    changes=st.fixed_dictionaries(
+        {},
+        optional={
+            "rope_theta": st.sampled_from([100, 1e4, 1e6]),
+            "rope_scaling": st.sampled_from(SCALINGS),
+            "num_key_value_heads": st.sampled_from([1, 4]),
+            "num_hidden_layers": st.sampled_from([1, 9]),
+            "head_dim": st.sampled_from([8, 24]),
+            "tie_word_embeddings": st.booleans(),
+            "rms_norm_eps": st.sampled_from([1e-5, 1e-8]),
+            "hidden_act": st.sampled_from(["gelu", "gelu_new"]),
+        },
+    ),
+)
+@settings(max_examples=25)
+def test_the_plugins_follow_their_classes_through_other_settings(name, changes, tmp_path):
+    assert why_untrusted(with_config(tmp_path, CONFIGS[name] | changes)) is None

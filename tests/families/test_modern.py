@@ -1,10 +1,11 @@
-"""Today's families: their names, and that a folder stays what it was without a plugin."""
+"""Today's families: their names, their folders unchanged by a plugin, and the fast path against their classes."""
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkin
-from lmkin import dispatch
+from lmkin import dispatch, lowbit
 from lmkin.resolve import resolve
 from tests.families.modern import CONFIGS, write_modern
 
@@ -54,3 +55,21 @@ def test_names_and_ids(name, huggingface, modelscope):
     entry = dispatch.find_name(name)
     assert [source.model_id for source in entry.sources().values()] == [huggingface, modelscope]
     assert dispatch.find_hub_id(huggingface) == entry
+
+
+@pytest.mark.parametrize(("name", "prompt"), [*((name, 40) for name in CONFIGS), ("phi3", 28), ("gemma3_text", 12)])
+def test_the_fast_path_gives_the_classs_logits_past_the_window_and_the_original_length(name, prompt, tmp_path):
+    fast = lowbit.AutoModelForCausalLM.from_pretrained(write_modern(tmp_path / "float", name), load_in_4bit=True)
+    fast.save_low_bit(tmp_path / "low")
+    # With the same rounded weights in the class, only the rounding of the activations is left.
+    (decoded,) = lmkin.export_model(tmp_path / "low", tmp_path / "stock", "transformers")
+    stock = AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
+    ids, steps = torch.randint(256, (1, prompt), generator=torch.Generator().manual_seed(0)), 48 - prompt
+    options = {"max_new_tokens": steps, "min_new_tokens": steps, "output_logits": True, "return_dict_in_generate": True}
+    output = fast.generate(ids, do_sample=False, **options)
+    assert lowbit.runtime_info(fast).native_passes == steps
+    with torch.no_grad():
+        wanted = torch.cat([stock(output.sequences[:, :end]).logits[:, -1] for end in range(prompt, 48)])
+    errors = (torch.cat(output.logits) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    # Rounding may tip a close choice between experts.
+    assert errors.quantile(0.8 if "experts" in str(CONFIGS[name]) else 1.0) < 0.06
