@@ -9,6 +9,7 @@
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -105,6 +106,8 @@ def seconds_to_output(command: list[str | Path]) -> float:
 def start(options: argparse.Namespace) -> None:
     """From the start of the process to its first token, with the files in the system's cache."""
     folder, gguf_file = prepared(options), prepared(options, ".gguf")
+    for sources in ("registry", "plugins"):  # As an install does.
+        compileall.compile_dir(Path(__file__).parent.parent / sources, quiet=1)
     ask = ["--prompt", _QUESTION, "--max-new-tokens", "1", "--temperature", "0"]
     commands = {
         "llama.cpp (llama-cpp-python)": [sys.executable, "-c", _PEER_START, gguf_file, _QUESTION, str(options.threads)],

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def shows_bars() -> bool:
@@ -14,6 +15,8 @@ def shows_bars() -> bool:
 
 def progress_bar(title: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
     """A bar that leaves no line behind. The options are tqdm's."""
+    from tqdm import tqdm
+
     hidden = {} if shows_bars() else {"disable": True}
     return tqdm(items, title, **{"leave": False, **options, **hidden})
 

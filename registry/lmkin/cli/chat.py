@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -41,33 +43,45 @@ def chat(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Talk to a model. One without a chat template continues your text."""
-    from lmkin.chat import Conversation
-    from lmkin.generation.options import asked_options
-
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped_text()
     if prompt is not None and not prompt.strip():
         raise UsageError("The prompt is empty. Give --prompt TEXT, pipe text in, or run this in a terminal.")
     prompt = prompt and shared.typed_text(prompt, "--prompt")
     narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
-    options = asked_options(temperature=temperature, seed=seed, **narrowing) | {"max_new_tokens": max_new_tokens}
-    conversation = Conversation.open(
-        model,
-        adapter=shared.one_adapter(adapter),
-        system=system and shared.typed_text(system, "--system"),
-        template_options=shared.template_options(template_option),
-        speculate=speculate,
-        low_bit=low_bit,
-        dtype=dtype,
-        hub=hub,
-        revision=revision,
-        model_dir=model_dir,
-        trust_remote_code=trust_remote_code,
-    )
+    with _collecting_seldom():
+        from lmkin.chat import Conversation
+        from lmkin.generation.options import asked_options
+
+        options = asked_options(temperature=temperature, seed=seed, **narrowing) | {"max_new_tokens": max_new_tokens}
+        conversation = Conversation.open(
+            model,
+            adapter=shared.one_adapter(adapter),
+            system=system and shared.typed_text(system, "--system"),
+            template_options=shared.template_options(template_option),
+            speculate=speculate,
+            low_bit=low_bit,
+            dtype=dtype,
+            hub=hub,
+            revision=revision,
+            model_dir=model_dir,
+            trust_remote_code=trust_remote_code,
+        )
     if prompt is not None:
         _answer(conversation, prompt, options)
     else:
         _converse(conversation, options)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Starting up makes many objects and little garbage, and looking for that takes a seventh of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _piped_text() -> str:

@@ -3,9 +3,17 @@
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+class _StandardError:
+    def print(self, text: str = "", *, style: str | None = None, end: str = "\n") -> None:
+        from rich.console import Console  # Not sooner, since it would delay a chat's first token.
+
+        console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        console.print(text, style=style, end=end)
+
+
+stderr = _StandardError()
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `lmkin list`, a hub id or a folder.")]
 HubOption = Annotated[str | None, typer.Option(help="huggingface or modelscope.", show_default="LMKIN_HUB, else any")]
