@@ -1,18 +1,20 @@
 #!/usr/bin/env python3
 """Rewrites the generated parts of the README and the docs. Run it with lmkin installed, and no other plugins.
 
-A code block after `<!-- file: PATH -->` gets that file, and the table after `<!-- families -->` the registry's jobs.
+A code block after `<!-- file: PATH -->` gets that file, the table after `<!-- families -->` the registry's jobs, and
+the table after `<!-- names -->` its names.
 """
 
 import re
 from pathlib import Path
 
+from lmkin import dispatch
 from lmkin.kit.jobs import jobs_by_family
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 BLOCK = re.compile(r"(<!-- file: (\S+) -->\n```\w+\n).*?(```)", re.DOTALL)
-TABLE = re.compile(r"(<!-- families -->\n)(?:\|.*\n)*")
+TABLE = re.compile(r"(<!-- (families|names) -->\n)(?:\|.*\n)*")
 
 
 def cell(works: dict[str, bool]) -> str:
@@ -42,12 +44,35 @@ def families_table() -> str:
         columns = ("fast_path", "gguf", "transformers")
         cells = (cell({name: getattr(jobs, job).works for name, jobs in names.items()}) for job in columns)
         rows.append((family, str(len(names)), "yes", *cells))
+    return markdown(rows)
+
+
+def names_table() -> str:
+    rows = [("Name", "Hugging Face", "ModelScope", "dtype", "LoRA targets"), ("---",) * 5]
+    for entry in sorted(dispatch.entries(), key=lambda entry: entry.plugin.name):
+        sources = entry.sources()
+        ids = {hub: ", ".join(filter(None, (one.model_id, one.revision))) for hub, one in sources.items()}
+        first, second = (ids.get(hub, "") for hub in dispatch.HUBS)
+        targets = ", ".join(f"`{name}`" for name in entry.lora_targets()) or "all linear layers"
+        rows.append(
+            (
+                f"`{entry.name}`",
+                first,
+                "the same" if first and second == first else second,
+                entry.spec.dtype or "",
+                targets,
+            )
+        )
+    return markdown(rows)
+
+
+def markdown(rows: list[tuple[str, ...]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def updated(page: Path) -> str:
     text = BLOCK.sub(lambda block: block[1] + (ROOT / block[2]).read_text("utf-8") + block[3], page.read_text("utf-8"))
-    return TABLE.sub(lambda table: table[1] + families_table(), text)
+    return TABLE.sub(lambda table: table[1] + {"families": families_table, "names": names_table}[table[2]](), text)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,31 @@
 """CodeShell's tokenizer. It calls itself GPT-2's, but splits off every digit, which only tokenizer.json says."""
 
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
+from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.textfile import read_text
 from lmkin.errors import CheckpointError
 from lmkin.modeling import CLEAN_UP, build_tokenizer
 
 
 def codeshell_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
     vocabulary = "tokenizer.json" if (model_dir / "tokenizer.json").is_file() else "vocab.json"
-    named = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+    named: dict[str, Any] = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), "<|endoftext|>")
     return build_tokenizer(model_dir, vocabulary, _convert, chat_template=chat_template, **named, **CLEAN_UP)
 
 
 def _convert(path: Path) -> Tokenizer:
     try:
         if path.name == "tokenizer.json":
-            tokenizer = Tokenizer.from_file(str(path))
+            tokenizer = Tokenizer.from_str(read_text(path, "utf-8"))
         else:
-            tokenizer = Tokenizer(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
+            lines = read_text(path.with_name("merges.txt"), "utf-8").splitlines()
+            merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+            tokenizer = Tokenizer(models.BPE(read_json(path), merges))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise CheckpointError(f"{path} cannot be loaded: {error}") from error
     # Set anew, since transformers 5 saves GPT-2's rule in its place.

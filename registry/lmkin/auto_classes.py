@@ -100,14 +100,12 @@ def _of_a_family(location: Location, keywords: dict[str, Any]) -> ResolvedModel 
         return None
     try:
         keys, _ = PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})
-        resolved = (
-            _resolve(location, dict(keywords), weights=False)
-            if keys and not is_native(keys.get("model_type"))
-            else None
-        )
+        if not keys or is_native(keys.get("model_type")):
+            return None
+        resolved = _resolve(location, dict(keywords), weights=False)
     except OSError:
         return None
-    return resolved if resolved and family_class(resolved) else None
+    return resolved if family_class(resolved) else None
 
 
 def _config_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
@@ -132,8 +130,15 @@ def _family_config(resolved: ResolvedModel, keys: dict[str, Any], keywords: dict
 
 
 def _tokenizer_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
-    resolved = _of_a_family(location, keywords)
-    return resolved and _with_settings(load_tokenizer(resolved), keywords)
+    if _of_a_family(_base_of_adapter(Path(location)) or location, keywords) is None:
+        return None
+    return _tokenizer_from_pretrained(TokenizersBackend, location, **keywords)
+
+
+def _base_of_adapter(folder: Path) -> str | None:
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        return read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+    return None
 
 
 def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
@@ -146,14 +151,11 @@ def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> An
 
 
 def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
-    folder = Path(location)
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or ""
-        resolved = _resolve(base, keywords, weights=False)
-        tokenizer = load_tokenizer(with_adapter(resolved, folder).as_model(resolved))
-    else:
-        tokenizer = load_tokenizer(_resolve(location, keywords, weights=False))
-    return _with_settings(tokenizer, keywords)
+    base = _base_of_adapter(Path(location))
+    resolved = _resolve(base or location, keywords, weights=False)
+    if base:
+        resolved = with_adapter(resolved, Path(location)).as_model(resolved)
+    return _with_settings(load_tokenizer(resolved), keywords)
 
 
 def _with_settings(tokenizer: Any, keywords: dict[str, Any]) -> Any:

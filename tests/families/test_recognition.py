@@ -201,6 +201,14 @@ for variant in map(Path, sys.argv[2:]):
     grown = AutoTokenizer.from_pretrained(vendors, pad_token="[PAD]", additional_special_tokens=["<x>"])
     assert (grown.pad_token_id, len(grown)) == (len(tokenizer), len(tokenizer) + 2)
     assert pipeline("text-generation", model=str(variant / "checkpoint"))("Hello", max_new_tokens=2)
+    if (variant / "lora-default").is_dir():
+        adapter = json.loads((variant / "lora-default" / "adapter_config.json").read_bytes())
+        tokenizer.save_pretrained(saved / "lora")
+        adapter["base_model_name_or_path"] = str(vendors)
+        (saved / "lora" / "adapter_config.json").write_text(json.dumps(adapter))
+        assert type(AutoTokenizer.from_pretrained(saved / "lora")) is type(tokenizer)
+    if variant.name.startswith(("chatglm", "minicpm")):
+        assert model.chat(tokenizer, "Hello", history=[], do_sample=False, max_new_tokens=4)[1]
     print(variant.name)
 """
 

@@ -312,6 +312,19 @@ def test_a_model_in_llamas_layout_keeps_its_vendors_tokenizer(variant, tmp_path)
     assert_matches_vendor(tokenizer, read(reference(variant) / "expected.json"))
 
 
+@pytest.mark.parametrize(
+    ("variant", "absent"),
+    [("codeshell-7b", "tokenizer.json"), ("minicpm-2b", "tokenizer.json"), ("minicpm-2b", "tokenizer.model")],
+)
+def test_either_form_of_a_vocabulary_is_enough(variant, absent, tmp_path):
+    folder = copy_of(variant, tmp_path / "model")
+    (folder / absent).unlink()
+    for path in folder.glob("merges.txt"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+    assert_matches_vendor(tokenizer, read(reference(variant) / "expected.json"))
+
+
 def test_llama2_chat_format_is_metas(tmp_path):
     folder = write_llama(tmp_path)
     encode = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode

@@ -44,7 +44,7 @@ class GenerateWriter:
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max_tokens,
-            **options | {"return_dict_in_generate": True},
+            **options | {"return_dict_in_generate": True, "max_length": None},
         )
         sequence, has_encoder = output.sequences[0].tolist(), module.config.is_encoder_decoder
         if has_beams:

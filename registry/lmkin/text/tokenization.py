@@ -17,7 +17,7 @@ from lmkin.text.template import render_template
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side", "add_bos_token", "add_eos_token", "chat_template")
 _WHOLE_CLASSES = ("TokenizersBackend", "PreTrainedTokenizerFast")
-CLEAN_UP = {
+CLEAN_UP: dict[str, Any] = {
     "clean_up_tokenization_spaces": True,
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
 }
