@@ -98,6 +98,7 @@ def _warn_of_spaces(model: ExportedModel) -> None:
     differing = [
         token.content
         for index, token in _added_tokens(model).items()
+        if token.content not in model.mapping.gguf_spellings  # Those are no longer found in plain text.
         if not token.special or (token.content in template and not token.rstrip)
         if encode(f"a {token.content} b") != [*encode("a "), index, *encode(" b")]
         or encode(f"{token.content}b")[1:] != encode("b")

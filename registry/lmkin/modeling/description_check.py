@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -127,7 +127,7 @@ def _filled(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple[An
 def _shared_decoder(architecture: Architecture) -> tuple[type, DecoderConfig]:
     class Config(DecoderConfig):
         model_type = "described"
-        describe = staticmethod(lambda name, config: architecture)
+        describe: ClassVar[Any] = staticmethod(lambda name, config: architecture)
 
     class Described(DecoderForCausalLM):
         config_class = Config
@@ -138,7 +138,7 @@ def _shared_decoder(architecture: Architecture) -> tuple[type, DecoderConfig]:
 def _stages(model: Any, architecture: Architecture, ids: Tensor, positions: Tensor) -> dict[str, Tensor]:
     """What each stage of the network gives, in order, as seen from the input of the layer that follows it."""
     names, modules = architecture.names, dict(model.named_modules())
-    watched = {}
+    watched: dict[str, str] = {}
     for index in range(architecture.num_layers):
         within = {
             names.attention_norm: f"what block {index - 1}'s MLP adds" if index else "the embeddings (their scale)",

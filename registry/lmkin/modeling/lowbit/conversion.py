@@ -5,7 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,14 +74,13 @@ def convert(
     sizes = [PackedMatrix.size(job.form, *_shape(job.layer)) for job in jobs]
     tables = _plan_embeddings(model, jobs)
     sizes += [PackedMatrix.size(rows.form, *rows.shape) for rows in tables]
-    experts = (part for stacks in mixtures.values() for stack in stacks for part in stack.by_stored_name().values())
-    arena = Arena(sum(sizes) + sum(PackedMatrix.size(part.form or form, *part.shape) for part in experts))
+    for stack in chain.from_iterable(mixtures.values()):
+        sizes += [PackedMatrix.size(cast(Any, part.form or form), *part.shape) for part in chain(*stack.parts)]
+    arena = Arena(sum(sizes))
 
     def pack(rows: LazyTensor, chosen: Any) -> PackedMatrix:
-        matrix, blocks_of = (
-            PackedMatrix(chosen, rows.shape[0], rows.shape[1], arena),
-            formats.block_reader(rows, chosen),
-        )
+        matrix = PackedMatrix(chosen, rows.shape[0], rows.shape[1], arena)
+        blocks_of = formats.block_reader(rows, chosen)
         for run in matrix.runs():
             matrix.write(run, blocks_of(run))
         if on_packed:
@@ -103,11 +103,9 @@ def convert(
             embedding.weight = weight
             give_plain_state(embedding)
     for path in progress_bar("Experts", list(mixtures)) if mixtures else ():
-        module, weights = model.get_submodule(path), []
-        for stack, given in zip(mixtures.pop(path), map(module.get_parameter, STACKS), strict=True):
-            parts = [tuple(pack(part, part.form or form) for part in expert) for expert in stack.parts]
-            weights.append(compact_parameter(replace(stack, parts=parts), given.shape, given.dtype))
-        model.set_submodule(path, LowBitExperts(weights[0], weights[1], module.act_fn).eval())
+        packed = _packed_experts(model.get_submodule(path), mixtures[path], lambda part: pack(part, part.form or form))
+        model.set_submodule(path, packed)
+        del mixtures[path]  # Frees the float stacks, if they were in memory.
     _read_the_rest(model)
     _refuse_damage(model)
     left = sum(one.numel() for one in model.parameters() if one.ndim > 2 and not is_packed(one))
@@ -161,7 +159,8 @@ def _plan(model: nn.Module, form: BlockFormat | None, left_in_float: Collection[
 
 def _plan_embeddings(model: nn.Module, jobs: list[_Job]) -> dict[Any, list[nn.Embedding]]:
     """Those that are stored in blocks and that no head shares, by their stored rows."""
-    tied, tables = {module for job in jobs for module in job.embeddings}, defaultdict(list)
+    tied = {module for job in jobs for module in job.embeddings}
+    tables: dict[Any, list[Any]] = defaultdict(list)
     for module in model.modules():
         rows = content_of(module.weight) if isinstance(module, nn.Embedding) and module not in tied else None
         if isinstance(rows, LazyTensor) and rows.form:
@@ -186,6 +185,14 @@ def _plan_experts(
         if all(part.form for part in parts) or (wanted and not any(_names(name, path) for name in left_in_float)):
             mixtures[path] = gate_up, down
     return mixtures
+
+
+def _packed_experts(module: Any, stacks: tuple[Stack, Stack], pack: Callable[[LazyTensor], PackedMatrix]) -> nn.Module:
+    gate_up, down = (
+        compact_parameter(replace(stack, parts=[tuple(map(pack, one)) for one in stack.parts]), held.shape, held.dtype)
+        for stack, held in zip(stacks, map(module.get_parameter, STACKS), strict=True)
+    )
+    return LowBitExperts(gate_up, down, module.act_fn).eval()
 
 
 def _in_memory(weight: Tensor, name: str) -> LazyTensor:

@@ -78,7 +78,7 @@ def take_stacks(
     for name in tensors:
         if found := _EXPERT.fullmatch(name):
             stored[found["block"]][name] = found["path"]
-    stacks = {}
+    stacks: dict[str, Stack] = {}
     for path, module in modules.items():
         if not is_plain_experts(module):
             continue
@@ -115,7 +115,8 @@ def as_stacks(
 
 def stored_state(model: nn.Module) -> dict[str, Any]:
     """The state dict with each packed expert's matrices by themselves, and its mixture under the checkpoint's name."""
-    state, renamed = {}, {}
+    state: dict[str, Any] = {}
+    renamed = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         stack = content_of(tensor)
         if isinstance(stack, Stack):

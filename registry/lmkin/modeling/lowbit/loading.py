@@ -196,7 +196,7 @@ class Build:
         tensors, described = dict(weights.tensors), weights.architecture
         state: dict[str, Tensor] = {
             name: CompactWeight(stack, self.skeleton.get_parameter(name).shape, dtype)
-            for name, stack in take_stacks(self.modules, tensors, described and described.names).items()
+            for name, stack in take_stacks(self.modules, tensors, described.names if described else None).items()
         }
         for name, tensor in tensors.items():
             if len(tensor.shape) != 2:
