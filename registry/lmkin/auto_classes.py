@@ -1,11 +1,10 @@
 """Teaching transformers' Auto classes the plugins' families, for tools that call those themselves."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -35,7 +34,7 @@ def register_auto_classes() -> None:
     """Let `AutoConfig`, `AutoTokenizer`, `AutoModel` and `AutoModelForCausalLM` open every plugin's family.
 
     They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
-    A family that transformers has itself is taken over only where its folder is a low-bit one.
+    `AutoModelForCausalLM` also opens low-bit folders, of any architecture.
     """
     for model_class in filter(None, dict.fromkeys(entry.ask("model_class") for entry in dispatch.entries())):
         config_class = model_class.config_class
@@ -54,27 +53,18 @@ def register_auto_classes() -> None:
             AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
     divert(AutoConfig, _config_of_a_family)
     divert(AutoTokenizer, _tokenizer_of_a_family)
-    for config_type in {entry.spec.config_type for entry in dispatch.entries() if not entry.ask("model_class")}:
-        if config_type in CONFIG_MAPPING and CONFIG_MAPPING[config_type] in MODEL_FOR_CAUSAL_LM_MAPPING:
-            _open_low_bit_folders(CONFIG_MAPPING[config_type])
+    divert(AutoModelForCausalLM, _low_bit_model)
 
 
-def _open_low_bit_folders(config_class: type[PreTrainedConfig]) -> None:
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-
-    def from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
-        if location is not None and _is_low_bit(keywords.get("config")):
-            return _model_from_pretrained(cls, location, **keywords)
-        return stock.from_pretrained(location, *arguments, **keywords)
-
-    if not hasattr(stock, "_stands_in"):
-        loader = _stand_in(stock, stock.__name__, from_pretrained=from_pretrained)
-        loader.__module__ = stock.__module__  # By this transformers knows that a folder's own code may come first.
-        AutoModelForCausalLM.register(config_class, loader, exist_ok=True)
-
-
-def _is_low_bit(config: PreTrainedConfig | None) -> bool:
-    return any(getattr(config, key, None) for key in (low_bit.CONFIG_KEY, bigdl.CONFIG_KEY))
+def _low_bit_model(location: Location, keywords: dict[str, Any]) -> Any:
+    keys = _config_keys(location, keywords)
+    if not (keys.get(low_bit.CONFIG_KEY) or keys.get(bigdl.CONFIG_KEY)):
+        return None
+    for key in ("gguf_file", "force_download", "proxies"):
+        keywords.pop(key, None)
+    keywords["dtype"] = keywords.pop("torch_dtype", None) or keywords.get("dtype")
+    trusted = bool(keywords.get("trust_remote_code"))
+    return load_model(replace(_resolve(location, keywords, weights=True), trust_remote_code=trusted), **keywords)
 
 
 def _stand_in(base: type, name: str, **class_methods: Any) -> type:
@@ -82,7 +72,7 @@ def _stand_in(base: type, name: str, **class_methods: Any) -> type:
     methods: dict[str, Any] = {key: classmethod(function) for key, function in class_methods.items()}
     if issubclass(base, PreTrainedModel):
         methods["__new__"] = lambda _, *arguments, **keywords: base(*arguments, **keywords)  # For `from_config`.
-    return type(name, (base,), {**methods, "__module__": __name__, "_stands_in": True})
+    return type(name, (base,), {**methods, "__module__": __name__})
 
 
 def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> ResolvedModel:
@@ -94,14 +84,22 @@ def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> 
     return resolve_keywords(location, keywords, hub="huggingface", revision=revision and str(revision), weights=weights)
 
 
-def _of_a_family(location: Location, keywords: dict[str, Any]) -> ResolvedModel | None:
-    """The model, if it needs a plugin's class. Anything else is left to transformers, its errors included."""
+def _config_keys(location: Location, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Empty for what is left to transformers, its errors included."""
     if keywords.get("subfolder") or keywords.get("gguf_file") or Path(location).is_file():
+        return {}
+    try:
+        return PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})[0]
+    except OSError:
+        return {}
+
+
+def _of_a_family(location: Location, keywords: dict[str, Any]) -> ResolvedModel | None:
+    """The model, if it needs a plugin's class."""
+    keys = _config_keys(location, keywords)
+    if not keys or is_native(keys.get("model_type")):
         return None
     try:
-        keys, _ = PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})
-        if not keys or is_native(keys.get("model_type")):
-            return None
         resolved = _resolve(location, dict(keywords), weights=False)
     except OSError:
         return None
@@ -144,9 +142,7 @@ def _base_of_adapter(folder: Path) -> str | None:
 def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
     resolved = _resolve(location, keywords, weights=True)
     config = keywords.get("config")
-    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None)
-    if not _is_low_bit(config):  # A low-bit folder's config keeps the dtype of the float model.
-        dtype = dtype or getattr(config, "dtype", None)
+    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or getattr(config, "dtype", None)
     return load_model(resolved, dtype, **{"device_map": None, **keywords})
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from tests.support import checkpoint, write_llama
+from tests.tuning.helpers import write_stock_model
 
 SCRIPT = """
 import sys, torch, transformers, lmkin
@@ -35,7 +36,8 @@ for model in (AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM
 
 def test_low_bit_folders_open_after_the_auto_classes_are_registered(tmp_path):
     # In another process, since the call changes transformers' tables for good.
-    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), write_llama(tmp_path / "llama")
+    write_stock_model(tmp_path / "gpt2", "gpt2")
+    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), tmp_path / "gpt2", write_llama(tmp_path / "llama")
     command = [sys.executable, "-c", SCRIPT, tmp_path, *sources]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
