@@ -47,6 +47,8 @@ class ChatGLMForConditionalGeneration(VendorCalls, DecoderForCausalLM):
         **options: Any,
     ) -> Iterator[tuple[Any, ...]]:
         """What stands for `past_key_values` saves reading `history` again. The reply is the same without it."""
+        if past_key_values is not None and not history:
+            raise UsageError("Pass the history together with past_key_values: the prompt is made from the history.")
         exchange = self._exchange(tokenizer, query, history, role, options, past_key_values)
         kept = (exchange.conversation,) if return_past_key_values else ()
         return ((*self._answer(text, query, history, role), *kept) for text in exchange.growing())

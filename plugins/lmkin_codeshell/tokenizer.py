@@ -24,7 +24,7 @@ def _convert(path: Path) -> Tokenizer:
             tokenizer = Tokenizer.from_str(read_text(path, "utf-8"))
         else:
             lines = read_text(path.with_name("merges.txt"), "utf-8").splitlines()
-            merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+            merges: list[Any] = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
             tokenizer = Tokenizer(models.BPE(read_json(path), merges))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise CheckpointError(f"{path} cannot be loaded: {error}") from error

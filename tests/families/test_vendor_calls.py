@@ -197,6 +197,8 @@ def test_past_key_values_change_nothing_but_the_work(variant):
         read_again, lengths[:] = lengths[0], []
         assert model.chat(tokenizer, "More", history, **GREEDY) == continued
     assert read_again < lengths[0]
+    with pytest.raises(ValueError, match="together"):
+        model.stream_chat(tokenizer, "More", past_key_values=past)
 
 
 def test_the_tokenizers_helpers_give_the_reference_ids():

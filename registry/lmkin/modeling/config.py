@@ -54,7 +54,8 @@ class DecoderConfig(PreTrainedConfig):
                 kwargs.pop(alias, None)
         scaling = {key: kwargs.pop(key) for key in ("rope_scaling",) if key in kwargs}
         super().__post_init__(**kwargs)
-        vars(self).update(scaling)
+        for key, value in scaling.items():
+            setattr(self, key, value)
         if self.tie_word_embeddings is None:
             del self.tie_word_embeddings  # So that the plugin's default applies.
         self.tie_word_embeddings = self.architecture.tied_head if NAME_KEY in kwargs else bool(self.tie_word_embeddings)
