@@ -164,8 +164,9 @@ def test_text_reads_the_same_in_pieces_however_it_was_saved(encoding, tmp_path, 
     assert "".join(open_corpus(tmp_path / "text.txt").pieces(50)) == whole
 
 
-@pytest.mark.parametrize("line", ["some words on a line"])
-def test_memory_does_not_grow_with_the_file(line, tmp_path):
+@pytest.mark.parametrize("line", ["some words on a line " * 20, json.dumps({"text": "some words on a line " * 200})])
+def test_memory_does_not_grow_with_the_file(line, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmkin.data.corpus._HELD_BYTES", 2**20)
     peaks = []
     for megabytes in (0.1, 4, 12):
         (tmp_path / "data").write_text(f"{line}\n" * int(megabytes * 2**20 / len(line)))
@@ -205,4 +206,4 @@ def test_mistakes_get_one_message(llama, text, tmp_path, run_cli):
         ((text, "--low-bit", "int3"), "unknown low-bit type"),
     ]:
         status, out, err = run_cli("eval", llama, *arguments)
-        assert (status, out, cause in err) == (1, "", True), err
+        assert (status, out, cause in err, "--skip-bad" in err) == (1, "", True, False), err

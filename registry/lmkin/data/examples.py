@@ -49,7 +49,7 @@ def iter_examples(
     """Like `read_examples`, without holding them. Bad records raise at the end. `quiet` is for a second reading."""
     scan = _Scan(path, encoding, columns, splits)
     yield from scan
-    scan.finish(skip_bad=False, quiet=quiet)
+    scan.finish(skip_bad=None, quiet=quiet)
 
 
 class _Scan:
@@ -69,12 +69,17 @@ class _Scan:
     def __iter__(self) -> Iterator[Example]:
         return self._examples
 
-    def finish(self, *, skip_bad: bool, quiet: bool = False) -> Set[int]:
-        """Report, and return the indices of the examples that turned out to be rejected replies."""
+    def finish(self, *, skip_bad: bool | None, quiet: bool = False) -> Set[int]:
+        """Report, and return the indices of the examples that turned out to be rejected replies.
+
+        `skip_bad` is None for a command that has no such option.
+        """
         # Among other classes, 0 is only one more.
         rejected = self._labelled_bad if self._says_false or not self._has_other_classes else {}
         problems = [*self._problems, *((place, _REJECTION) for place in rejected.values())]
-        report_bad_records(self._path, problems, skip=skip_bad and self._count > len(rejected))
+        if skip_bad is None:
+            report_bad_records(self._path, problems, skip=False, way_out="")
+        report_bad_records(self._path, problems, skip=bool(skip_bad) and self._count > len(rejected))
         if not self._count:
             raise UsageError(
                 f"{self._path} holds no examples. They need {SHAPES}; --columns THEIRS=OURS gives columns these names."
