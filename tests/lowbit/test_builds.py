@@ -1,6 +1,7 @@
-"""The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, and lmkin without them."""
+"""The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, on ARM, and lmkin without them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from tests.lowbit.support import assert_same_logits, random_ids
 from tests.support import ROOT, write_llama
 
+SOURCES = ROOT / "registry/lmkin/engine/csrc"
 _RUN_WITH_THESE_KERNELS = """
 import importlib.util, sys, pytest, torch
 name = "lmkin.engine._kernels"
@@ -26,8 +28,9 @@ sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/lowbit/
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan")
 def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
-    library, sources = tmp_path / "_kernels.so", sorted((ROOT / "registry/lmkin/engine/csrc").glob("*.c"))
-    flags = ["-std=gnu11", "-Og", "-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    """Without OpenMP, so that they also try the kernels' own pool of threads."""
+    library, sources = tmp_path / "_kernels.so", sorted(SOURCES.glob("*.c"))
+    flags = ["-std=gnu11", "-Og", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     headers = "-I" + sysconfig.get_paths()["include"]
     subprocess.run(["gcc", *flags, "-shared", "-fPIC", headers, *sources, "-lm", "-o", library], check=True)
     assert b"__asan_report_load" in library.read_bytes()
@@ -38,11 +41,44 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     environment = {
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
-        "OMP_WAIT_POLICY": "passive",
+        "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, "-c", _RUN_WITH_THESE_KERNELS, str(library)]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:4000]
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))),
+    reason="needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user",
+)
+def test_arm_computes_what_this_cpu_does(tmp_path):
+    def build(compiler, level, *sets):
+        sources = [
+            Path(__file__).with_name("random_decoder.c"),
+            *(SOURCES / f"{name}.c" for name in (*sets, "team", "tiles")),
+        ]
+        flags = ["-std=gnu11", level, f"-I{SOURCES}", "-DBUILT=" + ",".join(f"&{name}_kernels" for name in sets)]
+        subprocess.run([*compiler, *flags, *sources, "-pthread", "-lm", "-o", tmp_path / compiler[0]], check=True)
+        return tmp_path / compiler[0]
+
+    def run(*command):
+        name, _, written = subprocess.check_output(command).partition(b"\n")
+        start = len(written) - 4 * 3 * 2 * 70 * 50
+        return (
+            name,
+            written[:start],
+            torch.frombuffer(bytearray(written[start:]), dtype=torch.float32).view(3, 2, 70, 50),
+        )
+
+    _, blocks, logits = run(build(["gcc"], "-O0", "portable"))
+    program = build(["aarch64-linux-gnu-gcc", "-static"], "-O2", "neon", "portable")
+    for cpu, instruction_set in (("neoverse-n1", b"neon_dotprod"), ("cortex-a53", b"portable")):
+        name, arm_blocks, arm_logits = run("qemu-aarch64", "-cpu", cpu, program)
+        assert (name, arm_blocks) == (instruction_set, blocks)
+        assert torch.equal(arm_logits[:, 0], arm_logits[:, 1])
+        for found, expected in zip(arm_logits, logits, strict=True):
+            assert_same_logits(found, expected)
 
 
 def test_the_package_builds_without_a_compiler(tmp_path):
