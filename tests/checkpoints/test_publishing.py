@@ -9,8 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import lmkin
 from lmkin.checkpoints.atomic import atomic_file, atomic_folder, check_target
 from lmkin.checkpoints.claim import Claim
+from lmkin.checkpoints.model_files import adapter_entries
 from lmkin.errors import UsageError
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.modeling.lowbit import loading
@@ -203,3 +205,20 @@ def test_a_low_bit_folder_lists_the_end_token_that_only_the_tokenizer_knew(tmp_p
     edit_json(source / "tokenizer_config.json", eos_token="<unk>", chat_template="{{ messages[0].content }}")
     quantized(source).save_low_bit(tmp_path / "out")
     assert sorted(read(tmp_path / "out" / "generation_config.json")["eos_token_id"]) == [0, 2]
+
+
+def test_a_gguf_file_is_not_exported_over_itself(tmp_path):
+    source = write_llama(tmp_path / "a")
+    for _ in range(2):
+        file = lmkin.export_model(source, source / "m.gguf", "gguf", overwrite=True)[0]
+    before = file.read_bytes()
+    with pytest.raises(UsageError, match="input"):
+        lmkin.export_model(file, file, "gguf", low_bit="sym_int4", overwrite=True)
+    assert file.read_bytes() == before
+
+
+def test_an_adapter_replaces_no_model(tmp_path):
+    new = fill(tmp_path / "new", {"adapter_config.json": "{}"})
+    assert adapter_entries(fill(tmp_path / "out", OWNERS | OLD_MODEL), new) == {
+        *("adapter_config.json", "adapter_model.bin", "chat_template.jinja", "additional_chat_templates")
+    }

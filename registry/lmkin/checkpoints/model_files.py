@@ -23,6 +23,7 @@ _WEIGHTS = re.compile(
     r"\.(safetensors|bin|pdparams)(\.index\.json)?"
 )
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pdparams")
+_ADAPTER_PREFIXES = ("adapter_", "lora_", "peft_")
 _CONFIGS = ("config.json", "adapter_config.json", "lora_config.json")
 # By their usual names only: any *.model might be the owner's.
 _COMPANIONS = (
@@ -53,6 +54,12 @@ def model_entries(folder: Path, successor: Path) -> set[str]:
     read = (*_READ_BY_LOADERS, *(["*.py"] if _named_code(successor) else []))
     companions = {name for name in names if matches(name, read if name in arriving else _COMPANIONS)}
     return weight_entries(folder) | companions | (_named_code(folder) & names)
+
+
+def adapter_entries(folder: Path, successor: Path) -> set[str]:
+    """The same for an adapter, which takes the place of no model's weights, config or code."""
+    of_a_model = {name for name in weight_entries(folder) if not name.startswith(_ADAPTER_PREFIXES)}
+    return model_entries(folder, successor) - of_a_model - _named_code(folder)
 
 
 def _named_code(folder: Path) -> set[str]:

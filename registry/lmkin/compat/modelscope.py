@@ -34,7 +34,7 @@ def bars_only_on_a_terminal(is_downloading: Callable[[], bool]) -> Iterator[None
     if shows_bars() or sys.stderr is None:
         yield
     else:
-        with redirect_stderr(_Filtered(sys.stderr, is_downloading)):  # type: ignore[type-var]
+        with redirect_stderr(_Filtered(sys.stderr, is_downloading)):
             yield
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from lmkin.calibration.model import load_calibrated
+from lmkin.checkpoints.claim import claim
 from lmkin.data.corpus import Corpus
 from lmkin.export.gguf_file import write_gguf
 from lmkin.export.model import ExportedModel
@@ -18,10 +18,9 @@ def write_calibrated_gguf(
     model: ExportedModel, target: Path, form: BlockFormat, corpus: Corpus | None, *, overwrite: bool
 ) -> list[Path]:
     calibrated = load_calibrated(model.resolved, form, corpus)
-    target.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, since the system's temporary folder is often in memory, or small.
-    with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        calibrated.save_low_bit(folder := Path(scratch) / "model")
+    with claim(target.with_name(f"{target.name}.blocks")) as scratch:
+        calibrated.save_low_bit(folder := scratch.staging / "model")
         del calibrated
         saved = replace(model.resolved, folder=folder, config=resolve(folder).config)
         weights = DecoderWeights(open_weights(saved), model.architecture)

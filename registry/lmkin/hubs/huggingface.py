@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, RepoFile, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from lmkin.compat.huggingface_hub import abandon_downloads
@@ -64,8 +64,8 @@ class HuggingFaceRepository:
             api = HfApi(endpoint=self._endpoint, token=self._token)
             self._commit = api.model_info(self.model_id, revision=self.revision).sha
             tree = api.list_repo_tree(self.model_id, revision=self._commit, recursive=True)
-            files = [item for item in tree if hasattr(item, "size")]
-        self.checksums = {file.path: file.lfs.sha256 for file in files if getattr(file, "lfs", None)}
+            files = [item for item in tree if isinstance(item, RepoFile)]
+        self.checksums = {file.path: file.lfs.sha256 for file in files if file.lfs}
         return {file.path: file.size for file in files}
 
     def open(self, config: str) -> Path:

@@ -12,7 +12,7 @@ from typing import Any
 from lmkin.checkpoints.atomic import atomic_file, publish_model
 from lmkin.checkpoints.claim import Claim, claim, contents, explained
 from lmkin.checkpoints.jsonfile import read_json, write_json
-from lmkin.checkpoints.model_files import model_entries
+from lmkin.checkpoints.model_files import adapter_entries
 from lmkin.errors import CheckpointError, LmkinError, UsageError
 from lmkin.tuning import seal as sealing
 
@@ -120,7 +120,7 @@ class RunFolder:
     def finish(self, write_adapter: Callable[[Path], None]) -> None:
         """Put the adapter in place."""
         write_adapter(self._claim.staging)
-        publish_model(self._claim, model_entries(self.path, self._claim.staging))
+        publish_model(self._claim, adapter_entries(self.path, self._claim.staging))
 
     def _holds_results(self) -> bool:
         return bool(self.checkpoints()) or (self.path / _ADAPTER_CONFIG).exists()
