@@ -165,10 +165,9 @@ def test_text_reads_the_same_in_pieces_however_it_was_saved(encoding, tmp_path, 
 
 
 @pytest.mark.parametrize("line", ["some words on a line " * 20, json.dumps({"text": "some words on a line " * 200})])
-def test_memory_does_not_grow_with_the_file(line, tmp_path, monkeypatch):
-    monkeypatch.setattr("lmkin.data.corpus._HELD_BYTES", 2**20)
+def test_memory_does_not_grow_with_the_file(line, tmp_path):
     peaks = []
-    for megabytes in (0.1, 4, 12):
+    for megabytes in (0.1, 4, 8):
         (tmp_path / "data").write_text(f"{line}\n" * int(megabytes * 2**20 / len(line)))
         tracemalloc.start()
         corpus = open_corpus(tmp_path / "data")

@@ -1,5 +1,6 @@
 """`load_calibrated`: quantise a model plainly, then round it again by what it does to text."""
 
+import gc
 import logging
 from typing import Any
 
@@ -70,6 +71,7 @@ def load_calibrated(
             logger.info("The embedding takes 5 bits, and the bytes that it saves go to %d layers.", len(trade.forms))
             assert resolved.architecture is not None
             del model, sources, layers, surveyed, head
+            gc.collect()  # So that the two models are never in memory together.
             model, sources = load({**trade.forms, resolved.architecture.names.head: narrow.form})
             layers, surveyed = _layers_to_round(model, sources), survey(model, opening_ids(tokenizer))
             for run in narrow.runs():

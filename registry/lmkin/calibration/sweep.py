@@ -31,13 +31,13 @@ class Sweep:
         self, sources: Sources, wanted: set[PackedMatrix], survey: Survey, advance: Callable[[int], object]
     ) -> None:
         self._sources, self._waiting, self._survey, self._advance = sources, set(wanted), survey, advance
-        self._tokens = 0
+        self._tokens, self._batch_shape = 0, (0, 0)
         self._residual: Tensor | None = None
         self._shared: tuple[Tensor, Inputs] | None = None
 
     def run(self, model: Any, ids: Tensor) -> Inputs:
         """Gives the head's inputs."""
-        self._tokens = ids.numel()
+        self._tokens, self._batch_shape = ids.numel(), (2 * len(ids), ids.shape[1])
         with self._standing_in(model), watching_norms(model, self._see_residual):
             hidden = run_to_head(model, ids.repeat(2, 1), self._survey.dtype)
         self._residual = self._shared = None
@@ -87,7 +87,9 @@ class Sweep:
             rows = given.reshape(-1, given.shape[-1])
             exact, actual = rows[: self._tokens], rows[self._tokens :]
             # An expert that is a layer of its own gets some tokens from each half, and not the same ones.
-            is_paired = len(actual) == self._tokens and _are_alike(exact, actual)
+            is_paired = given.shape[:-1] == self._batch_shape or (
+                len(actual) == self._tokens and _are_alike(exact, actual)
+            )
             self._shared = given, Inputs(actual, exact) if is_paired else Inputs(rows, None)
         return self._shared[1]
 

@@ -27,7 +27,7 @@ _GROWTH, _GAIN = 0.1, 0.12
 _LEAST_GROWTH = 0.02
 # The error of the embedding comes on top of the head's.
 _COST_FACTOR = 1.5
-_TOKENS_COMPARED = 256
+_TOKENS_COMPARED = 128
 
 
 @dataclass(frozen=True)

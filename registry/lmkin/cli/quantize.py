@@ -21,14 +21,15 @@ CalibrationDataOption = Annotated[
 
 
 def quantize(
+    context: typer.Context,
     model: ModelArgument,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
     low_bit: Annotated[
-        str | None,
+        str,
         typer.Option(
             metavar="TYPE", help=f"One of {', '.join(FORMATS)}.", show_default="sym_int4, or a packed model's own"
         ),
-    ] = None,
+    ] = "sym_int4",
     calibrate: CalibrateOption = False,
     calibration_data: CalibrationDataOption = None,
     keep_float: Annotated[
@@ -51,7 +52,7 @@ def quantize(
     from lmkin.resolve import resolve
 
     # A mistake in these should not cost a download.
-    form = block_format("sym_int4" if low_bit is None else low_bit)
+    form = block_format(low_bit)
     parse_size(max_shard_size)
     check_target(out, overwrite=overwrite)
     corpus = None if calibration_data is None else open_corpus(calibration_data)
@@ -67,7 +68,8 @@ def quantize(
     if calibrate or corpus:
         quantized = load_calibrated(resolved, form, corpus, left_in_float=keep_float or ())
     else:
-        quantized = load_quantized(resolved, low_bit, left_in_float=keep_float or ())
+        is_asked = (source := context.get_parameter_source("low_bit")) and source.name != "DEFAULT"
+        quantized = load_quantized(resolved, form if is_asked else None, left_in_float=keep_float or ())
     save_new(quantized, target, max_shard_size=max_shard_size, overwrite=overwrite)
     size = sum(file.stat().st_size for file in target.glob("*.safetensors"))
     saved = read_json(target / "config.json")[CONFIG_KEY]["type"]

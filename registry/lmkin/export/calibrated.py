@@ -3,11 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
+
 from lmkin.calibration.model import load_calibrated
 from lmkin.checkpoints.claim import claim
 from lmkin.data.corpus import Corpus
 from lmkin.export.gguf_file import write_gguf
+from lmkin.export.gguf_vocabulary import add_vocabulary
 from lmkin.export.model import ExportedModel
+from lmkin.export.modelfile import Modelfile
 from lmkin.resolve import resolve
 from lmkin.weights.block_formats import BLOCK, BlockFormat
 from lmkin.weights.folder import open_weights
@@ -17,6 +21,9 @@ from lmkin.weights.roles import DecoderWeights
 def write_calibrated_gguf(
     model: ExportedModel, target: Path, form: BlockFormat, corpus: Corpus | None, *, overwrite: bool
 ) -> list[Path]:
+    # What writing would refuse is refused before the wait.
+    add_vocabulary(gguf.GGUFWriter(None, model.target.name), model)
+    Modelfile(model, target, model.architecture.max_positions, overwrite=overwrite)
     calibrated = load_calibrated(model.resolved, form, corpus)
     # Beside the target, since the system's temporary folder is often in memory, or small.
     with claim(target.with_name(f"{target.name}.blocks")) as scratch:
