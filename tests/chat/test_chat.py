@@ -5,12 +5,14 @@ import pty
 import select
 import signal
 import sys
+import tracemalloc
 
 import pytest
 import torch
 
 import lmkin
 from lmkin.chat import Conversation
+from lmkin.generation.opening import open_models
 from lmkin.text.encoding import encode_conversation
 from tests.generation.support import write_chat_model
 from tests.support import SMOLLM, checkpoint, write_llama
@@ -164,8 +166,38 @@ def test_logits_that_are_not_numbers_are_one_clear_error(run_cli, tmp_path, opti
 def test_the_command_line_as_people_type_it(run_cli, chat_model):
     ask, text = ("chat", chat_model, "--max-new-tokens", 8), "你好，请介绍一下你自己"
     assert run_cli(*ask, "--prompt", os.fsdecode(text.encode("gbk")))[:2] == run_cli(*ask, "--prompt", text)[:2]
+    assert "lmkin batch" in run_cli(*ask, stdin=b'{"prompt": "a"}\r\n{"prompt": "b"}\r\n')[2]
     assert "Only one --adapter" in run_cli(*ask, "--adapter", "a", "--adapter", "b", stdin=b"Hi")[2]
     replies = [
         run_cli(*ask, "--template-option", f"enable_thinking={x}", stdin=b"Hi")[1] for x in ("False", "false", 1)
     ]
     assert replies[0] == replies[1] != replies[2]
+
+
+def test_a_huge_text_is_refused_without_encoding_all_of_it(conversation):
+    """The offsets of 16 MiB of tokens would take gigabytes."""
+    text = "the cat " * 2**21
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="more than 256 tokens"):
+            conversation.reply(text)
+        assert tracemalloc.get_traced_memory()[1] < 12 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.real_model
+def test_speculation_copies_a_text_in_far_fewer_steps_and_changes_nothing(monkeypatch):
+    from benchmarks.engine import TASKS
+
+    (model,) = open_models(SMOLLM, low_bit="sym_int8")
+    steps, step = [], model.backend.step
+    monkeypatch.setattr(model.backend, "step", lambda feeds: steps.append(1) or step(feeds))
+
+    def run(speculate):
+        steps.clear()
+        conversation = Conversation(model, model.tokenizer, speculate=speculate)
+        return conversation.reply(TASKS["copy a text"], max_new_tokens=60, **GREEDY).token_ids, len(steps)
+
+    (plain, plain_steps), (drafted, drafted_steps) = run(False), run(True)
+    assert drafted == plain and drafted_steps < plain_steps / 3

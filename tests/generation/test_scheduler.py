@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.architecture import Architecture, DynamicNtk, LongRope, Rotary
-from lmkin.engine.drafts import MAX_DRAFT, Drafter
+from lmkin.engine.drafts import MAX_DRAFT, TOKEN_COST, Drafter
 from lmkin.engine.sampling import Sampler, Sampling
 from lmkin.engine.scheduler import Generation, Scheduler
 
@@ -141,7 +141,7 @@ def test_drafts_save_steps_where_the_text_repeats_and_cost_nothing_where_it_does
     for token in np.random.default_rng(0).integers(0, 40, 600).tolist():
         drafted += len(drafter.draft(MAX_DRAFT))
         drafter.add(token)
-    assert drafted < 12
+    assert drafted * TOKEN_COST < 0.01 * 600
 
 
 def test_a_draft_follows_the_longest_match_and_respects_its_room():

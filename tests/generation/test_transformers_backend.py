@@ -77,19 +77,19 @@ def test_stock_models(config, tmp_path):
         assert generation.tokens == generated(module, generation.prompt, generation.max_tokens)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_adapters_share_one_base_and_leave_it_as_it_is(tmp_path, tied):
+@pytest.mark.parametrize(("tied", "low_bit"), [(False, None), (True, None), (True, "sym_int8")])
+def test_adapters_share_one_base_and_leave_it_as_it_is(tmp_path, tied, low_bit):
     base = write_llama(tmp_path / "base", tie_word_embeddings=tied)
     folders = [
         None,
         write_adapter(base, tmp_path / "rows", trainable_token_indices=[5, 6]),
         write_adapter(base, tmp_path / "dora", use_dora=True, modules_to_save=["norm"]),
     ]
-    models = open_models(base, folders)
-    apart = [load_for_inference(resolve(base), adapter=folder)[0] for folder in folders]
+    models = open_models(base, folders, low_bit=low_bit)
+    apart = [load_for_inference(resolve(base), adapter=folder, low_bit=low_bit)[0] for folder in folders]
     crowd = in_a_crowd(models, [[5, 6, 7]] * 3 + [[5, 6]] * 3)
     for model, generation in crowd:
         assert generation.tokens == generated(apart[models.index(model)], generation.prompt, generation.max_tokens)
     assert len({tuple(generation.tokens[:7]) for _, generation in crowd[:3]}) == 3
     layers = [next(part for name, part in one.module.named_modules() if name.endswith("up_proj")) for one in models]
-    assert len({layer.weight.data_ptr() for layer in layers}) == 1
+    assert len({id(layer.weight) for layer in layers}) == 1

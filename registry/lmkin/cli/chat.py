@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -90,7 +91,10 @@ def _piped_text() -> str:
         raise UsageError(f"The piped input is longer than {_MAX_PIPED_BYTES // 2**20} MiB.")
     from lmkin.checkpoints.textfile import decode_text
 
-    return decode_text(raw, "The piped input").strip("\n")
+    text = decode_text(raw, "The piped input").strip("\n")
+    if re.match(r'\{".*\}\n\{".*\}$', text[: 2**16], re.MULTILINE):
+        stderr.print("This is all one prompt. To answer each record of a file, use `lmkin batch`.", style="dim")
+    return text
 
 
 def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 
 MAX_DRAFT = 31
-TOKEN_COST = 0.15
-"""What one more token adds to a step, as a share of a step with one."""
+TOKEN_COST = 0.2
+"""What one more token adds to a step, as a share of a step with one. Too high a guess costs less than too low."""
 
 # By the length of the match, the chance that its next token comes again, until the sequence itself has shown better.
-_PRIORS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.85, 0.92)
+_PRIORS = (0.0, 0.1, 0.3, 0.5, 0.65, 0.75, 0.8, 0.85, 0.88, 0.92, 0.96)
 _LONGEST_SEARCH = 16
-_PRIOR_WEIGHT = 4.0
+_PRIOR_WEIGHT = 8.0
 _MEMORY = 64.0
 
 

@@ -197,10 +197,6 @@ class Scheduler:
                     feed.cache.crop(start)
                     self._run({sequence: feed})
             return
-        except BaseException:
-            for sequence in planned:  # An interrupted step may have left its caches half written.
-                sequence.cache = None
-            raise
         for (sequence, feed), start, logits in zip(planned.items(), starts, results, strict=True):
             try:
                 self._take(sequence, feed, start + len(feed.tokens) - len(logits) + 1, logits)
