@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -59,7 +60,8 @@ def _print_any_text() -> None:
     """Windows gives a file or pipe its own code page, and a path may hold bytes that are no text at all."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
-        sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
+        with suppress(OSError):  # It seeks, which fails if a pipe has taken a file's place under the stream.
+            sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
 
 
 def main() -> None:
