@@ -76,7 +76,7 @@ def narrow_head(rows: LazyTensor, inputs: Inputs, trade: Trade) -> PackedMatrix 
     """The head in 5 bits, if `trade` is worth its error. `inputs` are those that plainly rounded layers give."""
     if inputs.exact is None:
         return None
-    narrow = PackedMatrix(NARROW_HEAD, *rows.shape)  # type: ignore[arg-type,misc]
+    narrow = PackedMatrix(NARROW_HEAD, rows.shape[0], rows.shape[1])
     calibrate_head(narrow, rows, inputs)
     step = max(1, len(inputs.exact) // _TOKENS_COMPARED) | 1  # Odd, so as to meet every position.
     exact, actual = inputs.exact[::step].float(), inputs.actual[::step].float()

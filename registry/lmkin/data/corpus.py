@@ -12,6 +12,7 @@ from lmkin.checkpoints.textfile import encoding_of, stream_text
 from lmkin.data.examples import Example, iter_examples
 from lmkin.data.shapes import is_header
 from lmkin.errors import UsageError
+from lmkin.resolve import Location
 from lmkin.text.encoding import encode_text
 
 _TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
@@ -67,7 +68,7 @@ Corpus = PlainText | Examples
 
 
 def open_corpus(
-    source: str | Path,
+    source: Location,
     *,
     encoding: str | None = None,
     columns: str | Mapping[str, str] | None = None,

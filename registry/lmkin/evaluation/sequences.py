@@ -33,7 +33,7 @@ def example_sequences(file: Examples, tokenizer: Any, chat: ChatSetup | None, ma
     """The tokens that `tune` would train on, except that a long text is measured to its end."""
     examples, opening = file.examples(), opening_ids(tokenizer)
     while some := list(islice(examples, _EXAMPLES_AT_ONCE)):
-        sequences = []
+        sequences: list[Sequence] = []
         for example in some:
             if not example.messages:
                 ids = encode_text(tokenizer, example.text, add_special_tokens=False)

@@ -23,7 +23,7 @@ def write_calibrated_gguf(
 ) -> list[Path]:
     # What writing would refuse is refused before the wait.
     add_vocabulary(gguf.GGUFWriter(None, model.target.name), model)
-    Modelfile(model, target, model.architecture.max_positions, overwrite=overwrite)
+    Modelfile(model, target, model.context_length(), overwrite=overwrite)
     calibrated = load_calibrated(model.resolved, form, corpus)
     # Beside the target, since the system's temporary folder is often in memory, or small.
     with claim(target.with_name(f"{target.name}.blocks")) as scratch:
