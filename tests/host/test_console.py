@@ -4,10 +4,12 @@ import io
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from lmkin.cli.app import _print_any_text, main
+from lmkin.engine import native
 from tests.support import checkpoint, write_llama
 
 
@@ -53,3 +55,11 @@ def test_paths_that_are_not_utf8(tmp_path, monkeypatch, family):
             main()
         assert not leaving.value.code, ascii(errors.getvalue())
     assert os.fsencode(root / "merged") in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.parametrize(("platform", "advice"), [("win32", "WSL"), ("linux", "GCC")])
+def test_the_advice_on_missing_kernels_can_be_followed(monkeypatch, caplog, platform, advice):
+    monkeypatch.setattr(native, "kernels", None)
+    monkeypatch.setattr(native, "sys", SimpleNamespace(platform=platform))
+    native.instruction_sets.__wrapped__()
+    assert [word for word in ("WSL", "GCC") if word in caplog.text] == [advice]
