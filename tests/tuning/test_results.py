@@ -235,3 +235,14 @@ def test_the_dpo_example_goes_from_preferences_to_a_model_that_has_them(llama, t
         return torch.tensor([likelihood(record, "chosen") - likelihood(record, "rejected") for record in records])
 
     assert (margins(tmp_path / "out" / "merged") > margins(model) + 1).all()
+
+
+@pytest.mark.parametrize("settings", [{"control_tokens": True}, {"qlora": True}])
+def test_going_on_keeps_trained_rows_and_the_quantised_base(files, tmp_path, settings):
+    model, run = checkpoint("chatglm3-6b"), {"max_steps": 1, "validation": files[1], "learning_rate": 0.02}
+    first = lmkin.tune(model, files[0], tmp_path / "first", dtype="float32", **run, **settings)
+    second = lmkin.tune(model, files[0], tmp_path / "second", from_adapter=first.folder, dtype="float32", **run)
+    assert metrics(second.folder)[0]["initial_validation_loss"] == pytest.approx(first.held_out_loss, rel=1e-5)
+    assert read(second.folder / "lmkin_adapter.json") == read(first.folder / "lmkin_adapter.json")
+    before, after = weights(first.folder), weights(second.folder)
+    assert before.keys() == after.keys() and not any(torch.equal(after[name], before[name]) for name in before)
