@@ -9,6 +9,8 @@ from lmkin_codeshell import chat_format, describe_decoder
 class CodeShellConfig(DecoderConfig):
     model_type = "codeshell"
     describe = describe_decoder
+    tokenizer_classes = ("GPT2Tokenizer",)
+    older_model_types = ("kclgpt",)
 
 
 class CodeShellForCausalLM(VendorCalls, DecoderForCausalLM):

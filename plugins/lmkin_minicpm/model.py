@@ -8,6 +8,7 @@ from lmkin_minicpm import chat_format, describe_decoder
 class MiniCPMConfig(DecoderConfig):
     model_type = "minicpm"
     describe = describe_decoder
+    tokenizer_classes = ("LlamaTokenizer",)
 
 
 class MiniCPMForCausalLM(VendorCalls, DecoderForCausalLM):

@@ -1,9 +1,10 @@
 """Teaching transformers' Auto classes the plugins' families, for tools that call those themselves."""
 
-from dataclasses import replace
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -17,7 +18,6 @@ from transformers import (
 from lmkin import dispatch
 from lmkin.architecture import NAME_KEY
 from lmkin.checkpoints.jsonfile import read_json
-from lmkin.compat.auto_diversion import divert, is_native
 from lmkin.errors import UsageError
 from lmkin.modeling.classes import family_class
 from lmkin.modeling.loading import load_model
@@ -25,46 +25,57 @@ from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.weights import bigdl, low_bit
+from lmkin.weights.folder import is_low_bit
 
-_HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+_HUB_KEYWORDS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _INTERNAL_KEYWORDS = ("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "name_or_path", "code_revision")
+# A plugin may leave its tokenizer to AutoTokenizer, which must not hand the call back.
+_loading_tokenizer = ContextVar("lmkin_loading_tokenizer", default=False)
 
 
 def register_auto_classes() -> None:
     """Let `AutoConfig`, `AutoTokenizer`, `AutoModel` and `AutoModelForCausalLM` open every plugin's family.
 
     They then load as `get_model_tokenizer` does, and run none of the folder's code, whatever `trust_remote_code` says.
-    `AutoModelForCausalLM` also opens low-bit folders, of any architecture.
+    `AutoModelForCausalLM` also opens these families' low-bit folders. All goes by the `model_type` in config.json.
     """
-    for model_class in filter(None, dict.fromkeys(entry.ask("model_class") for entry in dispatch.entries())):
-        config_class = model_class.config_class
-        config_reader = _stand_in(config_class, config_class.__name__, from_dict=_config_from_dict)
-        AutoConfig.register(config_class.model_type, config_reader, exist_ok=True)
-        model_loader = _stand_in(model_class, model_class.__name__, from_pretrained=_model_from_pretrained)
-        for auto_class in (
-            AutoModelForCausalLM,
-            AutoModel,
-        ):  # The latter is how ChatGLM's vendor loads it, head and all.
-            auto_class.register(config_class, model_loader, exist_ok=True)
-        # Registered by name, under a config class that no config has: only then does AutoTokenizer prefer a local
-        # class to the code that the folder names.
-        for name in getattr(config_class, "tokenizer_classes", ()):
-            tokenizer_loader = _stand_in(TokenizersBackend, name, from_pretrained=_tokenizer_from_pretrained)
-            AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
-    divert(AutoConfig, _config_of_a_family)
-    divert(AutoTokenizer, _tokenizer_of_a_family)
-    divert(AutoModelForCausalLM, _low_bit_model)
+    classes = {(entry.spec.config_type, entry.ask("model_class")): None for entry in dispatch.entries()}
+    for config_type, model_class in classes:
+        if model_class is not None:
+            _register_family(model_class)
+        elif config_type in transformers.CONFIG_MAPPING:
+            _register_low_bit(transformers.CONFIG_MAPPING[config_type])
 
 
-def _low_bit_model(location: Location, keywords: dict[str, Any]) -> Any:
-    keys = _config_keys(location, keywords)
-    if not (keys.get(low_bit.CONFIG_KEY) or keys.get(bigdl.CONFIG_KEY)):
-        return None
-    for key in ("gguf_file", "force_download", "proxies"):
-        keywords.pop(key, None)
-    keywords["dtype"] = keywords.pop("torch_dtype", None) or keywords.get("dtype")
-    trusted = bool(keywords.get("trust_remote_code"))
-    return load_model(replace(_resolve(location, keywords, weights=True), trust_remote_code=trusted), **keywords)
+def _register_family(model_class: Any) -> None:
+    config_class = model_class.config_class
+    config_reader = _stand_in(config_class, config_class.__name__, from_dict=_config_from_dict)
+    for model_type in (config_class.model_type, *getattr(config_class, "older_model_types", ())):
+        AutoConfig.register(model_type, type(config_class.__name__, (config_reader,), {"model_type": model_type}), True)
+    model_loader = _stand_in(model_class, model_class.__name__, from_pretrained=_model_from_pretrained)
+    for auto_class in (AutoModelForCausalLM, AutoModel):  # Some vendors load with the latter, head and all.
+        auto_class.register(config_class, model_loader, exist_ok=True)
+    # Registered by name, under a config class that no config has: only then does AutoTokenizer prefer a local class
+    # to the code that the folder names. The last name is what `save_pretrained` writes.
+    for name in (*getattr(config_class, "tokenizer_classes", ()), "TokenizersBackend"):
+        tokenizer_loader = _stand_in(TokenizersBackend, name, from_pretrained=_tokenizer_from_pretrained)
+        AutoTokenizer.register(config_reader, tokenizer_class=tokenizer_loader, exist_ok=True)
+
+
+def _register_low_bit(config_class: type) -> None:
+    """For a family on transformers' own class, which goes on loading every other folder."""
+    stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+    if stock is None or "from_pretrained" in vars(stock):
+        return
+
+    def from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
+        if not any(getattr(keywords.get("config"), key, None) for key in (low_bit.CONFIG_KEY, bigdl.CONFIG_KEY)):
+            return stock.from_pretrained(location, *arguments, **keywords)
+        return _model_from_pretrained(cls, location, **keywords)
+
+    loader = _stand_in(stock, stock.__name__, from_pretrained=from_pretrained)
+    loader.__module__ = stock.__module__  # Or transformers would prefer it to code that the user chose to trust.
+    AutoModelForCausalLM.register(config_class, loader, exist_ok=True)
 
 
 def _stand_in(base: type, name: str, **class_methods: Any) -> type:
@@ -84,36 +95,6 @@ def _resolve(location: Location, keywords: dict[str, Any], *, weights: bool) -> 
     return resolve_keywords(location, keywords, hub="huggingface", revision=revision and str(revision), weights=weights)
 
 
-def _config_keys(location: Location, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Empty for what is left to transformers, its errors included."""
-    if keywords.get("subfolder") or keywords.get("gguf_file") or Path(location).is_file():
-        return {}
-    try:
-        return PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})[0]
-    except OSError:
-        return {}
-
-
-def _of_a_family(location: Location, keywords: dict[str, Any]) -> ResolvedModel | None:
-    """The model, if it needs a plugin's class."""
-    keys = _config_keys(location, keywords)
-    if not keys or is_native(keys.get("model_type")):
-        return None
-    try:
-        resolved = _resolve(location, dict(keywords), weights=False)
-    except OSError:
-        return None
-    return resolved if family_class(resolved) else None
-
-
-def _config_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
-    if (resolved := _of_a_family(location, keywords)) is None:
-        return None
-    for key in (*_HUB_KEYWORDS, *_INTERNAL_KEYWORDS, "trust_remote_code", "subfolder", "proxies"):
-        keywords.pop(key, None)
-    return _family_config(resolved, resolved.config, {**keywords, "name_or_path": str(location)})
-
-
 def _config_from_dict(cls: type[PreTrainedConfig], keys: dict[str, Any], **keywords: Any) -> Any:
     if NAME_KEY in keys and (entry := dispatch.find_name(keys[NAME_KEY])):
         return entry.ask("model_class").config_class.from_dict(keys, **keywords)
@@ -127,12 +108,6 @@ def _family_config(resolved: ResolvedModel, keys: dict[str, Any], keywords: dict
     return model_class.config_class.from_dict({**keys, NAME_KEY: resolved.entry.spec.name}, **keywords)
 
 
-def _tokenizer_of_a_family(location: Location, keywords: dict[str, Any]) -> Any:
-    if _of_a_family(_base_of_adapter(Path(location)) or location, keywords) is None:
-        return None
-    return _tokenizer_from_pretrained(TokenizersBackend, location, **keywords)
-
-
 def _base_of_adapter(folder: Path) -> str | None:
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         return read_json(folder / "adapter_config.json").get("base_model_name_or_path")
@@ -142,16 +117,40 @@ def _base_of_adapter(folder: Path) -> str | None:
 def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
     resolved = _resolve(location, keywords, weights=True)
     config = keywords.get("config")
-    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None) or getattr(config, "dtype", None)
+    asked = keywords.pop("dtype", None) or keywords.pop("torch_dtype", None)
+    dtype = asked or getattr(config, "dtype", None)
+    if is_low_bit(resolved):  # It keeps the dtype that it was saved with, unless asked for another.
+        dtype = asked
+        for key in ("config", "gguf_file", "force_download", "proxies"):
+            keywords.pop(key, None)
     return load_model(resolved, dtype, **{"device_map": None, **keywords})
 
 
-def _tokenizer_from_pretrained(cls: type, location: Location, **keywords: Any) -> Any:
+def _tokenizer_from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
     base = _base_of_adapter(Path(location))
+    # A family may use the name of one of transformers' own tokenizers, which all other models keep.
+    stock = getattr(transformers, cls.__name__, None)
+    if stock and (_loading_tokenizer.get() or not _has_family_class(base or location, keywords)):
+        return stock.from_pretrained(location, *arguments, **keywords)
     resolved = _resolve(base or location, keywords, weights=False)
     if base:
         resolved = with_adapter(resolved, Path(location)).as_model(resolved)
-    return _with_settings(load_tokenizer(resolved), keywords)
+    token = _loading_tokenizer.set(True)
+    try:
+        return _with_settings(load_tokenizer(resolved), keywords)
+    finally:
+        _loading_tokenizer.reset(token)
+
+
+def _has_family_class(location: Location, keywords: dict[str, Any]) -> bool:
+    try:
+        keys, _ = PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})
+    except OSError:
+        return False
+    kind = keys.get("model_type")
+    return kind in transformers.CONFIG_MAPPING and __name__ in (
+        base.__module__ for base in transformers.CONFIG_MAPPING[kind].__mro__
+    )
 
 
 def _with_settings(tokenizer: Any, keywords: dict[str, Any]) -> Any:

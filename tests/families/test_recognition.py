@@ -171,7 +171,7 @@ def test_llama2_among_other_llamas(change, name, tmp_path):
 
 
 AUTO_CLASSES = """
-import json, sys, torch, lmkin
+import json, shutil, sys, torch, lmkin
 from pathlib import Path
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
@@ -181,6 +181,10 @@ lmkin.register_auto_classes()
 for variant in map(Path, sys.argv[2:]):
     tensors, vendors = load_file(variant / "expected.safetensors"), variant / "checkpoint"
     expected = json.loads((variant / "expected.json").read_bytes())
+    if variant.name == "minicpm-2b":  # AutoConfig finds nothing without this key, so the docs say to add it.
+        vendors = Path(shutil.copytree(vendors, Path(sys.argv[1], "typed")))
+        keys = json.loads((vendors / "config.json").read_bytes())
+        (vendors / "config.json").write_text(json.dumps({**keys, "model_type": "minicpm"}))
     saved, case = Path(sys.argv[1], variant.name), expected["tokenizer"]["cases"][4]
     for folder, options in ((vendors, {"trust_remote_code": True}), (vendors, {}), (saved, {})):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
@@ -200,7 +204,7 @@ for variant in map(Path, sys.argv[2:]):
     assert stops == model.generation_config.eos_token_id
     grown = AutoTokenizer.from_pretrained(vendors, pad_token="[PAD]", additional_special_tokens=["<x>"])
     assert (grown.pad_token_id, len(grown)) == (len(tokenizer), len(tokenizer) + 2)
-    assert pipeline("text-generation", model=str(variant / "checkpoint"))("Hello", max_new_tokens=2)
+    assert pipeline("text-generation", model=str(vendors))("Hello", max_new_tokens=2)
     if (variant / "lora-default").is_dir():
         adapter = json.loads((variant / "lora-default" / "adapter_config.json").read_bytes())
         tokenizer.save_pretrained(saved / "lora")

@@ -11,8 +11,14 @@ import sys, torch, transformers, lmkin
 from lmkin import lowbit
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+sys.path.append("examples/lmkin-wren")
+import lmkin_wren, lmkin.testing
+lmkin.register_plugin(lmkin_wren)
 lmkin.register_auto_classes()
 lmkin.register_auto_classes()
+sizes = {"vocab_size": 288, "width": 64, "floors": 2, "heads": 4, "kv_heads": 2, "context": 256}
+wren = lmkin.testing.write_tiny_checkpoint(sys.argv[1] + "/wren", {"model_type": "wren", **sizes})
+assert AutoTokenizer.from_pretrained(wren).chat_template == lmkin_wren.TEMPLATE
 out, *sources = sys.argv[1:]
 ids = torch.tensor([[5, 9, 44, 7]])
 for number, source in enumerate(sources):
@@ -36,8 +42,8 @@ for model in (AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM
 
 def test_low_bit_folders_open_after_the_auto_classes_are_registered(tmp_path):
     # In another process, since the call changes transformers' tables for good.
-    write_stock_model(tmp_path / "gpt2", "gpt2")
-    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), tmp_path / "gpt2", write_llama(tmp_path / "llama")
+    write_stock_model(tmp_path / "qwen2", "qwen2", num_key_value_heads=2, intermediate_size=96)
+    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), tmp_path / "qwen2", write_llama(tmp_path / "llama")
     command = [sys.executable, "-c", SCRIPT, tmp_path, *sources]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -34,6 +34,8 @@ class DecoderConfig(PreTrainedConfig):
     describe: ClassVar[Callable[[str, Mapping[str, Any]], Architecture]]
     tokenizer_classes: ClassVar[tuple[str, ...]] = ()
     """The names that the vendor's tokenizer_config.json may give, for `AutoTokenizer` to find."""
+    older_model_types: ClassVar[tuple[str, ...]] = ()
+    """What early uploads have as their `model_type`, for `AutoConfig` to find."""
 
     auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it from any config whose class transformers lacks.
 
