@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -48,7 +49,7 @@ def _is_healthy(port: int) -> bool:
 
 
 def _crowd(port: int, new_tokens: int, prompts: list[list[int]]) -> Round:
-    """All clients ask at the same moment. They parse only the last chunk, since they share the server's cores."""
+    """All clients ask at the same moment. They parse only the usage, since they share the server's cores."""
     asked = {"max_tokens": new_tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
 
     def ask(prompt: list[int]) -> tuple[float, int]:
@@ -56,8 +57,12 @@ def _crowd(port: int, new_tokens: int, prompts: list[list[int]]) -> Round:
             connection.request("POST", "/v1/completions", json.dumps({"prompt": prompt, **asked}))
             response = connection.getresponse()
             first, seconds = response.readline(), time.perf_counter() - begun
-            last = (first + response.read()).split(b"data: ")[-2]
-        return seconds, json.loads(last)["usage"]["completion_tokens"]
+            events = first + response.read()
+        if response.status != 200:
+            raise RuntimeError(events.decode(errors="replace"))
+        # llama-server sends no usage after a reply that ends within a character, as random weights' may.
+        usage = re.search(rb'"completion_tokens":(\d+)', events)
+        return seconds, int(usage[1]) if usage else events.count(b'"choices"')
 
     begun = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
