@@ -1,5 +1,7 @@
 """Models that the engine does not run get, in a crowd, what `generate` gives them alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -93,3 +95,16 @@ def test_adapters_share_one_base_and_leave_it_as_it_is(tmp_path, tied, low_bit):
     assert len({tuple(generation.tokens[:7]) for _, generation in crowd[:3]}) == 3
     layers = [next(part for name, part in one.module.named_modules() if name.endswith("up_proj")) for one in models]
     assert len({id(layer.weight) for layer in layers}) == 1
+
+
+def test_a_reply_that_outgrows_the_training_length_keeps_its_prompts_frequencies():
+    (model,) = open_models(checkpoint("qwen-7b"), dtype="float32")
+    prompt = list(range(30, 27 + model.backend.architecture.positions.ntk_length))
+    answering = Answering(model)
+    answering.add(answer := Answer(replace(model, stop_ids=()), prompt, 12, Sampling(), is_reply=False, logprobs=0))
+    while answering:
+        answering.step()
+    options = {"do_sample": False, "repetition_penalty": 1.0, "output_logits": True, "return_dict_in_generate": True}
+    output = model.module.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=None, **options)
+    expected = [logits.log_softmax(-1).max().item() for logits in output.logits]
+    assert [score.logprob for score in answer.generation.scores] == pytest.approx(expected, abs=1e-4)

@@ -153,7 +153,8 @@ class Conversation:
         question = {"role": "user", "content": text} if isinstance(text, str) else dict(text)
         prompt, chats = self._prompt(question, max_new_tokens), bool(self.tokenizer.chat_template)
         stop_ids, stop_strings = self._stops(options)
-        stream = TextStream(self.tokenizer.backend_tokenizer, () if chats else prompt, stop_strings)
+        think_tags = (self._model.chat_format and self._model.chat_format.reasoning) or ()
+        stream = TextStream(self.tokenizer.backend_tokenizer, () if chats else prompt, stop_strings, think_tags)
         ids: list[int] = []
         self.reply_ids, times = ids, [time.perf_counter()]
 
@@ -161,7 +162,7 @@ class Conversation:
             if closed.is_set():
                 return True
             ids.append(token)
-            times[2:] = [time.perf_counter()]
+            times.append(time.perf_counter())
             if token not in stop_ids and (piece := stream.add(token)):
                 on_text(piece)
             return token in stop_ids or stream.stopped or closed.is_set()

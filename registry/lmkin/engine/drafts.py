@@ -26,6 +26,8 @@ class Drafter:
         self._text = "".join(map(chr, prompt))
         self._chances = list(_PRIORS)
         self._trials = [_PRIOR_WEIGHT] * len(_PRIORS)
+        self._next = self._matched = 0
+        """Where the match goes on, and how long it is."""
         self._search()
 
     def add(self, token: int) -> None:

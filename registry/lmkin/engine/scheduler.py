@@ -151,7 +151,8 @@ class Scheduler:
         budget, oldest = _PREFILL_BESIDE_DECODING if decoding else _PREFILL_ALONE, prefilling[0]
         reserved = budget // 4
         for sequence in sorted(prefilling, key=lambda sequence: sequence.unfed):
-            reserved *= sequence is not oldest
+            if sequence is oldest:
+                reserved = 0
             if budget > reserved:
                 planned[sequence] = feed = self._prefill(sequence, budget - reserved)
                 budget -= len(feed.tokens)

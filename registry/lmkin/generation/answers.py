@@ -111,5 +111,5 @@ class Answering:
 
 def new_scheduler(model: TextModel, *, speculate: bool = True, **options: Any) -> Scheduler:
     """Only the engine drafts, since only its logits are the same however many tokens go at once."""
-    sizes = {"token_bytes": model.token_bytes, "cache_dtype": model.cache_dtype}
-    return Scheduler(model.backend, speculate=speculate and model.module is None, **sizes, **options)
+    options |= {"token_bytes": model.token_bytes, "cache_dtype": model.cache_dtype}
+    return Scheduler(model.backend, speculate=speculate and model.module is None, **options)

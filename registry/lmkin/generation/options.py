@@ -33,7 +33,8 @@ def asked_options(**asked: Any) -> dict[str, Any]:
 def as_sampling(options: Mapping[str, Any]) -> Sampling:
     given = {name: options[name] for name in SAMPLING_OPTIONS if options.get(name) is not None}
     if given.pop("do_sample", False):
-        return Sampling(**{"temperature": 1.0} | given | {"top_k": max(given.get("top_k", 0), 0)})
+        given |= {"temperature": given.get("temperature", 1.0), "top_k": max(given.get("top_k", 0), 0)}
+        return Sampling(**given)
     return Sampling(**{name: value for name, value in given.items() if name not in _ASK_FOR_SAMPLING})
 
 

@@ -156,7 +156,10 @@ def _alone(model: Any, cache: _Cache, wanted: int, prompt_length: int) -> torch.
         if has_encoder or not getattr(model, "causal_prompt", True):
             raise UsageError("This model reads its prompt as a whole, so it cannot score the prompt's tokens.")
         return model(input_ids=ids, use_cache=False).logits[0, -wanted:]
-    past = DynamicCache(layers) if (layers := cache.own_layers()) else cache.opaque
+    past = cache.opaque
+    if layers := cache.own_layers():
+        past = DynamicCache(layers)
+        past.prompt_lengths = (prompt_length,)  # The shared decoder keeps the frequencies that these were turned with.
     inputs = {"input_ids": ids} if past is None else {"input_ids": ids, "cache": past}
     if has_encoder and cache.length > prompt_length:
         inputs |= {"input_ids": ids[:, :prompt_length], "decoder_input_ids": ids[:, prompt_length:]}

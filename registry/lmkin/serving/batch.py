@@ -73,13 +73,14 @@ def batch(
         raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
     if str(out).lower().endswith(_TABLES):
         raise UsageError(f"The output is JSON Lines, so call it {Path(out).with_suffix('.jsonl')}.")
-    target = check_target(out, overwrite=overwrite, inputs=[path], folder=False)
+    target = check_target(str(out), overwrite=overwrite, inputs=[path], folder=False)
     prompts = read_prompts(path, encoding=encoding, columns=columns)
     taken = [(_place(one), name) for one in prompts for name in _FIELD_NAMES.values() if one.record.get(name)]
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
 
-    loading = {"low_bit": low_bit, "dtype": dtype, "hub": hub, "revision": revision, "model_dir": model_dir}
+    source: dict[str, Any] = {"hub": hub, "revision": revision, "model_dir": model_dir}
+    loading = source | {"low_bit": low_bit, "dtype": dtype}
     choices = [asked, system, max_new_tokens, template_options, loading, *map(_identity, (model, adapter, model_dir))]
     with claim(target.with_name(target.name + ".unfinished")):
         journal = Journal(target, _digest(choices, prompts), overwrite=overwrite)
@@ -96,7 +97,7 @@ def batch(
 
         left = ((index, answer(index)) for index in range(len(prompts)) if index not in journal.replies)
         _run(capacity.answering(opened, speculate=speculate), left, journal, len(prompts), parallel)
-        with atomic_file(out, overwrite=overwrite, inputs=[path]) as staging, staging.open("wb") as stream:
+        with atomic_file(target, overwrite=overwrite, inputs=[path]) as staging, staging.open("wb") as stream:
             for index, prompt in enumerate(prompts):
                 line = json.dumps(prompt.record | journal.replies[index], ensure_ascii=False) + "\n"
                 stream.write(line.encode(errors="backslashreplace"))

@@ -58,7 +58,8 @@ def serve(
         cache_size: The memory for all caches together, in bytes or like `"4GB"`.
     """
     capacity, adapters = Capacity.of(parallel, cache_size), dict(adapter or {})
-    names = [name or os.fspath(model), *adapters]
+    # A path may hold bytes that JSON cannot.
+    names = [text.encode(errors="replace").decode() for text in (name or os.fspath(model), *adapters)]
     if len(set(names)) < len(names) or not all(names):
         raise UsageError("Each adapter needs a name of its own, which is not the base's.")
     if max_queue < 0:
@@ -67,8 +68,16 @@ def serve(
     with bind(host, port) as listener:  # A port that is taken should not cost the loading of a model.
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Anyone who can reach %s can use this model. Set LMKIN_API_KEY or --api-key.", host)
-        source = {"hub": hub, "revision": revision, "model_dir": model_dir, "trust_remote_code": trust_remote_code}
-        models = open_models(model, [None, *adapters.values()], low_bit=low_bit, dtype=dtype, **source)
+        models = open_models(
+            model,
+            [None, *adapters.values()],
+            low_bit=low_bit,
+            dtype=dtype,
+            hub=hub,
+            revision=revision,
+            model_dir=model_dir,
+            trust_remote_code=trust_remote_code,
+        )
         offered = dict(zip(names, capacity.fit(models), strict=True))
         server = Server(offered, capacity, listener, api_key=key, max_queue=max_queue, speculate=speculate)
         with ExitStack() as afterwards:
