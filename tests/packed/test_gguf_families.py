@@ -13,7 +13,7 @@ from tests.packed.support import TEXTS, logits_of, rewritten
 from tests.support import ALL_VARIANTS, checkpoint, copy_of, write_llama
 
 # llama.cpp has no such network, or has it only at its real depth.
-NOT_EXPORTED = ("13b", "chatglm-6b", "codeshell", "minicpm")
+NOT_EXPORTED = ("13b", "chatglm-6b")
 MESSAGES = [{"role": role, "content": f"the {role}"} for role in ("user", "assistant", "user")]
 
 
