@@ -12,7 +12,7 @@ from lmkin.weights.packing import WIDEST, Packing, holders_of
 from lmkin.weights.tensor import LazyTensor, Rows, packed
 
 _OWN = {form.ggml_name: form for form in FORMATS.values()}
-_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
+_NIBBLE, _LOW_NIBBLES = np.uint64(4), np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
 def ggml_matrix(label: str, kind: str, stored_shape: tuple[int, int], read: Callable[[Rows], np.ndarray]) -> LazyTensor:
@@ -22,7 +22,8 @@ def ggml_matrix(label: str, kind: str, stored_shape: tuple[int, int], read: Call
     code = gguf.GGMLQuantizationType[kind]
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[code]
     try:
-        gguf.dequantize(np.zeros((1, block_bytes), np.uint8), code) if kind not in (*_OWN, *_WIDENERS) else None
+        if kind not in (*_OWN, *_WIDENERS):
+            gguf.dequantize(np.zeros((1, block_bytes), np.uint8), code)
     except NotImplementedError:
         raise CheckpointError(f"{label} has the type {kind}, which the gguf package cannot unpack") from None
 
@@ -68,8 +69,16 @@ def _converted(stored: np.ndarray, kind: str, form: BlockFormat) -> np.ndarray:
     return integer_blocks(integers, header.astype(np.float32), first.zero_point, form)
 
 
-def _halves(stored: np.ndarray, start: int, count: int = 1) -> np.ndarray:
-    return stored[:, start : start + 2 * count].view(np.float16).astype(np.float32)
+def _words(stored: np.ndarray, start: int, stop: int, dtype: type) -> np.ndarray:
+    """These bytes of every block as `[words, n]`, since NumPy is slow along short rows."""
+    return np.ascontiguousarray(stored[:, start:stop].view(dtype).T)
+
+
+def _place(blocks: np.ndarray, start: int, words: np.ndarray) -> None:
+    """`words` is `[8, words in a block, n]`, and `blocks` uint8 `[n, 8, bytes]`."""
+    into = blocks[..., start : start + words.shape[1] * words.itemsize].view(words.dtype)
+    for index, word in np.ndindex(words.shape[:2]):
+        into[:, index, word] = words[index, word]
 
 
 def _k_blocks(stored: np.ndarray, form: BlockFormat) -> np.ndarray:
@@ -79,51 +88,53 @@ def _k_blocks(stored: np.ndarray, form: BlockFormat) -> np.ndarray:
     sixes = np.empty((len(stored), 2, 2), np.uint32)
     sixes[:, :, 0] = first & 0x3F3F3F3F
     sixes[:, :, 1] = np.hstack([last, last >> 4]) & 0x0F0F0F0F | first >> 2 & 0x30303030
-    header = sixes.view(np.uint8) * (_halves(stored, 0, 2) * np.array([1, -1], np.float32))[..., None]
+    header = sixes.view(np.uint8) * (stored[:, :4].view(np.float16) * np.array([1, -1], np.float32))[..., None]
     blocks = np.empty((len(stored), 8, form.block_bytes), np.uint8)
     blocks.view(np.float16)[..., 0], blocks.view(np.float16)[..., 1] = header[:, 0], header[:, 1]
     # 32 bytes hold one block in their low nibbles and the next in their high ones.
     words, into = stored[:, -128:].view(np.uint64).reshape(-1, 4, 4), blocks[..., -16:].view(np.uint64)
     for half in range(2):
         front, back = words[..., half], words[..., 2 + half]
-        swapped = (front >> np.uint64(4) ^ back) & _LOW_NIBBLES
-        into[:, 0::2, half], into[:, 1::2, half] = front ^ swapped << np.uint64(4), back ^ swapped
+        swapped = (front >> _NIBBLE ^ back) & _LOW_NIBBLES
+        into[:, 0::2, half], into[:, 1::2, half] = front ^ swapped << _NIBBLE, back ^ swapped
     return blocks
 
 
 def _q5_k(stored: np.ndarray) -> np.ndarray:
     blocks, fifths = _k_blocks(stored, _OWN["Q5_1"]), np.ascontiguousarray(stored[:, 16:48])
-    for index in range(8):
-        blocks[:, index, 4:8] = np.packbits(fifths & 1 << index, bitorder="little").reshape(-1, 4)
+    bits = [np.packbits(fifths & 1 << index, bitorder="little").view(np.uint32) for index in range(8)]
+    _place(blocks, 4, np.stack(bits)[:, None])
     return blocks
 
 
 def _iq4_xs(stored: np.ndarray) -> np.ndarray:
-    places = np.arange(8, dtype=np.uint32)
-    low, high = stored[:, 4:8].view(np.uint32) >> 4 * places & 15, stored[:, 2:4].view(np.uint16) >> 2 * places & 3
-    blocks = np.empty((len(stored), 8, 18), np.uint8)
-    blocks.view(np.float16)[..., 0] = ((low | high << 4).astype(np.float32) - 32) * _halves(stored, 0)
-    blocks[..., 2:] = stored[:, 8:].reshape(-1, 8, 16)
+    blocks, places = np.empty((len(stored), 8, 18), np.uint8), np.arange(8, dtype=np.uint32)[:, None]
+    low, high = _words(stored, 4, 8, np.uint32) >> 4 * places & 15, _words(stored, 2, 4, np.uint16) >> 2 * places & 3
+    scales = ((low | high << 4).astype(np.float32) - 32) * _words(stored, 0, 2, np.float16)
+    _place(blocks, 0, scales.astype(np.float16)[:, None])
+    _place(blocks, 2, stored[:, 8:].view("V16").T[:, None])
     return blocks
 
 
 def _q6_k(stored: np.ndarray) -> np.ndarray:
     """Each 16 values have a scale, so two must share one. Those with the larger keep their integers, times 4."""
-    low, high = stored[:, :128].reshape(-1, 2, 1, 64), stored[:, 128:192].reshape(-1, 2, 1, 32)
-    integers = np.concatenate([low & 15, low >> 4], axis=2).reshape(-1, 2, 4, 32)
-    integers |= np.concatenate([high << 4, high << 2, high, high >> 2], axis=2) & 48
-    first, second = (stored[:, start:208:2].view(np.int8).astype(np.float32) for start in (192, 193))
-    larger = np.where(abs(first) >= abs(second), first, second)
+    blocks, scales = np.empty((len(stored), 8, 34), np.uint8), _words(stored, 192, 208, np.int8).astype(np.float32)
+    larger = np.where(abs(scales[0::2]) >= abs(scales[1::2]), scales[0::2], scales[1::2])
+    _place(blocks, 0, (larger / 4 * _words(stored, 208, 210, np.float16)).astype(np.float16)[:, None])
     # In fixed point with 8 bits after it. The lower limit keeps -32 times the ratio within int8.
-    ratios = np.stack([first, second], axis=-1) * (1024 / np.where(larger == 0, 1, larger))[..., None]
-    scaled = integers.astype(np.int16).reshape(-1, 8, 32)
-    scaled -= 32
-    scaled *= np.rint(ratios).clip(-1016, None).astype(np.int16).repeat(16, axis=-1)
-    scaled += 128
-    scaled >>= 8
-    blocks = np.empty((len(stored), 8, 34), np.uint8)
-    blocks.view(np.float16)[..., 0] = larger * _halves(stored, 208) / 4
-    blocks[..., 2:] = scaled
+    ratios = np.rint(scales.reshape(8, 2, -1) * (1024 / np.where(larger == 0, 1, larger))[:, None]).clip(-1016, None)
+    ratios = ratios.astype(np.int16).view(np.uint16) * np.uint64(0x0001000100010001)
+    words = _words(stored, 0, 192, np.uint64)
+    low, high = words[:16].reshape(2, 2, 4, -1), words[16:].reshape(2, 4, -1)
+    for index in range(8):
+        half, quarter = divmod(index, 4)
+        nibbles = low[half, quarter % 2] >> np.uint64(quarter // 2 * 4) & _LOW_NIBBLES
+        nibbles |= (high[half] >> np.uint64(2 * quarter) & np.uint64(0x0303030303030303)) << _NIBBLE
+        scaled = (nibbles.view(np.int8) - 32).astype(np.int16).reshape(2, 2, -1)
+        scaled *= np.stack([ratios[index]] * 2, axis=-1).view(np.int16).reshape(2, 1, -1)
+        scaled += 128
+        scaled >>= 8
+        _place(blocks[:, index : index + 1], 2, scaled.astype(np.int8).view(np.uint64).reshape(1, 4, -1))
     return blocks
 
 
