@@ -224,6 +224,8 @@ def _from_gguf(file: Path, named: Entry | None, **source: Any) -> ResolvedModel:
 def resolve_keywords(model: Location, keywords: dict[str, Any], **options: Any) -> ResolvedModel:
     """`resolve`, taking those that say where the model comes from out of the keywords of a loading call."""
     source = {key: keywords.pop(key) for key in SOURCE_OPTIONS if key in keywords}
+    if file := keywords.pop("gguf_file", None):  # transformers' way to name one.
+        model = f"{os.fspath(model).rstrip('/')}/{file}"
     return resolve(model, **source | options, access=hubs.Access.take_from(keywords))
 
 

@@ -99,6 +99,7 @@ def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path):
     first, second, third = sorted(tmp_path.iterdir())
     for source in (first, second, tmp_path):
         assert torch.equal(logits_of(source), logits_of(gguf_of("Q4_K_M")))
+    assert lmkin.get_model_tokenizer(tmp_path, load_model=False, gguf_file=first.name)[1].chat_template
     third.unlink()
     with pytest.raises(CheckpointError, match=f"{third.name} is not there"):
         resolve(first)

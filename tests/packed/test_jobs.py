@@ -141,3 +141,16 @@ def test_reading_some_rows_costs_memory_for_those_alone(gguf_of):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 8 * rows.nbytes
+
+
+@pytest.mark.parametrize("base", ["F16", "Q4_K_M", "qwen-awq-gemm"], indirect=True)
+def test_the_other_commands_take_it(base, tmp_path, run_cli):
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 3)
+    status, output, errors = run_cli(
+        "eval", base, tmp_path / "text.txt", "--low-bit", "sym_int8", "--reference", base, "--json"
+    )
+    assert status == 0 and json.loads(output)["kl"] < 0.01, errors
+    assert run_cli("info", base)[0] == 0
+    assert run_cli("chat", base, "--dtype", "float32", "--max-new-tokens", 2, stdin=b"ping")[0] == 0
+    assert run_cli("quantize", base, tmp_path / "saved", "--keep-float", "lm_head")[0] == 0
+    assert lowbit.AutoModelForCausalLM.load_low_bit(tmp_path / "saved")(IDS).logits.isfinite().all()

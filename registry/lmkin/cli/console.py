@@ -15,7 +15,9 @@ class _StandardError:
 
 stderr = _StandardError()
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A name from `lmkin list`, a hub id or a folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A name from `lmkin list`, a hub id, a folder or a GGUF file.")
+]
 HubOption = Annotated[str | None, typer.Option(help="huggingface or modelscope.", show_default="LMKIN_HUB, else any")]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 ModelDirOption = Annotated[

@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import UsageError
-from lmkin.modeling.lowbit.conversion import linear_shape
 from lmkin.modeling.lowbit.experts import LowBitExperts
 from lmkin.modeling.lowbit.loading import Build
 from lmkin.modeling.lowbit.stack import Stack
@@ -71,11 +70,11 @@ def _with_packed_weights(build: Build, weights: Weights, dtype: torch.dtype) -> 
                     filled[stand_in] = parameter = _parameter(stand_in)
                     filled[parameter] = parameter
                 setattr(module, name, filled[stand_in])
-        is_held = isinstance(content_of(getattr(module, "weight", None)), HeldMatrix)
-        if is_held and linear_shape(module) and type(module) in (nn.Linear, Conv1D):
+        contents = [content_of(parameter) for parameter in module.parameters(recurse=False)]
+        if type(module) in (nn.Linear, Conv1D) and any(isinstance(one, HeldMatrix) for one in contents):
             layer = UnpackingLinear(module.weight, module.bias, transposed=isinstance(module, Conv1D))
             model.set_submodule(path, layer.eval())
-        elif isinstance(content_of(getattr(module, "down_proj", None)), Stack):
+        elif any(isinstance(one, Stack) for one in contents):
             model.set_submodule(path, LowBitExperts(module.gate_up_proj, module.down_proj, module.act_fn).eval())
     for buffer in model.buffers():
         if isinstance(buffer, CompactWeight):

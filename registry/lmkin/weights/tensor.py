@@ -74,8 +74,8 @@ class LazyTensor:
 
     def with_values(self, opener: Opener, **changes: Any) -> LazyTensor:
         """Under the same label, a tensor with other values."""
-        cleared: dict[str, Any] = {"computed": True, "form": None, "exact_blocks": _no_blocks, "read_array": None}
-        return replace(self, open=opener, **cleared | {"packing": None} | changes)
+        cleared: dict[str, Any] = {"form": None, "exact_blocks": _no_blocks, "read_array": None, "packing": None}
+        return replace(self, open=opener, **{"computed": True, **cleared, **changes})
 
 
 def widened(values: np.ndarray) -> np.ndarray:
