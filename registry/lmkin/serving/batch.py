@@ -79,8 +79,8 @@ def batch(
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
 
-    source: dict[str, Any] = {"hub": hub, "revision": revision, "model_dir": model_dir}
-    loading = source | {"low_bit": low_bit, "dtype": dtype}
+    loading: dict[str, Any] = {"low_bit": low_bit, "dtype": dtype, "hub": hub}
+    loading |= {"revision": revision, "model_dir": model_dir}
     choices = [asked, system, max_new_tokens, template_options, loading, *map(_identity, (model, adapter, model_dir))]
     with claim(target.with_name(target.name + ".unfinished")):
         journal = Journal(target, _digest(choices, prompts), overwrite=overwrite)
