@@ -1,5 +1,6 @@
 """GPTQ, AWQ and compressed-tensors, against the logits that their own writers' routines gave."""
 
+import copy
 import importlib.machinery
 import sys
 import types
@@ -292,3 +293,15 @@ def test_the_pickled_lists_of_bitsandbytes_0_41(tmp_path):
     edit_json(folder / "config.json", quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
     torch.testing.assert_close(logits_of(folder), logits_of(floats), atol=1e-4, rtol=0)
     assert lowbit.runtime_info(lowbit.AutoModelForCausalLM.from_pretrained(folder)).path == "fast"
+
+
+def test_the_vendors_name_for_it():
+    model = lmkin.get_model_tokenizer("qwen-7b-chat-int4", "float32", model_dir=folder_of("qwen-gptq4-sym"))[0]
+    assert_gives_expected(model, "qwen-gptq4-sym")
+
+
+def test_it_generates_in_its_default_dtype_and_can_be_copied():
+    ids, logits = expected_of("llama-ct-w4a16")
+    model = copy.deepcopy(lmkin.get_model_tokenizer(folder_of("llama-ct-w4a16"))[0])
+    assert model.dtype == torch.bfloat16
+    assert model.generate(ids, max_new_tokens=2, do_sample=False)[0, ids.shape[1]] == logits[0, -1].argmax()

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 Tensors = dict[str, TensorInfo]
 ROTARY_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 """Tensors that belong in the config."""
+_MAX_EXPERTS = 4096
 _AMPLITUDE = "rope.scaling.attn_factor"
 # The tensors say these, or they only record how the model was made.
 _REDUNDANT = {
@@ -96,7 +97,9 @@ def _llama_style(metadata: Metadata, tensors: Tensors) -> dict[str, Any]:
         "mlp_bias": in_first_block(f"{GGUF_NAMES.down}.bias"),
     }
     if metadata.get("expert_count"):
-        config["num_local_experts"] = metadata.size("expert_count")
+        config["num_local_experts"] = count = metadata.size("expert_count")
+        if count > _MAX_EXPERTS or count != rows_of(f"{GGUF_NAMES.blocks}.0.{GGUF_NAMES.router}"):
+            raise metadata.wrong("expert_count", f"the number of its router's rows, which may be {_MAX_EXPERTS:,}")
         config["num_experts_per_tok"] = metadata.size("expert_used_count")
     return config | {key: True for key, holds in optional.items() if holds} | _rotary(metadata, tensors, head_dim)
 
