@@ -83,7 +83,7 @@ class ChatFormat:
     stop_tokens: Sequence[str] = ()
     """The tokens that end a reply. The first is the one that tuning teaches."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    """`generate` options for `lmkin chat`, where the checkpoint has no generation_config.json."""
+    """`generate` options for `lmkin chat`, where the checkpoint says nothing of sampling."""
     stop_strings: Sequence[str] = ()
     """Texts that end a reply, in a format whose end is no single token."""
     tool_calls: ToolCallFormat | None = None

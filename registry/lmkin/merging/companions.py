@@ -103,4 +103,4 @@ def _list_stop_tokens(base: ResolvedModel, files: SideFiles) -> None:
     profile = chat_profile(merged, load_tokenizer(merged))
     if set(profile.stop_ids) != set(profile.stored_stop_ids):
         stops = as_ids(profile.stored_stop_ids, profile.stop_ids)
-        files.edit(GENERATION_CONFIG, with_stop_ids(profile.settings, stops))
+        files.edit(GENERATION_CONFIG, with_stop_ids(files.read(GENERATION_CONFIG), stops))

@@ -18,7 +18,7 @@ from lmkin.checkpoints.side_files import (
     temporary_folder,
 )
 from lmkin.resolve import ResolvedModel
-from lmkin.text.profile import as_ids, generation_settings, with_stop_ids
+from lmkin.text.profile import as_ids, stored_settings, with_stop_ids
 
 _FROM_ADAPTER = (*TOKENIZER_FILES, "tokenization_*.py", "normalizer.json", *TEMPLATE_FILES, *PROCESSOR_FILES)
 
@@ -76,7 +76,7 @@ def with_adapter(base: ResolvedModel, adapter: Path, *, same_framework: bool = T
 
     own = SideFiles(side_files(adapter)).read(GENERATION_CONFIG)
     own = {key: value for key, value in own.items() if same_framework or key.endswith("_token_id")}
-    inherited = generation_settings(base)
+    inherited = stored_settings(base)
     stored = as_ids(inherited.get("eos_token_id", base.config.get("eos_token_id")))
     end, old_end = (token_text(side.read(TOKENIZER_CONFIG).get("eos_token")) for side in (theirs, ours))
     stops = as_ids(own.get("eos_token_id"), added_token_ids(files).get(end) if end and end != old_end else None, stored)

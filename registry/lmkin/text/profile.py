@@ -7,7 +7,7 @@ fills in what those leave open.
 from dataclasses import dataclass
 from typing import Any
 
-from lmkin.checkpoints.jsonfile import read_json
+from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.resolve import ResolvedModel
 
@@ -15,7 +15,7 @@ from lmkin.resolve import ResolvedModel
 @dataclass(frozen=True)
 class ChatProfile:
     settings: dict[str, Any]
-    """generation_config.json, else the family's sampling."""
+    """generation_config.json, with the family's sampling if it has none."""
     stored_stop_ids: list[int]
     """Those that the folder's files list."""
     closing_ids: list[int]
@@ -43,9 +43,13 @@ def chat_profile(resolved: ResolvedModel, tokenizer: Any) -> ChatProfile:
 
 
 def generation_settings(resolved: ResolvedModel) -> dict[str, Any]:
-    if (resolved.folder / GENERATION_CONFIG).is_file():
-        return read_json(resolved.folder / GENERATION_CONFIG)
-    return dict(resolved.chat_format.sampling) if resolved.chat_format else {}
+    """Saving a model writes a file that names only its tokens, which must not cost it the family's sampling."""
+    stored, family = stored_settings(resolved), resolved.chat_format.sampling if resolved.chat_format else {}
+    return {**family, **stored} if stored.keys().isdisjoint(("do_sample", *family)) else stored
+
+
+def stored_settings(resolved: ResolvedModel) -> dict[str, Any]:
+    return read_optional_json(resolved.folder / GENERATION_CONFIG)
 
 
 def with_stop_ids(settings: dict[str, Any], stop_ids: list[int]) -> dict[str, Any]:
