@@ -40,7 +40,7 @@ def random_lora(architecture: Architecture, rank: int) -> AdapterWeights:
             for name, (rows, columns) in architecture.linear_shapes().items()
             if not any(f"{part}." in name for part in (names.head, names.experts, names.router))
         }
-    )
+    ).on_huge_pages()
 
 
 def bytes_per_step(weights: Weights, cached_tokens: int, cache_item_bytes: int) -> int:

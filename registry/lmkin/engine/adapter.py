@@ -10,7 +10,7 @@ from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.architecture import Architecture
 from lmkin.engine import native
-from lmkin.engine.matrix import FloatMatrix, multiply, owned_floats
+from lmkin.engine.matrix import Arena, FloatMatrix, multiply, owned_floats
 from lmkin.engine.network import PROJECTIONS
 from lmkin.engine.step import NotCovered
 from lmkin.errors import CheckpointError
@@ -38,6 +38,15 @@ class AdapterWeights:
 
     updates: dict[str, Update] = field(default_factory=dict)
     token_rows: dict[str, TokenRows] = field(default_factory=dict)
+
+    def on_huge_pages(self) -> "AdapterWeights":
+        """A copy that a step reads faster."""
+        arena = Arena(sum(Arena.room(matrix.data.nbytes) for update in self.updates.values() for matrix in update[:2]))
+        updates = {
+            path: Update(FloatMatrix(arena.copy(a.data)), FloatMatrix(arena.copy(b.data)), scale)
+            for path, (a, b, scale) in self.updates.items()
+        }
+        return AdapterWeights(updates, self.token_rows)
 
 
 class NativeAdapter:
@@ -116,7 +125,7 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     if absent := [path for path in places if path not in weights.updates and config.surely_targets(path)]:
         raise _misfit(adapter, f"those of {absent[0]} are missing")
     weights.token_rows = _token_rows(adapter, architecture)
-    return weights
+    return weights.on_huge_pages()
 
 
 def _token_rows(adapter: LoraAdapter, architecture: Architecture) -> dict[str, TokenRows]:

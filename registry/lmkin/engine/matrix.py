@@ -46,11 +46,21 @@ class Arena:
             with suppress(OSError):  # The system may have been built without huge pages.
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
 
+    @staticmethod
+    def room(size: int) -> int:
+        """What `take(size)` uses up, since each part starts on a cache line."""
+        return size + -size % _CACHE_LINE
+
     def take(self, size: int) -> np.ndarray:
         if self._memory is None:
             return aligned_bytes(size)
-        self._used += size
-        return np.frombuffer(self._memory, np.uint8, size, self._used - size)
+        start, self._used = self._used, self._used + self.room(size)
+        return np.frombuffer(self._memory, np.uint8, size, start)
+
+    def copy(self, values: np.ndarray) -> np.ndarray:
+        copied = self.take(values.nbytes).view(values.dtype).reshape(values.shape)
+        copied[...] = values
+        return copied
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +128,7 @@ Matrix = TiledMatrix | FloatMatrix
 def owned_floats(tensor: LazyTensor) -> np.ndarray:
     """Its values in their narrow dtype, checked, and no longer tied to a file."""
     source = tensor.narrow_array()
-    values = aligned_bytes(source.nbytes).view(source.dtype).reshape(source.shape)
-    values[...] = source
+    values = Arena(source.nbytes if source.size > _CHUNK_VALUES else 0).copy(source)
     runs = row_runs(len(values), values[0].size)
     if not all(np.isfinite(widened(values[run])).all() for run in runs):
         raise CheckpointError(f"{tensor.label} holds NaN or infinite values: training diverged, or it is damaged")

@@ -21,8 +21,9 @@ INLINE Words look_up_levels(Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), (__m256i)indices);
 }
 
-INLINE Floats add_pairs(Floats a, Floats b) {
-    return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+INLINE Floats alternate_lanes(int odd, Floats a, Floats b) {
+    __m256 by_halves = odd ? _mm256_shuffle_ps(a, b, 0xDD) : _mm256_shuffle_ps(a, b, 0x88);
+    return (Floats)_mm256_permute4x64_pd((__m256d)by_halves, 0xD8);
 }
 
 INLINE Floats load_first(const float *address, size_t count) {

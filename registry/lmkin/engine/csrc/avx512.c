@@ -33,9 +33,9 @@ INLINE Floats load_first(const float *address, size_t count) {
     return _mm512_maskz_loadu_ps((1u << count) - 1, address);
 }
 
-INLINE Floats add_pairs(Floats a, Floats b) {
+INLINE Floats alternate_lanes(int odd, Floats a, Floats b) {
     Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+    return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
 }
 
 INLINE Words look_up_levels(Words indices) {

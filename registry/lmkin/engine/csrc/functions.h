@@ -60,8 +60,11 @@ INLINE float mean_deviation(const float *row, size_t size, float centre, bool sq
 static void normalize(Norm norm, float eps, const float *row, size_t size, float *out) {
     float mean = norm.bias ? mean_deviation(row, size, 0, false) : 0;
     float scale = 1 / sqrtf(mean_deviation(row, size, mean, true) + eps);
-    for (size_t index = 0; index < size; index++) out[index] = (row[index] - mean) * scale * norm.weight[index];
-    for (size_t index = 0; norm.bias && index < size; index++) out[index] += norm.bias[index];
+    size_t index = 0;
+    for (; index + LANES <= size; index += LANES)
+        store(out + index, (load(row + index) - mean) * scale * load(norm.weight + index));
+    for (; index < size; index++) out[index] = (row[index] - mean) * scale * norm.weight[index];
+    for (index = 0; norm.bias && index < size; index++) out[index] += norm.bias[index];
 }
 
 INLINE Floats load_as(FloatType type, const uint8_t *address) {

@@ -6,7 +6,7 @@
    UNSIGNED_BYTES     whether block_dot wants 8-bit weights with 128 added
    block_dot          start + the dot product of each lane's 32 weights with 32 inputs
    look_up_levels     LEVELS[byte] for each byte, as block_dot wants 8-bit weights
-   add_pairs          the sums of neighbouring lanes of one vector, then of another
+   alternate_lanes    the even or the odd lanes of one vector, then of another
    load_first         fewer floats than LANES, and zeros
    load_float16, widen, round_to_ints, store_bytes
    maximum_of, minimum_of, which give their second argument if either is NaN */

@@ -1,4 +1,4 @@
-/* Matrix products: one kernel for tiles, which the compiler specialises for each format, and one for floats. */
+/* Matrix products: one kernel for tiles, which the compiler specialises for each format, and two for floats. */
 
 #define PREFETCH_BYTES 4096
 #define FLOAT_ROWS 8 /* rows of a float matrix that are multiplied at once */
@@ -18,7 +18,8 @@ INLINE Floats larger_magnitude(Floats a, Floats b) { return choose((Ints)a > (In
 
 /* Rounds 32 values to 8 bits, in steps of the largest magnitude / 127. */
 INLINE void round_block(const float *values, InputBlock *out) {
-    Floats peaks = {0}, sums = {0};
+    Floats peaks = {0};
+    Words sums = {0};
     UNROLL for (int part = 0; part < PER_BLOCK; part++) {
         peaks = larger_magnitude(peaks, magnitude_of(load(values + part * LANES)));
     }
@@ -26,13 +27,13 @@ INLINE void round_block(const float *values, InputBlock *out) {
     UNROLL for (int part = 0; part < PER_BLOCK; part++) {
         Ints rounded = round_to_ints(load(values + part * LANES) * inverse);
         store_bytes(out->values + part * LANES, rounded);
-        sums += CONVERT(rounded, Floats);
+        sums += (Words)rounded;
     }
-    float sum = peak < INFINITY ? sum_lanes(sums) : 0;
+    int32_t sum = peak < INFINITY ? (int32_t)REDUCE(Words, sums, PLUS) : 0;
     out->scale = peak / 127;
     out->scaled_sum = out->scale * sum;
-    out->minus_8_sums = (int32_t)sum * -8;
-    out->minus_128_sums = (int32_t)sum * -128;
+    out->minus_8_sums = sum * -8;
+    out->minus_128_sums = sum * -128;
 }
 
 /* LANES rows of one block: each lane of `groups[g]` holds its row's values 4g to 4g + 3, a byte each. */
@@ -70,11 +71,18 @@ INLINE Floats add_product(Format format, const Unpacked *weights, const InputBlo
     return format.has_minimum ? sum + weights->minimum * input->scaled_sum : sum;
 }
 
+/* Memory that is needed next. A burst of prefetches would stall or be dropped, so it is fetched a line at a time. */
+typedef struct {
+    const uint8_t *start;
+    size_t bytes;
+} Upcoming;
+
 /* Each block is unpacked once, into registers, and all the tokens go past it. */
 INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t blocks, const InputBlock *inputs,
-                               size_t tokens, float *restrict sums) {
+                               size_t tokens, float *restrict sums, Upcoming upcoming) {
     size_t size = BLOCK * block_bytes(format);
-    for (; blocks > 0; blocks--, block += size, inputs += tokens) {
+    for (size_t index = 0; index < blocks; index++, block += size, inputs += tokens) {
+        if (64 * index < upcoming.bytes) prefetch(upcoming.start, 64 * index);
         UNROLL for (size_t line = 0; line < size; line += 64) prefetch(block, PREFETCH_BYTES + line);
         UNROLL for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
             Unpacked weights[VECTORS_AT_ONCE];
@@ -91,14 +99,15 @@ INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t block
 
 /* Adds one tile's products to sums[token][32]. The inputs lie as [block][token]. */
 static void multiply_blocks(const Matrix *matrix, size_t tile, const InputBlock *restrict inputs, size_t tokens,
-                            float *restrict sums) {
+                            float *restrict sums, Upcoming upcoming) {
     const uint8_t *first = matrix->data + tile * tile_bytes(matrix);
     size_t blocks = blocks_in(matrix->columns);
-    if (tokens == 1) SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, 1, sums); /* in registers */
-    else SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, tokens, sums);
+    /* With one token, the sums stay in registers. */
+    if (tokens == 1) SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, 1, sums, upcoming);
+    else SPECIALISED(matrix->format, multiply_blocks_as, first, blocks, inputs, tokens, sums, upcoming);
 }
 
-/* out[token][r] += scale * (row `first + r` . inputs[token]) for FLOAT_ROWS rows. The last row fills a short run. */
+/* out[token][r] = scale * (row `first + r` . inputs[token]) for FLOAT_ROWS rows. The last row fills a short run. */
 typedef struct {
     const Matrix *matrix;
     size_t first, tokens;
@@ -114,41 +123,110 @@ INLINE Floats load_first_as(FloatType type, const uint8_t *address, size_t count
     return load_as(type, padded);
 }
 
-INLINE void multiply_floats_as(FloatType type, FloatProduct job) {
+/* out[r] = scale * the sum of the lanes of sums[r]. */
+INLINE void store_totals(Floats *sums, float scale, float *out) {
+    UNROLL for (int folded = 2; folded <= LANES; folded *= 2) {
+        UNROLL for (int index = 0; index < (FLOAT_ROWS + folded - 1) / folded; index++) {
+            Floats a = sums[2 * index], b = sums[2 * index + 1];
+            sums[index] = alternate_lanes(0, a, b) + alternate_lanes(1, a, b);
+        }
+    }
+    typedef float Totals __attribute__((vector_size(4 * FLOAT_ROWS)));
+    Floats first[] = {sums[0], sums[1]};
+    Totals totals = scale * LOAD(Totals, first);
+    memcpy(out, &totals, sizeof totals);
+}
+
+/* A row's sum has the same order however many tokens go at once, and whichever loop is the outer one. */
+INLINE void multiply_floats_as(FloatType type, int tokens, FloatProduct job) {
     size_t item = float_bytes(type), columns = job.matrix->columns, rest = columns % LANES, whole = columns - rest;
-    size_t ahead = columns * item < PREFETCH_BYTES / FLOAT_ROWS ? PREFETCH_BYTES : PREFETCH_BYTES / FLOAT_ROWS;
+    bool in_one_stream = tokens == 1 && type == FLOAT32;
     const uint8_t *rows[FLOAT_ROWS];
     UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
         rows[row] = job.matrix->data + smaller(job.first + row, job.matrix->rows - 1) * columns * item;
     }
-    for (size_t token = 0; token < job.tokens; token++, job.inputs += job.input_stride, job.out += job.out_stride) {
-        Floats sums[FLOAT_ROWS] = {0};
-        for (size_t column = 0; column < whole; column += LANES) {
-            if (token == 0 && column * item % 64 == 0)
-                UNROLL for (int row = 0; row < FLOAT_ROWS; row++) prefetch(rows[row], column * item + ahead);
-            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
-                sums[row] += load(job.inputs + column) * load_as(type, rows[row] + column * item);
+    for (; job.tokens > 0; job.tokens -= tokens) {
+        Floats sums[2][FLOAT_ROWS];
+        UNROLL for (int row = 0; row < FLOAT_ROWS; row++) sums[0][row] = sums[1][row] = (Floats){0};
+        if (in_one_stream) { /* the first token waits for memory, which is fastest this way */
+            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) for (size_t column = 0; column < whole; column += LANES) {
+                prefetch(rows[row], column * item + PREFETCH_BYTES);
+                sums[0][row] += load(job.inputs + column) * load(rows[row] + column * item);
             }
+        } else {
+            for (size_t column = 0; column < whole; column += LANES) UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
+                    if (tokens == 1) prefetch(rows[row], (FLOAT_ROWS * columns + column) * item);
+                    Floats weights = load_as(type, rows[row] + column * item);
+                    UNROLL for (int token = 0; token < tokens; token++) {
+                        sums[token][row] += load(job.inputs + token * job.input_stride + column) * weights;
+                    }
+                }
         }
-        if (rest) {
-            Floats last = load_first(job.inputs + whole, rest);
-            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
-                sums[row] += last * load_first_as(type, rows[row] + whole * item, rest);
+        UNROLL for (int token = 0; token < tokens; token++, job.inputs += job.input_stride, job.out += job.out_stride) {
+            if (rest) {
+                Floats last = load_first(job.inputs + whole, rest);
+                UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
+                    sums[token][row] += last * load_first_as(type, rows[row] + whole * item, rest);
+                }
             }
+            store_totals(sums[token], job.scale, job.out);
         }
-        UNROLL for (int folded = 2; folded <= LANES; folded *= 2) {
-            UNROLL for (int index = 0; index < (FLOAT_ROWS + folded - 1) / folded; index++) {
-                sums[index] = add_pairs(sums[2 * index], sums[2 * index + 1]);
-            }
-        }
-        typedef float Results __attribute__((vector_size(4 * FLOAT_ROWS)));
-        Results results = LOAD(Results, job.out) + job.scale * LOAD(Results, sums);
-        memcpy(job.out, &results, sizeof results);
+        in_one_stream = false; /* the rows are in the cache now */
     }
 }
 
+INLINE void multiply_floats_in(FloatType type, FloatProduct job) {
+    /* One or two tokens go alone, and fetch the rows. The others go in pairs, where there are registers for that. */
+    size_t paired = QUERIES_AT_ONCE == 8 ? (job.tokens - 1) / 2 * 2 : 0;
+    job.tokens -= paired;
+    multiply_floats_as(type, 1, job);
+    job.inputs += job.tokens * job.input_stride, job.out += job.tokens * job.out_stride, job.tokens = paired;
+    if (paired) multiply_floats_as(type, 2, job);
+}
+
 static void multiply_floats(FloatProduct job) {
-    if (job.matrix->type == FLOAT32) multiply_floats_as(FLOAT32, job);
-    else if (job.matrix->type == FLOAT16) multiply_floats_as(FLOAT16, job);
-    else multiply_floats_as(BFLOAT16, job);
+    if (job.matrix->type == FLOAT32) multiply_floats_in(FLOAT32, job);
+    else if (job.matrix->type == FLOAT16) multiply_floats_in(FLOAT16, job);
+    else multiply_floats_in(BFLOAT16, job);
+}
+
+INLINE void transpose(Floats *square) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        Floats next[LANES];
+        UNROLL for (int index = 0; index < LANES; index++) {
+            next[index] = alternate_lanes(index >= LANES / 2, square[2 * index % LANES], square[2 * index % LANES + 1]);
+        }
+        UNROLL for (int index = 0; index < LANES; index++) square[index] = next[index];
+    }
+}
+
+/* Adds the products with 32 rows of a matrix that has few columns, to sums[token][32]. Adding across lanes would cost
+   more than the products here, so it turns the matrix until a lane is a row. The inputs are padded to FLOAT_ROWS. */
+INLINE void multiply_narrow_as(FloatType type, const Matrix *matrix, size_t first, const float *inputs, size_t stride,
+                               size_t tokens, float *restrict sums) {
+    size_t item = float_bytes(type), size = matrix->columns * item, last = matrix->rows - 1;
+    for (size_t row = 0; row < BLOCK; row += LANES)
+        for (size_t column = 0; column < matrix->columns; column += LANES) {
+            size_t count = smaller(LANES, matrix->columns - column);
+            Floats square[LANES];
+            UNROLL for (int lane = 0; lane < LANES; lane++) {
+                const uint8_t *address = matrix->data + smaller(first + row + lane, last) * size + column * item;
+                square[lane] = count == LANES ? load_as(type, address) : load_first_as(type, address, count);
+            }
+            transpose(square);
+            for (size_t token = 0; token < tokens; token++) {
+                Floats sum = load(sums + token * BLOCK + row);
+                UNROLL for (size_t index = 0; index < LANES; index++) {
+                    if (index < FLOAT_ROWS || count > FLOAT_ROWS)
+                        sum += inputs[token * stride + column + index] * square[index];
+                }
+                store(sums + token * BLOCK + row, sum);
+            }
+        }
+}
+
+static void multiply_narrow(const Matrix *matrix, size_t first, const float *inputs, size_t stride, size_t tokens,
+                            float *sums) {
+    if (matrix->type == FLOAT32) multiply_narrow_as(FLOAT32, matrix, first, inputs, stride, tokens, sums);
+    else multiply_narrow_as(matrix->type, matrix, first, inputs, stride, tokens, sums);
 }

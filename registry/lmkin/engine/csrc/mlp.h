@@ -9,18 +9,23 @@ static void activate_block(const Decoder *decoder, const Mlp *mlp, Inputs chunk,
     project_tile(both, 0, block, chunk, &gate);
     if (decoder->gated) project_tile(both, both->count - 1, up_row / BLOCK + block, chunk, &up);
     if (shift + rows > BLOCK) project_tile(both, 0, up_row / BLOCK + block + 1, chunk, &next_up);
+    for (size_t token = 0; shift && token < chunk.count; token++)
+        for (size_t row = 0; row < rows; row++)
+            up.sums[token][row] =
+                row + shift < BLOCK ? up.sums[token][row + shift] : next_up.sums[token][row + shift - BLOCK];
+    /* Short loops over all the tokens, so that the CPU overlaps their long chains of operations. */
+    float *gates = (float *)gate.sums, *ups = (float *)up.sums;
+    Activation kind = decoder->activation;
+    for (size_t index = 0; index < chunk.count * BLOCK; index += LANES)
+        store(gates + index, activate(kind, load(gates + index)));
+    for (size_t index = 0; decoder->gated && index < chunk.count * BLOCK; index += LANES)
+        store(gates + index, load(gates + index) * load(ups + index));
     for (size_t token = 0; token < chunk.count; token++) {
-        float *gates = gate.sums[token], *ups = up.sums[token];
-        for (size_t row = 0; shift && row < rows; row++)
-            ups[row] = row + shift < BLOCK ? ups[row + shift] : next_up.sums[token][row + shift - BLOCK];
-        for (int row = 0; row < BLOCK; row += LANES)
-            store(gates + row,
-                  activate(decoder->activation, load(gates + row)) * (decoder->gated ? load(ups + row) : splat(1)));
-        for (size_t row = rows; row < BLOCK; row++) gates[row] = 0;
-        round_block(gates, out.blocks + block * chunk.count + token);
-        if (out.rank || mlp->down.parts[0].in_floats)
-            memcpy(out.floats + token * out.columns + block * BLOCK, gates, rows * sizeof(float));
+        for (size_t row = rows; row < BLOCK; row++) gate.sums[token][row] = 0;
+        round_block(gate.sums[token], out.blocks + block * chunk.count + token);
     }
+    for (size_t token = 0; (out.rank || mlp->down.parts[0].in_floats) && token < chunk.count; token++)
+        memcpy(out.floats + token * out.columns + block * BLOCK, gate.sums[token], rows * sizeof(float));
 }
 
 static void run_mlp(Worker *worker, const Decoder *decoder, const Mlp *mlp, Inputs inputs, Inputs inner, float *out) {

@@ -23,7 +23,9 @@ INLINE Ints round_to_ints(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4
 INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
 INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
-INLINE Floats add_pairs(Floats a, Floats b) { return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Floats alternate_lanes(int odd, Floats a, Floats b) {
+    return (Floats)(odd ? vuzp2q_f32((float32x4_t)a, (float32x4_t)b) : vuzp1q_f32((float32x4_t)a, (float32x4_t)b));
+}
 INLINE Words look_up_levels(Words indices) { return (Words)vqtbl1q_s8(vld1q_s8(LEVELS), (uint8x16_t)indices); }
 
 INLINE Floats load_first(const float *address, size_t count) {

@@ -20,9 +20,7 @@ INLINE Words widen(const void *address) { return CONVERT(LOAD(Halves, address), 
 INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
-INLINE Floats add_pairs(Floats a, Floats b) {
-    return (Floats){a[0], a[2], b[0], b[2]} + (Floats){a[1], a[3], b[1], b[3]};
-}
+INLINE Floats alternate_lanes(int odd, Floats a, Floats b) { return (Floats){a[odd], a[2 + odd], b[odd], b[2 + odd]}; }
 
 /* The addition leaves the rounded number in the low bits. */
 INLINE Ints round_to_ints(Floats value) { return (Ints)((Words)(value + 12582912.0f) - 0x4B400000); }

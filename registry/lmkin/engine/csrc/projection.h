@@ -65,9 +65,8 @@ static void reduce_inputs(Worker *worker, const Projection *projection, Inputs i
             const Update *update = update_for(projection, part, chunk, token, &run);
             if (!update || first >= update->a.rows) continue;
             float *out = chunk.reduced + token * stride + part * chunk.rank + first;
-            for (size_t index = 0; index < run; index++) memset(out + index * stride, 0, FLOAT_ROWS * sizeof(float));
-            multiply_floats((FloatProduct){&update->a, first, run, chunk.floats + token * chunk.columns, out, 1,
-                                           chunk.columns, stride});
+            multiply_floats((FloatProduct){&update->a, first, run, chunk.floats + token * chunk.columns, out,
+                                           update->scale, chunk.columns, stride});
         }
     }
 }
@@ -82,7 +81,13 @@ static void project_tile(const Projection *projection, size_t part, size_t tile,
     size_t first = tile * BLOCK, rows = smaller(BLOCK, matrix->rows - first), stride = MAX_PARTS * chunk.rank;
     float *sums = (float *)product->sums;
     memset(sums, 0, chunk.count * sizeof product->sums[0]);
-    if (!matrix->in_floats) multiply_blocks(matrix, tile, chunk.blocks, chunk.count, sums);
+    Upcoming upcoming = {0};
+    const Update *first_update = chunk.rank ? update_for(projection, part, chunk, 0, &(size_t){0}) : NULL;
+    if (first_update) {
+        size_t size = first_update->b.columns * float_bytes(first_update->b.type);
+        upcoming = (Upcoming){first_update->b.data + first * size, rows * size + 64};
+    }
+    if (!matrix->in_floats) multiply_blocks(matrix, tile, chunk.blocks, chunk.count, sums, upcoming);
     for (size_t row = 0; matrix->in_floats && row < rows; row += FLOAT_ROWS)
         multiply_floats(
             (FloatProduct){matrix, first + row, chunk.count, chunk.floats, sums + row, 1, chunk.columns, BLOCK});
@@ -91,9 +96,7 @@ static void project_tile(const Projection *projection, size_t part, size_t tile,
     for (size_t token = 0, run; chunk.rank && token < chunk.count; token += run) {
         const Update *update = update_for(projection, part, chunk, token, &run);
         const float *reduced = chunk.reduced + token * stride + part * chunk.rank;
-        for (size_t row = 0; update && row < rows; row += FLOAT_ROWS)
-            multiply_floats((FloatProduct){&update->b, first + row, run, reduced, sums + token * BLOCK + row,
-                                           update->scale, stride, BLOCK});
+        if (update) multiply_narrow(&update->b, first, reduced, stride, run, sums + token * BLOCK);
     }
 }
 
