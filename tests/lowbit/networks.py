@@ -14,7 +14,7 @@ from lmkin.engine.matrix import TiledMatrix
 from lmkin.engine.network import Part
 from lmkin.modeling.lowbit.matrix import as_float_matrix
 from lmkin.modeling.lowbit.reference import round_inputs
-from tests.lowbit.support import TYPES, pack
+from tests.lowbit.support import TYPES, assert_same_logits, pack
 
 _PLAIN = Architecture(
     vocab_size=50,
@@ -108,7 +108,8 @@ class Network:
             for layer in layers
         }
 
-    def logits(self, tokens, cache_type="float32", adapter=None, prompt_length=0):
+    def logits(self, tokens, cache, adapter=None, prompt_length=0):
+        """It checks the engine's `cache` and then attends to that, so a value rounded the other way cannot spread."""
         shape, adapter = self.architecture, adapter or AdapterWeights()
 
         def run(parts, layers, prefix, inputs):
@@ -130,7 +131,7 @@ class Network:
                 return run(block, shape.block_layers(), prefix, dict.fromkeys(roles, inputs))
 
             qkv = linear("qkv", self._norm(block, "attention_norm", hidden))
-            attended = linear(["out"], self._attend(index, qkv, cache_type, prompt_length))["out"]
+            attended = linear(["out"], self._attend(index, qkv, cache, prompt_length))["out"]
             hidden = hidden + shape.residual_scale * self._norm(block, "attention_post_norm", attended)
             mixed = self._mixture(linear, self._norm(block, "mlp_norm", hidden))
             hidden = hidden + shape.residual_scale * self._norm(block, "mlp_post_norm", mixed)
@@ -145,7 +146,7 @@ class Network:
             return functional.layer_norm(inputs, weight.shape, weight, torch.tensor(parts[role].bias), shape.norm_eps)
         return functional.rms_norm(inputs, weight.shape, weight, shape.norm_eps)
 
-    def _attend(self, index, qkv, cache_type, prompt_length):
+    def _attend(self, index, qkv, cache, prompt_length):
         shape, scheme = self.architecture, self.architecture.positions_in(index)
         query, key, value = (qkv[role].unflatten(1, (-1, shape.head_dim)).transpose(0, 1) for role in "qkv")
         query, key = self._norm(self.blocks[index], "q_norm", query), self._norm(self.blocks[index], "k_norm", key)
@@ -161,7 +162,14 @@ class Network:
             if scheme.logn_length:
                 query = query * ((places + 1).log() / math.log(scheme.logn_length)).clamp_min(1)[:, None]
         group = shape.num_heads // shape.num_kv_heads
-        key, value = (part.to(getattr(torch, cache_type)).float().repeat_interleave(group, 0) for part in (key, value))
+        dtype, heads, size = getattr(torch, cache.dtype), shape.num_kv_heads, shape.head_dim
+        keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in cache.buffers[2 * index : 2 * index + 2])
+        keys = keys.view(heads, -1, size, 32).mT.flatten(1, 2)[:, : cache.length].float()
+        values = values.view(heads, -1, cache.capacity, 32).transpose(1, 2).flatten(2)[:, : cache.length, :size].float()
+        for cached, own in ((keys, key), (values, value)):
+            beyond_rounding = ((cached - own).abs() - own.abs() * torch.finfo(dtype).eps / 2).clamp_min(0)
+            assert_same_logits((own + beyond_rounding).transpose(0, 1).flatten(1), own.transpose(0, 1).flatten(1))
+        key, value = keys.repeat_interleave(group, 0), values.repeat_interleave(group, 0)
         scores = _capped(query @ key.mT * (shape.attention_scale or shape.head_dim**-0.5), shape.attention_softcap)
         distances = places[:, None] - places
         if isinstance(scheme, Alibi):

@@ -97,7 +97,7 @@ def test_decoder_steps_match_torch(number, name, instruction_set):
             decoder.step([Feed(cache, tokens[start:stop], stop - start, adapter, 67)])[0]
             for start, stop in itertools.pairwise([0, 67, 68, 95, 96])
         ]
-        assert_same_logits(torch.from_numpy(np.concatenate(found)), network.logits(tokens, cache_type, weights, 67))
+        assert_same_logits(torch.from_numpy(np.concatenate(found)), network.logits(tokens, cache, weights, 67))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -134,7 +134,7 @@ def _token_rows(adapter: LoraAdapter, architecture: Architecture) -> dict[str, T
     listed[head] = config.token_ids(head) if isinstance(config.tokens, dict) else None
     # peft ties the head's rows to the embedding's, unless it was given other rows for the head.
     head_follows = architecture.tied_head and listed[embedding] and listed[head] in (None, listed[embedding])
-    found = {}
+    found: dict[str, TokenRows] = {}
     for path, ids in listed.items():
         if path == head and head_follows:
             found[head] = found[embedding]

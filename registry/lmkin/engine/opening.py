@@ -59,7 +59,7 @@ def open_stepper(
             if tensor not in matrices:
                 matrices[tensor] = FloatMatrix(owned_floats(tensor))
         return {
-            role: Part(matrices.get(weight) or _vector(weight), bias and _vector(bias))
+            role: Part(matrices.get(weight) or _vector(weight), _vector(bias) if bias else None)
             for role, (weight, bias) in layers.items()
         }
 
