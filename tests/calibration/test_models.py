@@ -15,6 +15,7 @@ from lmkin.errors import UsageError
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.modeling.lowbit.experts import LowBitExperts
 from lmkin.resolve import resolve
+from tests.families.modern import write_modern
 from tests.lowbit.support import random_ids
 from tests.support import checkpoint, write_llama
 
@@ -113,6 +114,19 @@ def test_the_folder_and_the_gguf_file_hold_the_same_blocks_whatever_the_global_s
     assert all(saved[name] == direct[name] != plain[name] for name in packed)
     assert {name: one[0] for name, one in direct.items()} == {name: one[0] for name, one in plain.items()}
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text"])
+def test_a_gguf_file_keeps_the_gain_at_the_same_size(family, tmp_path):
+    write_modern(folder := tmp_path / "float", family)
+    (text := tmp_path / "text.txt").write_text(json.__doc__[:2000])
+    calibrated, plain = (
+        lmkin.export_model(folder, tmp_path / f"{wanted}.gguf", "gguf", low_bit="iq4_nl", calibrate=wanted)[0]
+        for wanted in (True, False)
+    )
+    assert calibrated.stat().st_size <= plain.stat().st_size
+    kl = [lmkin.evaluate(file, text, reference=folder)["kl"] for file in (calibrated, plain)]
+    assert kl[0] < 0.85 * kl[1]
 
 
 @pytest.mark.parametrize("head_is_sturdy", [True, False])
