@@ -1,6 +1,7 @@
 """From a name, a hub id or a folder's files to the one plugin that owns the model."""
 
 import difflib
+import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -156,11 +157,16 @@ def say_what_was_assumed(entry: Entry | None, folder: Path) -> None:
     if entry is None or entry.base_twin is None or (folder / "chat_template.jinja").is_file():
         return
     if not read_optional_json(folder / TOKENIZER_CONFIG).get("chat_template"):
-        logger.warning(
-            "The files in %s do not say whether it is a base or a chat model, so it is taken as %s. If it is the base "
-            "model, give the name %s, and the folder as model_dir= (--model-dir).",
-            *(folder, entry.name, entry.base_twin),
-        )
+        _say_once(folder, entry.name, entry.base_twin)
+
+
+@functools.cache  # The Auto classes open one folder several times, for its config, its tokenizer and its weights.
+def _say_once(folder: Path, chat: str, base: str) -> None:
+    logger.warning(
+        "The files in %s do not say whether it is a base or a chat model, so it is taken as %s. If it is the base "
+        "model, give the name %s, and the folder as model_dir= (--model-dir).",
+        *(folder, chat, base),
+    )
 
 
 def identify_tokenizer(folder: Path) -> Entry | None:

@@ -125,9 +125,11 @@ def test_a_guess_at_base_or_chat_is_said(variant, base, tmp_path, caplog):
     (folder / "generation_config.json").unlink(missing_ok=True)
     edit_json(folder / "config.json", _name_or_path="/data/chatglm3-6b")
     assumed = resolve(folder).model_type
-    assert f"taken as {assumed}." in caplog.text and f"give the name {base}," in caplog.text
+    resolve(folder)
+    assert caplog.text.count(f"taken as {assumed}.") == 1 and f"give the name {base}," in caplog.text
     caplog.clear()
     assert not lmkin.get_model_tokenizer(base, load_model=False, model_dir=folder)[1].chat_template
+    folder = folder.rename(tmp_path / "with-template")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     assert resolve(folder).model_type == assumed and not caplog.text
 
