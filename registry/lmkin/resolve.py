@@ -107,7 +107,10 @@ class ResolvedModel:
         """What a written copy's config.json must gain to be the same model under any folder name."""
         if self.entry is None or self.entry.spec.generic:
             return {}
-        return {NAME_KEY: self.entry.spec.name}
+        updates = {NAME_KEY: self.entry.spec.name}
+        if not self.config.get("model_type") and (model_class := self.entry.ask("model_class")):
+            updates["model_type"] = model_class.config_class.model_type  # The Auto classes go by nothing else.
+        return updates
 
     def lora_targets(self) -> list[str]:
         return self.entry.lora_targets() if self.entry else []

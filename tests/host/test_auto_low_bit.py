@@ -43,7 +43,8 @@ for model in (AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM
 def test_low_bit_folders_open_after_the_auto_classes_are_registered(tmp_path):
     # In another process, since the call changes transformers' tables for good.
     write_stock_model(tmp_path / "qwen2", "qwen2", num_key_value_heads=2, intermediate_size=96)
-    sources = checkpoint("qwen-7b"), checkpoint("chatglm2-6b"), tmp_path / "qwen2", write_llama(tmp_path / "llama")
+    vendors = map(checkpoint, ("qwen-7b", "chatglm2-6b", "minicpm-2b"))
+    sources = *vendors, tmp_path / "qwen2", write_llama(tmp_path / "llama")
     command = [sys.executable, "-c", SCRIPT, tmp_path, *sources]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
