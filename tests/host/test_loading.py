@@ -202,3 +202,14 @@ def test_gpt2_loads_through_the_defaults():
     model, tokenizer, _ = lmkin.get_model_tokenizer("distilbert/distilgpt2")
     ids = model.generate(**tokenizer("one, two, three,", return_tensors="pt"), max_new_tokens=1)
     assert tokenizer.decode(ids[0]).endswith("four")
+
+
+@pytest.mark.parametrize("options", [(), ("--low-bit", "sym_int8")])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"rope_parameters": {"rope_type": "made-up"}}, "'made-up'"), ({"num_key_value_heads": 0}, "zero")],
+)
+def test_a_config_that_transformers_cannot_build_is_named(tmp_path, run_cli, options, changes, cause):
+    edit_json(write_llama(tmp_path) / "config.json", **changes)
+    status, _, errors = run_cli("chat", tmp_path, "--prompt", "Hi", *options)
+    assert status == 1 and "config.json" in errors and cause in errors

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+import lmkin
 from lmkin.errors import UsageError
 from lmkin.loading import load_for_inference
 from lmkin.modeling import devices
@@ -32,6 +33,18 @@ def test_an_adapter_on_an_offloaded_base_is_refused(little_memory, run_cli):
         "chat", checkpoint("qwen-7b"), "--adapter", adapter, "--dtype", "float32", "--prompt", "Hi"
     )
     assert (status, reply) == (1, "") and "lmkin merge" in errors and "--low-bit" in errors
+
+
+def test_bin_files_that_hold_their_tied_head_can_be_offloaded(little_memory, tmp_path):
+    model, *_ = lmkin.get_model_tokenizer(checkpoint("codeshell-7b"), "float32", offload_folder=tmp_path)
+    expected = expected_tensors("codeshell-7b")
+    assert model.lm_head.weight.is_meta
+    torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
+
+
+def test_bin_files_that_leave_out_their_tied_head_are_not_offloaded(little_memory, tmp_path):
+    with pytest.raises(UsageError, match=r"tied lm_head\.weight .* cannot be offloaded.*safetensors"):
+        lmkin.get_model_tokenizer(checkpoint("minicpm-2b"), "float32", offload_folder=tmp_path)
 
 
 def test_a_model_that_cannot_be_offloaded_gets_advice(little_memory):

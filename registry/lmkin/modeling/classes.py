@@ -1,5 +1,10 @@
 """The transformers config and classes of a model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
@@ -55,3 +60,16 @@ def load_config(resolved: ResolvedModel) -> PreTrainedConfig:
         raise
     except Exception as error:
         raise CheckpointError(f"{resolved.folder / 'config.json'} is no valid config: {error}") from error
+
+
+@contextmanager
+def without_weights(folder: Path) -> Iterator[None]:
+    """For building the folder's model on the meta device, where only its config can make that fail."""
+    try:
+        with torch.device("meta"):
+            yield
+    except (KeyError, ArithmeticError, AssertionError, RuntimeError) as error:
+        cause = f"it does not know {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(
+            f"transformers cannot build the model that {folder / 'config.json'} describes: {cause}. Check that file."
+        ) from error

@@ -21,7 +21,8 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.compat.bitsandbytes import import_bitsandbytes, repair_4bit_layers
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.modeling.classes import stock_class
+from lmkin.modeling.classes import stock_class, without_weights
+from lmkin.modeling.devices import is_offloaded
 from lmkin.progress import transformers_bars
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def load_pretrained(
     if "quantization_config" in model_kwargs or "quantization_config" in read_optional_json(model_dir / "config.json"):
         import_bitsandbytes()
     options = {"trust_remote_code": False, **model_kwargs}
-    if any(info.file.suffix == ".bin" for info in stored.values()):
+    if is_pickled := any(info.file.suffix == ".bin" for info in stored.values()):
         options.setdefault("use_safetensors", False)  # There may be an index of safetensors without its shards.
     if options["trust_remote_code"]:
         model_class = transformers.AutoModelForCausalLM
@@ -57,8 +58,21 @@ def load_pretrained(
             options["config"] = config = with_overrides(config, options)
             _check_headers(model_dir, model_class, config, stored)
     model = load_strictly(model_class, model_dir, readable, dtype=torch_dtype or "auto", **options)
+    if is_pickled:
+        _refuse_offloaded_ties(model, model_dir, stored)
     repair_4bit_layers(model)
     return model
+
+
+def _refuse_offloaded_ties(model: PreTrainedModel, folder: Path, stored: Mapping[str, Any]) -> None:
+    """Of .bin files, transformers offloads only the tensors that they hold, so a pass would not find a tied one."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in getattr(model, "all_tied_weights_keys", {}).keys() - stored.keys():
+        if name in parameters and parameters[name].is_meta and is_offloaded(model):
+            raise UsageError(
+                f"The tied {name} of {folder} cannot be offloaded to the disk from .bin files. Keep it in memory with "
+                "device_map, or write safetensors with `lmkin export --to transformers` or `lmkin quantize`."
+            )
 
 
 def load_strictly(model_class: Any, folder: Path, source: Path | None, /, **options: Any) -> PreTrainedModel:
@@ -105,7 +119,7 @@ def _check_headers(
     folder: Path, model_class: type[PreTrainedModel], config: PreTrainedConfig, stored: Mapping[str, Any]
 ) -> None:
     """Fails before gigabytes are read, and catches what a quantiser would let through."""
-    with torch.device("meta"):
+    with without_weights(folder):
         model = model_class(copy.deepcopy(config))
     wanted = model.state_dict()
     prequantized = getattr(config, "quantization_config", None) is not None

@@ -21,7 +21,7 @@ from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.engine import native
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.modeling.classes import family_class, load_config, stock_class
+from lmkin.modeling.classes import family_class, load_config, stock_class, without_weights
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert, linear_shape
@@ -165,7 +165,7 @@ class Build:
         self.config = with_overrides(options.pop("config", None) or stored, options)
         if isinstance(self.config, DecoderConfig):
             setattr(self.config, DECODED_KEY, True)
-        with torch.device("meta"):
+        with without_weights(resolved.folder):
             self.skeleton = self._empty_model(auto_class, copy.deepcopy(self.config))
         self.modules = dict(self.skeleton.named_modules(remove_duplicate=False))
 
