@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmkin.architecture import require, size
 from lmkin.errors import UsageError
+from lmkin.modeling import attention_implementation
 
 _RESIDUAL_SCALE = (2 * 28) ** 0.5  # The vendor's code keeps the 28 layers of the release, whatever the config says.
 _SIZES = ("vocab_size", "hidden_size", "inner_hidden_size", "num_layers", "num_attention_heads", "max_sequence_length")
@@ -95,7 +96,7 @@ class SelfAttention(nn.Module):
         query, key = _turned(query, turns), _turned(key, turns)
         if cache is not None:  # A static cache gives back its unused slots as well.
             key, value = (part[:, :, : sees.shape[-1]] for part in cache.update(key, value, self.layer_idx))
-        if self.config._attn_implementation == "eager":
+        if attention_implementation(self.config) == "eager":
             scores = query.float() @ key.float().transpose(-1, -2) * query.shape[-1] ** -0.5
             weights = scores.masked_fill(~sees, -torch.inf).softmax(-1).to(value.dtype)
             output = weights @ value

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.core_model_loading import (
     Chunk,
     Concatenate,
@@ -47,6 +48,17 @@ def quietly() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(previous)
+
+
+def attention_implementation(config: Any) -> str | None:
+    """What `attn_implementation` chose, or `None` before a model is built."""
+    chosen: str | None = config._attn_implementation
+    return chosen
+
+
+def choose_attention(config: Any, implementation: str) -> None:
+    """For a constructor, where `set_attn_implementation` cannot be called yet."""
+    config._attn_implementation = implementation
 
 
 def block_class_names(model: Any) -> Collection[str]:

@@ -1,5 +1,6 @@
 """What plugins build from. Importing this imports torch and transformers, so plugins do it inside their hooks."""
 
+from lmkin.compat.transformers import attention_implementation
 from lmkin.modeling.config import DecoderConfig
 from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.pretrained import load_pretrained
@@ -12,6 +13,7 @@ __all__ = [
     "DecoderConfig",
     "DecoderForCausalLM",
     "FamilyTokenizer",
+    "attention_implementation",
     "build_tokenizer",
     "convert_sentencepiece",
     "convert_tiktoken",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lmkin.checkpoints.textfile import read_text
 from lmkin.checkpoints.vocabulary import merges_in_order
+from lmkin.compat.transformers import bytes_to_unicode
 from lmkin.errors import CheckpointError
 
 

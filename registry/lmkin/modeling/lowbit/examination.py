@@ -8,6 +8,7 @@ from torch import nn
 
 from lmkin.architecture import Architecture, Layer
 from lmkin.compat.torch import has_global_hooks, has_hooks
+from lmkin.compat.transformers import attention_implementation
 from lmkin.engine.adapter import AdapterWeights, TokenRows, Update
 from lmkin.engine.matrix import Matrix
 from lmkin.engine.network import Part, Parts
@@ -56,8 +57,8 @@ def examine(model: Any, architecture: Architecture, expected: dict[str, type]) -
         raise NotCovered("a module has been removed")
     # transformers reads these keys again at every pass.
     config = model.config
-    if config._attn_implementation not in ("sdpa", "eager"):
-        raise NotCovered(f"the attention implementation is {config._attn_implementation}")
+    if (attention := attention_implementation(config)) not in ("sdpa", "eager"):
+        raise NotCovered(f"the attention implementation is {attention}")
     if not getattr(config, "is_causal", True) or config.num_hidden_layers != architecture.num_layers:
         raise NotCovered("the config asks for attention in both directions, or for fewer layers")
     return modules, adapter
