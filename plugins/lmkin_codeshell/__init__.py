@@ -96,6 +96,9 @@ def describe_decoder(model_type: str, config: Mapping[str, Any]) -> Architecture
         out_bias=True,
         mlp_bias=True,
         tied_head=bool(config.get("tie_word_embeddings", True)),
+        attention_dropout=config.get("attn_pdrop") or 0.0,
+        embedding_dropout=config.get("embd_pdrop") or 0.0,
+        residual_dropout=config.get("resid_pdrop") or 0.0,
     )
 
 
@@ -129,7 +132,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
 def _starcoder2_settings(network: Architecture) -> dict[str, Any]:
     own = {"architectures": ["Starcoder2ForCausalLM"], "hidden_act": "gelu_pytorch_tanh", "use_bias": True}
-    return own | {"norm_epsilon": network.norm_eps, "rms_norm_eps": None}
+    dropouts = {"embedding_dropout": network.embedding_dropout, "residual_dropout": network.residual_dropout}
+    return own | dropouts | {"norm_epsilon": network.norm_eps, "rms_norm_eps": None}
 
 
 def _refusal(network: Architecture) -> str | None:

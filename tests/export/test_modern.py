@@ -87,6 +87,8 @@ def test_stock_export_keeps_the_class(name, tmp_path):
             "even intervals",
         ),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "beta_fast": 8.0}}, "beta_fast"),
+        ("qwen3_moe", {"attention_bias": True}, r"The nearest, llama, lacks qk_norms\."),
+        ("gemma2", {"tie_word_embeddings": False}, r"The nearest, gemma2, needs tied_head\."),
     ],
 )
 def test_what_llama_cpp_would_compute_otherwise_is_refused(name, changes, cause, tmp_path):

@@ -7,8 +7,10 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+import lmkin
 from lmkin.architecture import NAME_KEY, Alibi, Experts, ModuleNames, Rotary, llama_style
 from lmkin.modeling import DecoderConfig, DecoderForCausalLM
+from tests.support import checkpoint, expected_tensors
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64, "rms_norm_eps": 1e-5}
@@ -114,3 +116,17 @@ def test_what_it_cannot_compute_is_refused_by_name(fields, cause):
     config_class, model_class = family(**fields)
     with pytest.raises(ValueError, match=cause):
         model_class(config_class(**SIZES, **{NAME_KEY: "any"}))
+
+
+def test_codeshell_drops_in_training_what_starcoder2_does(tmp_path):
+    ours, *_ = lmkin.get_model_tokenizer(checkpoint("codeshell-7b"), "float32", attn_implementation="eager")
+    (out,) = lmkin.export_model(checkpoint("codeshell-7b"), tmp_path / "stock", "transformers")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(out, dtype="float32", attn_implementation="eager")
+    config, expected = stock.config, expected_tensors("codeshell-7b")
+    assert config.attention_dropout == config.embedding_dropout == config.residual_dropout == 0.1
+    logits = []
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        logits.append(model.train()(expected["input_ids"]).logits)
+    assert_close(*logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(logits[0], expected["logits"], atol=1e-2)

@@ -92,7 +92,8 @@ def test_half_precision(variant, dtype, tolerance):
 
 @every_variant
 def test_loss_embeddings_and_gradient_checkpointing(variant):
-    model, expected = load(variant).train(), expected_tensors(variant)
+    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0) if variant == "codeshell-7b" else {}
+    model, expected = load(variant, **no_dropout).train(), expected_tensors(variant)
     ids = expected["input_ids"]
     wanted = torch.nn.functional.cross_entropy(expected["logits"][0, :-1], ids[0, 1:])
     gradients = []

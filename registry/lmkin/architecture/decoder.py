@@ -10,8 +10,11 @@ from lmkin.architecture.positions import Alibi, Rotary
 from lmkin.errors import CheckpointError
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu")
+TRAINING_ONLY = ("attention_dropout", "embedding_dropout", "residual_dropout", "z_loss_weight")
+"""The features that a back end for inference can ignore."""
 _NUMBERS = (
-    *("norm_eps", "attention_dropout", "z_loss_weight", "embedding_scale", "residual_scale", "logit_scale"),
+    *TRAINING_ONLY,
+    *("norm_eps", "embedding_scale", "residual_scale", "logit_scale"),
     *("attention_softcap", "logit_softcap"),
 )
 
@@ -116,6 +119,9 @@ class Architecture:
     """4 or 8: the blocks' linear weights are stored as int8 `[out, in * bits / 8]`, two's complement, high nibble
     first, each with a `weight_scale` `[out]` beside it. A weight is its integer times its row's scale."""
     attention_dropout: float = 0.0
+    embedding_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    """On the outputs of attention and of the MLP, before they join the residual."""
     z_loss_weight: float = 0.0
     """The loss gains this times the mean squared largest logit."""
 

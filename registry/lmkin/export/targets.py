@@ -5,13 +5,15 @@ from typing import Any
 
 from lmkin import dispatch
 from lmkin.architecture import NAME_KEY, Architecture, Rotary
+from lmkin.architecture.decoder import TRAINING_ONLY
 from lmkin.errors import PluginError, UsageError
 from lmkin.hookspecs import ExportMapping, ExportTarget
 
 # Export takes care of these for every target: in the weights, in the context length, or since they concern training.
 _ALWAYS = (
     *("tied_head", "normalized_head", "packed_bits", "interleaved", "offset_norms", "grouped_qkv"),
-    *("ntk_length", "logn_length", "dynamic", "windows", "attention_dropout", "z_loss_weight"),
+    *("ntk_length", "logn_length", "dynamic", "windows"),
+    *TRAINING_ONLY,
 )
 _NOT_KEPT = ("dtype", "auto_map", "tokenizer_class", NAME_KEY)
 _TITLES = {"transformers": "stock transformers", "gguf": "llama.cpp"}
@@ -39,8 +41,21 @@ def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, n
     features = architecture.unimplemented(_ALWAYS).replace("alibi", "ALiBi") or "a plain decoder"
     raise UsageError(
         f"No architecture of {_TITLES[to]} that a plugin offers computes what {name} has ({features}), so an export "
-        "would be another model. Run it with lmkin, or try the other format."
+        f"would be another model.{_nearest(targets, architecture)} Run it with lmkin, or try the other format."
     )
+
+
+def _nearest(targets: list[ExportTarget], architecture: Architecture) -> str:
+    """A sentence on what stands in the way, since most of a model's features usually do not."""
+    has = architecture.features()
+    gaps = [
+        (target.name, has - {*_ALWAYS, *target.features, *target.needs}, {*target.needs} - has) for target in targets
+    ]
+    if not gaps:
+        return ""
+    name, lacks, needs = min(gaps, key=lambda gap: len(gap[1]) + len(gap[2]))
+    parts = [f"{verb} {', '.join(sorted(names))}" for verb, names in (("lacks", lacks), ("needs", needs)) if names]
+    return f" The nearest, {name}, {' and '.join(parts)}."
 
 
 def is_stock(entry: dispatch.Entry) -> bool:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lmkin.architecture import Architecture, Experts
-from lmkin.compat.transformers import eager_attention_forward
+from lmkin.compat.transformers import attention_implementation, eager_attention_forward
 from lmkin.errors import PluginError
 from lmkin.modeling.config import DecoderConfig
 from lmkin.modeling.layers import OffsetRMSNorm, PackedLinear, RMSNorm
@@ -122,7 +122,7 @@ class DecoderAttention(nn.Module):
         query, key = query.to(value.dtype), key.to(value.dtype)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(attention_implementation(self.config), eager_attention_forward)
         dropout = self.dropout if self.training else 0.0
         output, weights = attend(self, query, key, value, mask, dropout=dropout, **self.options, **kwargs)
         return self._out(self)(output.flatten(2)), weights
@@ -172,6 +172,7 @@ class DecoderBlock(GradientCheckpointingLayer):
     def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int) -> None:
         super().__init__()
         names, self.residual_scale = architecture.names, architecture.residual_scale
+        self.dropout = architecture.residual_dropout
         (self._attention_norm,) = _place_layers(self, "", architecture, "attention_norm")
         path = common_parent(*names.qkv, names.attention_out)
         self._attention = place(self, path, DecoderAttention(config, architecture, layer_idx, path))
@@ -187,6 +188,8 @@ class DecoderBlock(GradientCheckpointingLayer):
     def _join(self, residual: torch.Tensor, branch: torch.Tensor, index: int) -> torch.Tensor:
         if self._post_norms:
             branch = self._post_norms[index](self)(branch)
+        if self.dropout:
+            branch = functional.dropout(branch, self.dropout, self.training)
         return residual.add(branch, alpha=self.residual_scale)
 
     def forward(

@@ -11,7 +11,14 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 
 from lmkin.architecture import Alibi, Architecture
-from lmkin.compat.transformers import capture_outputs, deprecate_kwarg, merge_with_config_defaults, slice_logits_to_keep
+from lmkin.compat.transformers import (
+    attention_implementation,
+    capture_outputs,
+    choose_attention,
+    deprecate_kwarg,
+    merge_with_config_defaults,
+    slice_logits_to_keep,
+)
 from lmkin.errors import PluginError, UsageError
 from lmkin.modeling import positions
 from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, make_norm, place
@@ -22,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 _FEATURES = (
     *("alibi", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length", "own_head_dim"),
-    *("qkv_bias", "tied_head", "normalized_head", "packed_bits", "attention_dropout", "z_loss_weight"),
+    *("qkv_bias", "tied_head", "normalized_head", "packed_bits", "z_loss_weight"),
+    *("attention_dropout", "embedding_dropout", "residual_dropout"),
     *("llama3", "yarn", "long_rope", "dynamic", "amplitude", "windows", "window_positions"),
     *("out_bias", "mlp_bias", "head_bias", "layer_norm", "offset_norms", "qk_norms", "post_norms"),
     *("grouped_qkv", "attention_scale", "attention_softcap", "activation", "ungated_mlp", "experts"),
@@ -111,6 +119,8 @@ class Decoder(_DecoderPreTrainedModel):
         hidden = self._embedding(self)(input_ids) if inputs_embeds is None else inputs_embeds
         if inputs_embeds is None and architecture.embedding_scale != 1:
             hidden = hidden * architecture.embedding_scale
+        if architecture.embedding_dropout:
+            hidden = nn.functional.dropout(hidden, architecture.embedding_dropout, self.training)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         past = cache.get_seq_length() if cache is not None else 0
@@ -142,7 +152,7 @@ class Decoder(_DecoderPreTrainedModel):
         cache: Cache | None,
     ) -> tuple[torch.Tensor | None, positions.Rotation | None]:
         """What a block's queries see, and how they are turned."""
-        architecture, attention = self.architecture, self.config._attn_implementation
+        architecture, attention = self.architecture, attention_implementation(self.config)
         scheme, window = architecture.positions_in(block), architecture.window(block)
         if architecture.attention_softcap and attention == "sdpa":
             raise UsageError("A model that caps its attention scores needs attn_implementation 'eager'.")
@@ -174,8 +184,8 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: DecoderConfig) -> None:
         architecture = config.architecture
-        if architecture.attention_softcap and config._attn_implementation in (None, "sdpa"):
-            config._attn_implementation = "eager"  # torch's fused attention cannot cap scores.
+        if architecture.attention_softcap and attention_implementation(config) in (None, "sdpa"):
+            choose_attention(config, "eager")  # torch's fused attention cannot cap scores.
         super().__init__(config)
         names = architecture.names
         self.base_model_prefix = common_parent(names.embedding, names.blocks, names.final_norm)
