@@ -32,8 +32,28 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
             __asm__("" : "+x"(pairs)); /* keeps the sum in order: as a tree, it runs out of registers */
         }
         start += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+        __asm__("" : "+x"(start));
     }
     return start;
+}
+
+/* 8-bit weights overflow 16-bit sums at once. LEVELS[i] + 128 is 15 i + a rest below 20, and both parts are small.
+   That is faster for one token. For more, the two parts would not stay in registers. */
+#define HAS_SPLIT_DOT
+INLINE Ints split_dot(Ints start, const Words *groups, const int8_t *inputs) {
+    static const int8_t RESTS[16] = {1, 9, 15, 18, 19, 18, 16, 13, 9, 6, 3, 1, 1, 2, 7, 16};
+    __m256i table = _mm256_broadcastsi128_si256(LOAD(__m128i, RESTS)), indices = _mm256_setzero_si256();
+    UNROLL for (int first = 0; first < 8; first += 4) {
+        __m256i rests = _mm256_setzero_si256();
+        UNROLL for (int group = first; group < first + 4; group++) {
+            __m256i weights = (__m256i)groups[group], four = _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group));
+            indices = _mm256_add_epi16(indices, _mm256_maddubs_epi16(weights, four));
+            rests = _mm256_add_epi16(rests, _mm256_maddubs_epi16(_mm256_shuffle_epi8(table, weights), four));
+            __asm__("" : "+x"(indices), "+x"(rests));
+        }
+        start += (Ints)_mm256_madd_epi16(rests, _mm256_set1_epi16(1));
+    }
+    return start + (Ints)_mm256_madd_epi16(indices, _mm256_set1_epi16(15));
 }
 
 #include "kernels.h"

@@ -160,6 +160,7 @@ void expand_rows(const Matrix *matrix, const int64_t *rows, size_t count, float 
 typedef struct {
     struct Team *team;
     size_t index, count, shares_done;
+    size_t next, end; /* the items that it has claimed */
     uint64_t phase, unreported, earlier_items;
 } Worker;
 

@@ -53,7 +53,6 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
         }
         Words nibbles = LOAD(Words, words + (group % 4 + (format.bits == 5)) * 4 * BLOCK);
         out.groups[group] = (group < 4 ? nibbles : nibbles >> 4) & 0x0F0F0F0F;
-        if (format.uneven) out.groups[group] = look_up_levels(out.groups[group]);
         if (format.bits == 5) {
             Words fifth = LOAD(Words, words);
             out.groups[group] |= (group < 4 ? fifth << (4 - group) : fifth >> (group - 4)) & 0x10101010;
@@ -62,12 +61,23 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
     return out;
 }
 
-INLINE Floats add_product(Format format, const Unpacked *weights, const InputBlock *input, Floats sum) {
+INLINE Ints integer_product(Format format, const Unpacked *weights, const InputBlock *input, bool alone) {
+#ifdef HAS_SPLIT_DOT
+    if (format.uneven && alone) return split_dot((Ints){0} + input->minus_128_sums, weights->groups, input->values);
+#endif
     int bits = format.uneven ? 8 : format.bits;
+    Words groups[8]; /* the compiler looks them up once for all the tokens */
+    UNROLL for (int group = 0; group < 8; group++) {
+        groups[group] = format.uneven ? look_up_levels(weights->groups[group]) : weights->groups[group];
+    }
     Ints start = {0}; /* takes the zero point off */
     if (bits == 8) start += UNSIGNED_BYTES ? input->minus_128_sums : 0;
     else if (!format.has_minimum) start = (start + input->minus_8_sums) * (bits - 3);
-    sum += CONVERT(block_dot(bits, start, weights->groups, input->values), Floats) * (weights->scale * input->scale);
+    return block_dot(bits, start, groups, input->values);
+}
+
+INLINE Floats add_product(Format format, const Unpacked *weights, const InputBlock *input, bool alone, Floats sum) {
+    sum += CONVERT(integer_product(format, weights, input, alone), Floats) * (weights->scale * input->scale);
     return format.has_minimum ? sum + weights->minimum * input->scaled_sum : sum;
 }
 
@@ -91,7 +101,7 @@ INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t block
             }
             for (size_t token = 0; token < tokens; token++) UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
                     float *sum = sums + token * BLOCK + row + part * LANES;
-                    store(sum, add_product(format, &weights[part], &inputs[token], load(sum)));
+                    store(sum, add_product(format, &weights[part], &inputs[token], tokens == 1, load(sum)));
                 }
         }
     }

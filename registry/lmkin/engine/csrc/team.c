@@ -7,6 +7,7 @@
 
 #define SPINS_BEFORE_YIELD 4000
 #define ITEM_BITS 40
+#define MAX_CLAIM 16
 
 typedef struct {
     _Alignas(64) _Atomic uint64_t value;
@@ -42,6 +43,7 @@ static void end_phase(Worker *worker, size_t items) {
 /* Hands out the items of a phase: first the thread's own share, so that it reads memory in one stream, then what is
    left of the others'. When none is left, waits until all are finished and returns false. */
 bool next_item(Worker *worker, size_t items, size_t *item) {
+    if (worker->next < worker->end) return *item = worker->next++, true;
     uint64_t untouched = worker->phase << ITEM_BITS;
     for (; worker->shares_done < worker->count; worker->shares_done++) {
         size_t owner = (worker->index + worker->shares_done) % worker->count;
@@ -50,9 +52,12 @@ bool next_item(Worker *worker, size_t items, size_t *item) {
         for (uint64_t seen = first < end ? atomic_load(share) : 0;;) {
             uint64_t taken = seen > untouched ? seen - untouched : 0; /* huge if the share is in a later phase */
             if (first + taken >= end) break;
-            if (atomic_compare_exchange_weak(share, &seen, untouched + taken + 1)) {
-                worker->unreported++;
+            /* An atomic operation stalls the stream of weights, so it claims several while many are left. */
+            size_t claimed = smaller(runs_in(end - first - taken, 8), MAX_CLAIM);
+            if (atomic_compare_exchange_weak(share, &seen, untouched + taken + claimed)) {
+                worker->unreported += claimed;
                 *item = first + taken;
+                worker->next = *item + 1, worker->end = *item + claimed;
                 return true;
             }
         }
