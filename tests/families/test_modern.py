@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkin
@@ -73,3 +74,15 @@ def test_the_fast_path_gives_the_classs_logits_past_the_window_and_the_original_
     errors = (torch.cat(output.logits) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
     # Rounding may tip a close choice between experts.
     assert errors.quantile(0.8 if "experts" in str(CONFIGS[name]) else 1.0) < 0.06
+
+
+@pytest.mark.parametrize("fault", ["Missing", "Misshapen"])
+@pytest.mark.parametrize(("name", "part"), [("mixtral", "w3"), ("qwen3_moe", "gate_proj")])
+def test_a_damaged_expert_is_named(name, part, fault, tmp_path):
+    file = write_modern(tmp_path, name) / "model.safetensors"
+    tensors = load_file(file)
+    damaged = next(key for key in tensors if key.endswith(f"experts.1.{part}.weight"))
+    cut = tensors.pop(damaged)[1:]
+    save_file(tensors | ({damaged: cut} if fault == "Misshapen" else {}), file)
+    with pytest.raises(lmkin.LmkinError, match=f"{fault}: {damaged}"):
+        lmkin.get_model_tokenizer(tmp_path)

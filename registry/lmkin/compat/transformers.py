@@ -61,6 +61,11 @@ def choose_attention(config: Any, implementation: str) -> None:
     config._attn_implementation = implementation
 
 
+def is_failed_conversion(error: RuntimeError) -> bool:
+    """Whether `from_pretrained` could not join stored tensors, such as a block's experts. Only the wording tells."""
+    return "automatic conversion of the weights" in str(error)
+
+
 def block_class_names(model: Any) -> Collection[str]:
     """The names of the classes of the blocks that a model repeats."""
     return model._no_split_modules or ()

@@ -3,6 +3,8 @@
 import copy
 import logging
 import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.compat.bitsandbytes import import_bitsandbytes, repair_4bit_layers
 from lmkin.compat.readable_folder import readable_folder
+from lmkin.compat.transformers import is_failed_conversion
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.modeling.classes import stock_class, without_weights
 from lmkin.modeling.devices import is_offloaded
@@ -94,6 +97,12 @@ def load_strictly(model_class: Any, folder: Path, source: Path | None, /, **opti
         ) from None
     except ImportError as error:
         raise UsageError(f"Loading {folder} this way needs another package: {error}") from error
+    except RuntimeError as error:
+        if not is_failed_conversion(error):
+            raise
+        if source is not None:
+            _refuse_uneven_experts(folder, model_class)
+        raise CheckpointError(f"transformers cannot join the tensors in {folder}. Its report names them.") from error
     extra = set(report["unexpected_keys"])
     if model.base_model is model and not model.can_generate():
         inside = {model.base_model_prefix, *dict(model.named_children())}
@@ -105,6 +114,20 @@ def load_strictly(model_class: Any, folder: Path, source: Path | None, /, **opti
     refuse_if_any(folder, model_class, report["missing_keys"], extra, misshapen)
     model.name_or_path = model.config.name_or_path = str(folder)
     return model
+
+
+def _refuse_uneven_experts(folder: Path, model_class: type) -> None:
+    """Names the tensor that one expert lacks, or has in another shape than the rest."""
+    shapes: dict[tuple[str, str], dict[int, tuple[int, ...]]] = defaultdict(dict)
+    for name, info in Checkpoint(folder).tensors.items():
+        if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(.+)", name):
+            shapes[found[1], found[3]][int(found[2])] = tuple(info.shape)
+    experts, missing, misshapen = {number for each in shapes.values() for number in each}, [], []
+    for (block, part), each in shapes.items():
+        ((usual, _),) = Counter(each.values()).most_common(1)
+        missing += [f"{block}.{number}.{part}" for number in experts - each.keys()]
+        misshapen += [_misshapen(f"{block}.{n}.{part}", shape, usual) for n, shape in each.items() if shape != usual]
+    refuse_if_any(folder, model_class, missing, (), misshapen)
 
 
 def with_overrides(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedConfig:
