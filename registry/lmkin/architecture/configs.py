@@ -22,7 +22,7 @@ _READ = (
 # Keys with one of these words change what a network computes. Others name it, or concern training and tools.
 _SWITCH = re.compile(
     r"(?:^|_)(?:act|activation|alibi|bias|cap|softcapping|clip|experts?|moe|multiplier|norm|layernorm|qk|residual"
-    r"|rope|rotary|scale|scalar|scaling|window)(?:_|$)"
+    r"|rope|rotary|scale|scalar|scaling|window|softcap|nope|parallel_attn|parallel_block)(?:_|$)"
 )
 
 
