@@ -162,3 +162,20 @@ def test_the_scaffold_computes_what_a_llama_does(rope, run_cli, register, tmp_pa
     edit_json(folder / "config.json", residual_multiplier=0.2)
     with pytest.raises(lmkin.LmkinError, match="residual_multiplier"):
         lmkin.get_model_tokenizer(folder)
+
+
+def test_a_model_that_nobody_knows_is_one_error(run_cli, tmp_path):
+    edit_json(write_llama(tmp_path) / "config.json", model_type="nobodys")
+    status, results, errors = run_cli("check", tmp_path)
+    assert (status, results) == (1, "") and "neither a plugin nor transformers knows" in errors
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_only_a_control_token_may_lack_a_row(special, run_cli, tmp_path):
+    """As Gemma 3's token for images does in the models that take none."""
+    tokenizer = lmkin.get_model_tokenizer(write_llama(tmp_path), load_model=False)[1]
+    write_llama(tmp_path, vocab_size=len(tokenizer))
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=special)
+    tokenizer.save_pretrained(tmp_path)
+    status, results, _ = run_cli("check", tmp_path)
+    assert (status == 0) == special == ("FAILED   tokenizer" not in results)

@@ -41,6 +41,8 @@ def check(
     from lmkin.kit import checks
     from lmkin.kit.reference import read_reference
 
+    if resolved.entry is None and not resolved.needs_remote_code():
+        resolved.require_known_type()  # Or every check would fail with the same words.
     subject, failed, chosen = checks.Subject(resolved), [], dict(checks.CHECKS)
     if reference is not None:
         chosen["reference"] = partial(checks.reference, recorded=read_reference(reference))

@@ -15,7 +15,7 @@ from lmkin.export.targets import choose_target, is_stock, own_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.resolve import ResolvedModel
-from lmkin.text.loading import load_tokenizer
+from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.text.profile import chat_profile
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.folder import open_weights
@@ -113,11 +113,11 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
 
 
 def _check_rows(tokenizer: PreTrainedTokenizerBase, rows: int) -> None:
-    """A control token without a row, such as one for padding or images, is one that the model never meets."""
-    added = tokenizer.added_tokens_decoder
-    spare = {index for index in range(rows, len(tokenizer)) if index in added and added[index].special}
-    if len(tokenizer) - len(spare - {tokenizer.eos_token_id, tokenizer.bos_token_id}) > rows:
-        raise UsageError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows} rows.")
+    if not fits_rows(tokenizer, rows):
+        raise UsageError(
+            f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows} rows. After add_tokens, call "
+            "resize_token_embeddings before you save the model."
+        )
     if tokenizer.pad_token_id >= rows:
         tokenizer.pad_token = tokenizer.eos_token
 

@@ -20,7 +20,7 @@ from lmkin.modeling.loading import load_model
 from lmkin.progress import transformers_bars
 from lmkin.resolve import ResolvedModel, resolve
 from lmkin.text.encoding import encode_conversation
-from lmkin.text.loading import load_tokenizer
+from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.weights.folder import is_low_bit
 
 _TEXTS = (
@@ -178,7 +178,7 @@ def tokenizer(subject: Subject) -> None:
         # A vocabulary that normalises gives full-width punctuation back as ASCII.
         _require(decoded in (text, unicodedata.normalize("NFKC", text)), f"{text!r} comes back as {decoded!r}")
     rows = subject.model.get_input_embeddings().num_embeddings
-    _require(len(own) <= rows, f"the tokenizer has {len(own)} tokens, but the embedding {rows} rows")
+    _require(fits_rows(own, rows), f"the tokenizer has {len(own)} tokens, but the embedding {rows} rows")
     if own.chat_template:
         encoded = encode_conversation(
             own, [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]

@@ -45,6 +45,13 @@ def has_row(resolved: ResolvedModel, token_id: object) -> bool:
     return isinstance(token_id, int) and token_id >= 0 and (not isinstance(rows, int) or token_id < rows)
 
 
+def fits_rows(tokenizer: PreTrainedTokenizerBase, rows: int) -> bool:
+    """A control token without a row, such as one for padding or Gemma 3's for images, is one the model never meets."""
+    added = tokenizer.added_tokens_decoder
+    spare = {index for index in range(rows, len(tokenizer)) if index in added and added[index].special}
+    return len(tokenizer) - len(spare - {tokenizer.eos_token_id, tokenizer.bos_token_id}) <= rows
+
+
 def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     """A model that was converted to another family's layout often keeps its vendor's tokenizer."""
 
