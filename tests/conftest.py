@@ -3,14 +3,15 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lmkin.compat.bitsandbytes import import_bitsandbytes
-
 # Only Hugging Face is ever reached, and only by tests marked real_model. Hub tests set their own loopback servers.
 os.environ["LMKIN_HUB"] = "huggingface"
 os.environ["MODELSCOPE_ENDPOINT"] = "http://127.0.0.1:9"
 os.environ["MODELSCOPE_DOWNLOAD_INTRA_CLOUD"] = "false"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# This imports torch, which reads the number of threads once.
+from lmkin.compat.bitsandbytes import import_bitsandbytes
 
 import_bitsandbytes()
 
