@@ -19,7 +19,7 @@ def test_the_readmes_tour(run_cli, tmp_path, monkeypatch):
     tour = re.search(r"## A tour\n.*?```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     commands = [shlex.split(line.replace("$MODEL", SMOLLM), comments=True) for line in tour.splitlines()]
     commands = [command[1:] for command in commands if command[:1] == ["lmkin"]]
-    assert {command[0] for command in commands} == {"tune", "merge", "quantize", "chat", "export"}
+    assert {command[0] for command in commands} == {"tune", "merge", "quantize", "eval", "chat", "export"}
     for command in commands:
         status, output, messages = run_cli(*command)
         assert status == 0, messages

@@ -34,7 +34,8 @@ class Progress(TrainerCallback):
         if "loss" in logs and not math.isfinite(logs["loss"]):
             raise UsageError(
                 f"the loss became {logs['loss']} at step {state.global_step}. "
-                "Lower --learning-rate, or give --dtype bfloat16 or float32 if it is float16."
+                "Lower --learning-rate, or give --dtype bfloat16 or float32 if it is float16. At the first step, it "
+                "can also mean that the base holds NaN, which `lmkin check` would show."
             )
         if not state.is_world_process_zero:
             return
