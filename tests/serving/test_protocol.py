@@ -119,6 +119,15 @@ def test_an_earlier_turn_is_not_computed_again(client):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1
 
 
+def test_offsets_point_into_the_text_where_a_character_takes_several_tokens(client):
+    prompt = "the \U0001f989 cat"
+    raw = client.completions.with_raw_response.create(model="base", prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    scored = json.loads(raw.content)["choices"][0]["logprobs"]
+    places = list(zip(scored["tokens"], scored["text_offset"], strict=True))
+    assert [offset for token, offset in places if token.startswith("\\x")] == [4] * 4
+    assert places[-1][1] == len(prompt) - len(places[-1][0])
+
+
 def test_completions_score_and_continue_a_text(client, base, low_bit):
     module, tokenizer = load_for_inference(resolve(base), low_bit=low_bit)
     prompt, tokenizer.chat_template = tokenizer("Hello world")["input_ids"], None

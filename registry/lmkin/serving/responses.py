@@ -110,6 +110,10 @@ class CompletionResponder(Responder):
             given = request.prompt[index // request.n]
             echo = given if isinstance(given, str) else self._tokenizer.decode(given, skip_special_tokens=False)
             scores[:0] = zip(generation.prompt, [None, *generation.prompt_scores], strict=False)
+            if request.logprobs is not None:
+                # Counted back from the prompt's end, as a start token and its space are not in the text.
+                spelt = (token_bytes(self._tokenizer, token) for token in generation.prompt)
+                self._sent[index] = len(echo) - sum(map(_characters_begun, spelt))
         self._begun.add(index)
         logprobs = None if request.logprobs is None else self._logprobs(index, scores)
         return {
@@ -129,8 +133,10 @@ class CompletionResponder(Responder):
             columns["tokens"].append(own["token"])
             columns["token_logprobs"].append(own["logprob"] if score else None)
             columns["top_logprobs"].append(dict(reversed(top.items())) or None)
-            columns["text_offset"].append(self._sent[index])
-            self._sent[index] += len(own["token"])
+            raw = bytes(own["bytes"])
+            opens_inside_character = bool(raw) and not _characters_begun(raw[:1])
+            columns["text_offset"].append(max(0, self._sent[index] - opens_inside_character))
+            self._sent[index] += _characters_begun(raw)
         return columns
 
 
@@ -142,6 +148,10 @@ def reply_fields(parts: Parts) -> Json:
     ]
     fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
     return {name: value for name, value in fields.items() if value}
+
+
+def _characters_begun(utf8: bytes) -> int:
+    return sum(not 0x80 <= byte < 0xC0 for byte in utf8)
 
 
 def _call_id() -> str:
