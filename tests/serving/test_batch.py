@@ -1,6 +1,7 @@
 """`lmkin batch`."""
 
 import json
+import shutil
 
 import pytest
 
@@ -90,3 +91,34 @@ def test_a_table_from_a_spreadsheet(base, tmp_path):
         [("Nr", "1"), ("Question", "Hello")],
         [("Nr", "2"), ("Question", "你好")],
     ]
+
+
+def test_the_output_replaces_no_file_of_the_model_or_the_adapter(run_cli, base, adapters, data, tmp_path):
+    model, adapter = shutil.copytree(base, tmp_path / "model"), shutil.copytree(adapters["plain"], tmp_path / "adapter")
+    for file in (model / "model.safetensors", adapter / "adapter_config.json"):
+        before = file.read_bytes()
+        status, _, error = run_cli("batch", model, data, file, "--adapter", adapter, "--overwrite")
+        assert status == 1 and "the input" in error and file.read_bytes() == before
+
+
+def test_a_test_set_may_hold_answers_that_are_no_text(base, data, tmp_path):
+    given = [{"question": "Hello", "answer": answer} for answer in ("a", True, ["a", "b"], [1], {"text": ["a"]})]
+    data.write_text("".join(json.dumps(record) + "\n" for record in given))
+    written = records(lmkin.batch(base, data, tmp_path / "out.jsonl", max_new_tokens=3))
+    assert written == [record | {"reply": written[0]["reply"]} for record in given]
+
+
+@pytest.mark.parametrize("text", ['{"prompt": "a", "reply": 0}', "prompt,note,note\na,first,second"])
+def test_no_field_is_lost_in_silence(run_cli, base, data, tmp_path, text):
+    data.write_text(text)
+    status, _, error = run_cli("batch", base, data, tmp_path / "out.jsonl")
+    assert status == 1 and "rename" in error
+
+
+def test_held_out_questions_come_before_those_for_training(base, tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"question": [name]}) for name in ("train", "validation")}
+    datasets.DatasetDict(splits).save_to_disk(str(tmp_path / "set"))
+    (written,) = records(lmkin.batch(base, tmp_path / "set", tmp_path / "out.jsonl", max_new_tokens=1))
+    assert written["question"] == "validation"

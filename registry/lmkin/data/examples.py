@@ -85,7 +85,7 @@ class _Scan:
                 f"{self._path} holds no examples. They need {SHAPES}; --columns THEIRS=OURS gives columns these names."
             )
         if self._unused and not quiet:
-            logger.info("Not trained on: %s.", _listed(self._unused))
+            logger.info("Fields that are not used: %s.", _listed(self._unused))
         if self._unused_in_messages and not quiet:
             fields = _listed(self._unused_in_messages)
             logger.warning("these fields of the messages in %s have no effect: %s", self._path, fields)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmkin.data.examples import read_shapes, report_bad_records
 from lmkin.data.messages import plain
-from lmkin.data.records import Record
+from lmkin.data.records import BadRecord, Record, repeated_name
 from lmkin.data.shapes import Reading, is_header
 from lmkin.errors import UsageError
 
@@ -31,7 +31,8 @@ def read_prompts(
     """One for each record, in order. A record that has only a question, or only `text`, is one user message."""
     accepts = partial(is_header, needs_reply=False)
     problems: list[tuple[str, str]] = []
-    prompts = list(read_shapes(path, _prompt, accepts, problems, encoding, columns, ("test", "train")))
+    splits = ("test", "validation", "train")
+    prompts = list(read_shapes(path, _prompt, accepts, problems, encoding, columns, splits))
     report_bad_records(path, problems, skip=False, way_out="")
     if not prompts:
         raise UsageError(f"{path} holds no prompts.")
@@ -41,6 +42,8 @@ def read_prompts(
 def _prompt(record: Record, fields: dict[str, Any]) -> Prompt:
     example = Reading(fields).prompt()
     messages = [message.for_template() for message in example.messages]
+    if name := repeated_name(record.value):
+        raise BadRecord(f"{name!r} is given twice, and the output could keep only one; rename the other")
     return Prompt(
         plain(record.value, "the record"),
         messages,

@@ -61,6 +61,12 @@ def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return repeating
 
 
+def repeated_name(value: dict[str, Any]) -> str | None:
+    """A name that has two different values, of which the dict holds only the last."""
+    pairs = value.pairs if isinstance(value, _Repeating) else []
+    return next((name for name, item in pairs if value[name] != item), None)
+
+
 def fields_of(value: dict[str, Any], renamed: Callable[[str], str] = str) -> dict[str, Any]:
     """With names trimmed and in lower case. A name with two values holds a `BadRecord`, harmless if nobody reads it."""
     fields: dict[str, Any] = {}

@@ -95,7 +95,11 @@ class Reading:
 
     def prompt(self) -> Example:
         """The conversation without its last reply, which need not be there."""
-        fields, messages = self._fields, self._conversation()
+        fields = self._fields
+        for question, answer in _PAIRS:
+            if isinstance(fields.get(question), str) and _is_answer_key(fields.get(answer)):
+                del fields[answer]
+        messages = self._conversation()
         if messages is None:
             ask = next((name for name in (*_QUESTIONS, "text") if name in fields), None)
             if ask is None:
@@ -222,6 +226,13 @@ class Reading:
                     return f"{present!r} has no {absent!r} beside it"
         found = ", ".join(map(repr, list(self._record)[:8])) or "no fields"
         return f"expected {SHAPES}; found {found}. --columns THEIRS=OURS gives fields these names"
+
+
+def _is_answer_key(value: Any) -> bool:
+    """What test sets have in place of a reply: a truth value, the accepted answers, or an object that holds them."""
+    if isinstance(value, list):
+        return not any(isinstance(item, dict | list) for item in value)
+    return isinstance(value, bool | dict)
 
 
 def _is_list_of_texts(value: Any) -> bool:

@@ -13,7 +13,9 @@ from typing import Any
 from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.examples import report_bad_records
+from lmkin.data.messages import is_blank
 from lmkin.data.prompts import Prompt, read_prompts
+from lmkin.data.tables import split_suffix
 from lmkin.errors import UsageError
 from lmkin.generation.answers import Answer, Answering
 from lmkin.generation.model import TextModel
@@ -73,9 +75,11 @@ def batch(
         raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
     if str(out).lower().endswith(_TABLES):
         raise UsageError(f"The output is JSON Lines, so call it {Path(out).with_suffix('.jsonl')}.")
-    target = check_target(str(out), overwrite=overwrite, inputs=[path], folder=False)
+    inputs = [split_suffix(path)[0], *(Path(one).expanduser() for one in (model, adapter, model_dir) if one)]
+    target = check_target(str(out), overwrite=overwrite, inputs=inputs, folder=False)
     prompts = read_prompts(path, encoding=encoding, columns=columns)
-    taken = [(_place(one), name) for one in prompts for name in _FIELD_NAMES.values() if one.record.get(name)]
+    added = _FIELD_NAMES.values()
+    taken = [(_place(one), name) for one in prompts for name in added if not is_blank(one.record.get(name))]
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
 
@@ -97,7 +101,7 @@ def batch(
 
         left = ((index, answer(index)) for index in range(len(prompts)) if index not in journal.replies)
         _run(capacity.answering(opened, speculate=speculate), left, journal, len(prompts), parallel)
-        with atomic_file(target, overwrite=overwrite, inputs=[path]) as staging, staging.open("wb") as stream:
+        with atomic_file(target, overwrite=overwrite, inputs=inputs) as staging, staging.open("wb") as stream:
             for index, prompt in enumerate(prompts):
                 line = json.dumps(prompt.record | journal.replies[index], ensure_ascii=False) + "\n"
                 stream.write(line.encode(errors="backslashreplace"))
