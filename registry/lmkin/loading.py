@@ -48,7 +48,7 @@ def get_model_tokenizer(
     as_torch_dtype(model_kwargs.get("dtype", torch_dtype))  # A mistyped name should not cost a download.
     source = {"model_dir": model_dir, "hub": hub, "revision": revision}
     resolved = resolve_keywords(model_type, model_kwargs, **source, weights=load_model, ownerless_ids=False)
-    tokenizer = load_tokenizer(resolved)
+    tokenizer = load_tokenizer(resolved, for_model=load_model)
     model = loading.load_model(resolved, torch_dtype, tokenizer=tokenizer, **model_kwargs) if load_model else None
     return model, tokenizer, str(resolved.folder)
 

@@ -15,7 +15,8 @@ from lmkin.resolve import ResolvedModel
 from lmkin.text.profile import chat_profile
 
 
-def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
+def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True) -> PreTrainedTokenizerBase:
+    """One that is not `for_model` keeps a pad token that has no row, since its user may yet grow the embedding."""
     if resolved.needs_remote_code():
         tokenizer = load_auto_tokenizer(resolved.folder, trust_remote_code=True)
     else:
@@ -33,7 +34,8 @@ def load_tokenizer(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
             f"The tokenizer in {resolved.folder} has no end token. Name one as eos_token in its tokenizer_config.json, "
             "or in its plugin's special_tokens(). An encoder has none: load it with lmkin.lowbit.AutoModel."
         )
-    if not has_row(resolved, tokenizer.pad_token_id):
+    pad = tokenizer.pad_token_id
+    if pad is None or pad < 0 or (for_model and not has_row(resolved, pad)):
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
