@@ -1,5 +1,6 @@
 """`lmkin eval` against transformers' own loss, real generation and plain formulas."""
 
+import gzip
 import json
 import math
 import tracemalloc
@@ -190,6 +191,12 @@ def test_memory_does_not_grow_with_the_file(line, tmp_path):
 def test_the_content_tells_text_from_examples(content, kind, tmp_path):
     (tmp_path / "data.txt").write_text(content)
     assert isinstance(open_corpus(tmp_path / "data.txt"), kind)
+
+
+def test_compressed_plain_text_is_refused_as_such(tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"Some words."))
+    with pytest.raises(lmkin.LmkinError, match="neither compressed nor piped"):
+        open_corpus(tmp_path / "a.txt.gz")
 
 
 def test_mistakes_get_one_message(llama, text, tmp_path, run_cli):

@@ -81,7 +81,9 @@ def test_the_whole_file_is_checked_before_anything_is_answered(run_cli, base, da
         assert status == 1 and "line 9" in error and message in error
         assert list(tmp_path.iterdir()) == [data]
     assert "is the input" in run_cli("batch", base, data, data, "--overwrite")[2]
-    assert "JSON Lines" in run_cli("batch", base, data, tmp_path / "out.csv")[2]
+    for name in ("out.csv", "out.jsonl.gz"):
+        assert f"call it {out}." in run_cli("batch", base, data, tmp_path / name)[2]
+    assert "must be a file" in run_cli("batch", base, data, "-")[2]
 
 
 def test_a_table_from_a_spreadsheet(base, tmp_path):
@@ -113,6 +115,22 @@ def test_no_field_is_lost_in_silence(run_cli, base, data, tmp_path, text):
     data.write_text(text)
     status, _, error = run_cli("batch", base, data, tmp_path / "out.jsonl")
     assert status == 1 and "rename" in error
+
+
+def test_numbers_keep_their_digits_and_fields_outside_the_prompt_are_named(run_cli, base, data, tmp_path):
+    fields = '"question": "Hello", "version": 1.10, "choices": [{"id": 0.12345678901234567890123}, 1e999]'
+    data.write_text("{" + fields + "}")
+    status, _, error = run_cli("batch", base, data, tmp_path / "out.jsonl", "--max-new-tokens", 1)
+    assert status == 0 and "does not see: 'choices', 'version'" in error
+    assert (tmp_path / "out.jsonl").read_text("utf-8").startswith("{" + fields + ', "reply": ')
+
+
+def test_a_column_that_json_cannot_hold_is_named(run_cli, base, tmp_path):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["a"], "image": [b"\xff"]}), tmp_path / "in.parquet")
+    status, _, error = run_cli("batch", base, tmp_path / "in.parquet", tmp_path / "out.jsonl")
+    assert status == 1 and "'image'" in error
 
 
 def test_held_out_questions_come_before_those_for_training(base, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 from lmkin.checkpoints.textfile import encoding_of, stream_text
 from lmkin.data.examples import Example, iter_examples
 from lmkin.data.shapes import is_header
+from lmkin.data.sources import UnknownFormat
 from lmkin.errors import UsageError
 from lmkin.resolve import Location
 from lmkin.text.encoding import encode_text
@@ -78,10 +79,13 @@ def open_corpus(
     path = Path(source).expanduser()
     if columns or not _is_plain_text(path, encoding):
         read = partial(iter_examples, path, encoding=encoding, columns=columns, splits=splits)
-        if path.is_file() and path.stat().st_size > _HELD_BYTES:
-            deque(read(), maxlen=0)
-            return Examples(path, read)
-        held = list(read())
+        try:
+            if path.is_file() and path.stat().st_size > _HELD_BYTES:
+                deque(read(), maxlen=0)
+                return Examples(path, read)
+            held = list(read())
+        except UnknownFormat as error:
+            raise UsageError(f"{error} Plain text must be a .txt file, neither compressed nor piped.") from None
         return Examples(path, lambda quiet: iter(held))
     has_words = False
     for chunk in stream_text(path, encoding):

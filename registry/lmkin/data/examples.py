@@ -12,7 +12,7 @@ from lmkin.data.shapes import PREFERENCE_ADVICE, SHAPES, Example, Reading, is_he
 from lmkin.data.sources import Columns, open_records
 from lmkin.errors import UsageError
 
-__all__ = ["Example", "Message", "iter_examples", "read_examples", "read_shapes", "report_bad_records"]
+__all__ = ["Example", "Message", "iter_examples", "listed", "read_examples", "read_shapes", "report_bad_records"]
 
 logger = logging.getLogger(__name__)
 
@@ -85,9 +85,9 @@ class _Scan:
                 f"{self._path} holds no examples. They need {SHAPES}; --columns THEIRS=OURS gives columns these names."
             )
         if self._unused and not quiet:
-            logger.info("Fields that are not used: %s.", _listed(self._unused))
+            logger.info("Fields that are not used: %s.", listed(self._unused))
         if self._unused_in_messages and not quiet:
-            fields = _listed(self._unused_in_messages)
+            fields = listed(self._unused_in_messages)
             logger.warning("these fields of the messages in %s have no effect: %s", self._path, fields)
         return rejected.keys()
 
@@ -128,7 +128,7 @@ def read_shapes(
         except BadRecord as problem:
             problems.append((f"{record.unit} {record.line}", str(problem)))
     if seen and (missing := renaming.never_seen(seen)):
-        raise UsageError(f"--columns names {_listed(set(missing))}, but {path} has only {_listed(seen)}.")
+        raise UsageError(f"--columns names {listed(set(missing))}, but {path} has only {listed(seen)}.")
 
 
 def report_bad_records(
@@ -146,5 +146,5 @@ def report_bad_records(
     logger.warning("%s", "\n".join([f"skipped {count}:", *lines]))
 
 
-def _listed(names: Set[str]) -> str:
+def listed(names: Set[str]) -> str:
     return ", ".join(repr(name[:40]) for name in sorted(names)[:20])

@@ -47,6 +47,15 @@ class Number(float):
         return number
 
 
+def as_json(value: Any) -> str:
+    """Unlike `json.dumps`, it writes each `Number` as it was read, with all its digits."""
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{as_json(key)}: {as_json(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    return value.spelling if isinstance(value, Number) else json.dumps(value, ensure_ascii=False)
+
+
 class _Repeating(dict[str, Any]):
     """An object or a row that has a name twice."""
 

@@ -20,6 +20,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
 _FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
 
 
+class UnknownFormat(UsageError):
+    """A text that holds no records at all."""
+
+
 class Columns:
     """Other names for our fields, as `THEIRS=OURS,...` or a mapping. `THEIRS=` sets a column aside."""
 
@@ -92,7 +96,7 @@ def _text_records(chunks: Iterable[str], path: Path, is_header: Callable[[Set[st
     records = read_records(chain([opening], rest), path, is_header)
     if records is None:
         first_line = opening.lstrip().partition("\n")[0][:60]
-        raise UsageError(
+        raise UnknownFormat(
             f"{path} is neither JSON nor CSV with known column names; it opens with {first_line!r}. "
             f"The columns must include {SHAPES}. Give them these names with --columns THEIRS=OURS."
         )

@@ -15,6 +15,7 @@ from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.examples import report_bad_records
 from lmkin.data.messages import is_blank
 from lmkin.data.prompts import Prompt, read_prompts
+from lmkin.data.records import as_json
 from lmkin.data.tables import split_suffix
 from lmkin.errors import UsageError
 from lmkin.generation.answers import Answer, Answering
@@ -30,7 +31,7 @@ from lmkin.serving.responses import reply_fields
 logger = logging.getLogger(__name__)
 
 _FIELD_NAMES = {"content": "reply", "reasoning_content": "reply_reasoning", "tool_calls": "reply_tool_calls"}
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
 _MODEL_FILES = (".safetensors", ".bin", ".gguf", ".jinja", "config.json")
 _SECONDS_BETWEEN_REPORTS = 10
 
@@ -73,8 +74,11 @@ def batch(
     asked = asked_options(temperature=temperature, seed=seed, **narrowing)
     if max_new_tokens < 1:
         raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
-    if str(out).lower().endswith(_TABLES):
-        raise UsageError(f"The output is JSON Lines, so call it {Path(out).with_suffix('.jsonl')}.")
+    if str(out) == "-":
+        raise UsageError("The output must be a file, so that a run that is stopped can go on.")
+    if str(out).lower().endswith(_OTHER_FORMATS):
+        name = Path(out).with_name(Path(out).stem.removesuffix(".jsonl") + ".jsonl")
+        raise UsageError(f"The output is plain JSON Lines, so call it {name}.")
     inputs = [split_suffix(path)[0], *(Path(one).expanduser() for one in (model, adapter, model_dir) if one)]
     target = check_target(str(out), overwrite=overwrite, inputs=inputs, folder=False)
     prompts = read_prompts(path, encoding=encoding, columns=columns)
@@ -103,7 +107,7 @@ def batch(
         _run(capacity.answering(opened, speculate=speculate), left, journal, len(prompts), parallel)
         with atomic_file(target, overwrite=overwrite, inputs=inputs) as staging, staging.open("wb") as stream:
             for index, prompt in enumerate(prompts):
-                line = json.dumps(prompt.record | journal.replies[index], ensure_ascii=False) + "\n"
+                line = as_json(prompt.record | journal.replies[index]) + "\n"
                 stream.write(line.encode(errors="backslashreplace"))
         journal.path.unlink()
     return target
