@@ -3,6 +3,7 @@
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
     python -m benchmarks.lowbit engine --types sym_int4 sym_int8 iq4_nl
     python -m benchmarks.lowbit engine --model mixture-7b --types sym_int4
+    python -m benchmarks.lowbit types --types sym_int4 iq4_nl
     python -m benchmarks.lowbit adapters --types sym_int4
     python -m benchmarks.lowbit drafts --types sym_int4
     python -m benchmarks.lowbit speed
@@ -158,6 +159,23 @@ def speed(options: argparse.Namespace) -> None:
     beside_llama_cpp(options, runner_for, getattr(torch, options.dtype).itemsize)
 
 
+def print_shares(title: str, rates: dict[str, tuple[float, float]]) -> None:
+    """Each runner's speeds, and their share of the first one's."""
+    first, bases = next(iter(rates.items()))
+    print(f"| {title} | prefill | of {first} | decode | of {first} |\n" + "|---" * 5 + "|")
+    for name, (prefill, decode) in rates.items():
+        print(f"| {name} | {prefill:.0f} | {prefill / bases[0]:.0%} | {decode:.1f} | {decode / bases[1]:.0%} |")
+
+
+def types(options: argparse.Namespace) -> None:
+    """The types beside one another, in the engine."""
+    prompts, runs = random_prompts(options).tolist(), {}
+    for low_bit in options.types:
+        stepper = open_stepper(open_weights(resolve(saved_folder(options, low_bit))), threads=options.threads)
+        runs[low_bit] = partial(lowbit_engine.generate, stepper, prompts, options.new_tokens)
+    print_shares("type", race(runs, options))
+
+
 def adapters(options: argparse.Namespace) -> None:
     """With and without a LoRA of rank 16 on all the blocks' linear layers."""
     import peft
@@ -272,15 +290,8 @@ def families(options: argparse.Namespace) -> None:
         name: random_family_model(name, config, options)
         for name, config in family_configs(SHAPES[options.model]).items()
     }
-    rates = race(
-        {name: partial(generate, model, prompts, options.new_tokens) for name, model in models.items()}, options
-    )
-    print("| family | prefill | of Llama | decode | of Llama |\n" + "|---" * 5 + "|")
-    for name, (prefill, decode) in rates.items():
-        llama_prefill, llama_decode = rates["llama2-7b"]
-        print(
-            f"| {name} | {prefill:.0f} | {prefill / llama_prefill:.0%} | {decode:.1f} | {decode / llama_decode:.0%} |"
-        )
+    runs = {name: partial(generate, model, prompts, options.new_tokens) for name, model in models.items()}
+    print_shares("family", race(runs, options))
 
 
 _OURS = """
@@ -331,7 +342,7 @@ def startup(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (engine, adapters, drafts, speed, modules, families, startup)}
+    parts = {part.__name__: part for part in (engine, types, adapters, drafts, speed, modules, families, startup)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="1.1b", help=f"{', '.join(CONFIGS)} or a hub id")
