@@ -17,6 +17,7 @@ static bool is_supported(void) {
 #endif
 
 #define UNSIGNED_BYTES 0
+#define READS_IN_STREAMS 1 /* a Zen 3 core gets a fifth more from memory that way */
 #include "avx2.h"
 
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {

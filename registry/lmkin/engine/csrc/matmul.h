@@ -2,9 +2,19 @@
 
 #define PREFETCH_BYTES 4096
 #define FLOAT_ROWS 8 /* rows of a float matrix that are multiplied at once */
+#ifndef READS_IN_STREAMS
+#define READS_IN_STREAMS 0
+#endif
 
 INLINE void prefetch(const void *address, size_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead));
+}
+
+/* Fetches the 32 KB after the 32 KB that `line` lies in, from four places in turn. */
+INLINE void prefetch_in_streams(const uint8_t *line) {
+    uintptr_t window = 32768, streams = 4, at = (uintptr_t)line;
+    uintptr_t stream = at / 64 % streams, step = at % window / 64 / streams;
+    prefetch((const void *)((at / window + 1) * window), stream * (window / streams) + step * 64);
 }
 
 /* One block of one token's input, rounded to 8 bits, with what each format needs of the values' sum. */
@@ -91,9 +101,13 @@ typedef struct {
 INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t blocks, const InputBlock *inputs,
                                size_t tokens, float *restrict sums, Upcoming upcoming) {
     size_t size = BLOCK * block_bytes(format);
+    bool in_streams = READS_IN_STREAMS && tokens == 1 && !format.uneven; /* elsewhere, arithmetic is the limit */
     for (size_t index = 0; index < blocks; index++, block += size, inputs += tokens) {
         if (64 * index < upcoming.bytes) prefetch(upcoming.start, 64 * index);
-        UNROLL for (size_t line = 0; line < size; line += 64) prefetch(block, PREFETCH_BYTES + line);
+        UNROLL for (size_t line = 0; line < size; line += 64) {
+            if (in_streams) prefetch_in_streams(block + line);
+            else prefetch(block, PREFETCH_BYTES + line);
+        }
         UNROLL for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
             Unpacked weights[VECTORS_AT_ONCE];
             UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
