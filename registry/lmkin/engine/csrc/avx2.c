@@ -17,7 +17,8 @@ static bool is_supported(void) {
 #endif
 
 #define UNSIGNED_BYTES 0
-#define READS_IN_STREAMS 1 /* a Zen 3 core gets a fifth more from memory that way */
+/* Zen 3 gets a fifth more from memory that way, and Zen 5 gets less. */
+#define READS_IN_STREAMS (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f"))
 #include "avx2.h"
 
 INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
