@@ -6,12 +6,23 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import lmkin
 from lmkin.lowbit import AutoModelForCausalLM
-from tests.export.llama_cpp import find_program
+from tests.export.llama_cpp import run_llama_cpp
 from tests.support import ROOT, checkpoint, write_llama
+
+
+def read_scored_window(path):
+    """The ids of llama-perplexity's one window, and the loss of each token that it counted, from its logits file."""
+    context, vocabulary, _ = map(int, np.fromfile(path, "<i4", count=3, offset=8))
+    ids = np.fromfile(path, "<i4", count=context, offset=20)
+    row = [("scale", "<f4"), ("lowest", "<f4"), ("steps", "<u2", vocabulary + vocabulary % 2)]
+    rows = np.fromfile(path, np.dtype(row), offset=20 + ids.nbytes)
+    steps = rows["steps"][np.arange(len(rows)), ids[-len(rows) :]]
+    return ids.tolist(), -(rows["lowest"] + rows["scale"] * steps)
 
 
 def test_llama_perplexity_gives_the_same_figure_for_the_same_tokens(tmp_path):
@@ -20,9 +31,10 @@ def test_llama_perplexity_gives_the_same_figure_for_the_same_tokens(tmp_path):
     tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
     (tmp_path / "text.txt").write_text(text := "the cat sat on a mat and then it ran to the old red barn " * 12)
     options = ["-c", context, "-b", context, "--chunks", 1, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    command = [find_program("llama-perplexity"), "-m", file, "-f", tmp_path / "text.txt", *options]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    theirs = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    options += ["--save-all-logits", tmp_path / "logits"]
+    run_llama_cpp("llama-perplexity", "-m", file, "-f", tmp_path / "text.txt", *options)
+    ids, theirs = read_scored_window(tmp_path / "logits")
+    assert ids == tokenizer(text).input_ids[:context]
 
     def summed_loss(count):
         (tmp_path / "part.txt").write_text(tokenizer.decode(tokenizer(text).input_ids[1:count]))
@@ -32,7 +44,7 @@ def test_llama_perplexity_gives_the_same_figure_for_the_same_tokens(tmp_path):
 
     # It counts only the second half of its window.
     ours = (summed_loss(context) - summed_loss(context // 2 + 1)) / (context // 2 - 1)
-    assert ours == pytest.approx(math.log(theirs), abs=2e-3)
+    assert ours == pytest.approx(theirs.mean(), abs=2e-3)
 
 
 @pytest.mark.parametrize("variant", ["llama", "chatglm2-6b"])

@@ -46,6 +46,11 @@ def find_program(name):
     return program
 
 
+def run_llama_cpp(program, *arguments):
+    """For the files that it writes. What it prints is of no use: its logger may drop the last lines at exit."""
+    subprocess.run([find_program(program), *map(str, arguments)], check=True, capture_output=True)
+
+
 @contextmanager
 def serve(gguf):
     program = find_program("llama-server")

@@ -6,7 +6,8 @@ import torch
 import lmkin
 from lmkin.errors import HubError
 from lmkin.resolve import resolve
-from tests.packed.support import folder_of, logits_of, run_llama_cpp
+from tests.export.llama_cpp import run_llama_cpp
+from tests.packed.support import folder_of, logits_of
 from tests.support import write_llama
 
 

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import lmkin
-from tests.packed.support import run_llama_cpp
+from tests.export.llama_cpp import run_llama_cpp
 from tests.support import write_llama
 
 

@@ -1,12 +1,9 @@
 """The reference checkpoints of other quantisers, and GGUF files made by llama.cpp's own programs."""
 
-import os
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -42,13 +39,6 @@ def load(source):
 def logits_of(source, length=24, ids=None):
     seeded = torch.randint(256, (length,), generator=torch.Generator().manual_seed(0)).tolist()
     return load(source)(torch.tensor([list(ids or seeded)])).logits[0]
-
-
-def run_llama_cpp(program, *arguments):
-    found = shutil.which(program, path=f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}")
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp is not installed; scripts/test installs it")
-    subprocess.run([found, *map(str, arguments)], check=True, capture_output=True)
 
 
 def rewritten(source, target, architecture=None, own_keys=None, keys=None, edit=lambda tensors: None):

@@ -20,8 +20,8 @@ from lmkin.resolve import resolve
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.ggml_types import ggml_matrix
-from tests.export.llama_cpp import serve
-from tests.packed.support import TEXTS, load, logits_of, rewritten, run_llama_cpp
+from tests.export.llama_cpp import run_llama_cpp, serve
+from tests.packed.support import TEXTS, load, logits_of, rewritten
 from tests.support import SMOLLM
 
 IDS = list(range(40, 60))
