@@ -248,6 +248,17 @@ def test_gbk(read, text):
     assert read(f"text\n{text}\n".encode("gbk")) == [Example(text=text)]
 
 
+@pytest.mark.parametrize("lines", [1, 100, 5000])
+def test_gbk_that_is_nearly_all_ascii(read, lines):
+    content = "text\n" + "The cat sat on a mat and then it ran to the old red barn.\n" * lines + "你好\n"
+    assert read(content.encode("gbk"))[-1] == Example(text="你好")
+
+
+def test_utf_8_with_one_damaged_line_is_not_taken_for_windows_1252(read):
+    with pytest.raises(UsageError, match="line 52: damaged"):
+        read(("text\n" + "Café à l’été\n" * 50).encode() + b"caf\xe9\n")
+
+
 def test_windows_1252_is_read_with_a_warning(read, caplog):
     assert read("text\nCafé à l’été, ação\n".encode("cp1252")) == [Example(text="Café à l’été, ação")]
     assert "Windows-1252" in caplog.text
