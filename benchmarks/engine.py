@@ -23,7 +23,7 @@ from pathlib import Path
 from benchmarks.common import SHAPES, describe_machine, write_random_checkpoint
 from benchmarks.engine_serving import LMKIN, serving
 from lmkin.chat import Conversation
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 
 _QUESTION = "Name three birds."
 _PEER_START = """

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.common import SHAPES, describe_machine, measure
+from lmkin.host.resolve import resolve
 from lmkin.modeling.classes import load_config
-from lmkin.resolve import resolve
 from lmkin.text.loading import load_tokenizer
 
 PROMPT, NEW_TOKENS = 128, 16

@@ -64,7 +64,7 @@ def open_lmkin(file: Path, threads: int) -> dict[str, Run]:
 
     from lmkin.engine.opening import open_stepper
     from lmkin.engine.step import Feed
-    from lmkin.resolve import resolve
+    from lmkin.host.resolve import resolve
     from lmkin.weights.folder import open_weights
 
     resolved = resolve(file)

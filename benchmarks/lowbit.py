@@ -36,8 +36,8 @@ from benchmarks.lowbit_shapes import CONFIGS, write_random_low_bit
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
-from lmkin.resolve import resolve
 from lmkin.weights.block_formats import FORMATS
 from lmkin.weights.folder import open_weights
 
@@ -210,7 +210,7 @@ def drafts(options: argparse.Namespace) -> None:
             start = time.perf_counter()
             stepper.step([Feed(cache, range(3, 3 + count), count)])
             times[count].append(time.perf_counter() - start)
-            cache.crop(len(prompt))
+            cache.go_back(len(prompt))
         one, *several = map(statistics.median, times.values())
         print(f"| {low_bit} | {one * 1e3:.1f} | {' | '.join(f'{each / one:.2f}x' for each in several)} |", flush=True)
 
@@ -307,7 +307,7 @@ _ENGINE = """
 import sys, time
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.folder import open_weights
 start = time.perf_counter()
 stepper = open_stepper(open_weights(resolve(sys.argv[1])), threads={threads})

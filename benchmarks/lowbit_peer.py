@@ -72,7 +72,7 @@ def write_gguf(folder: Path, target: Path) -> Path:
     from lmkin.export.gguf_metadata import network_keys, rotary_tensors
     from lmkin.export.targets import choose_target
     from lmkin.hookspecs import ExportMapping
-    from lmkin.resolve import resolve
+    from lmkin.host.resolve import resolve
     from lmkin.weights.folder import open_weights
 
     if target.exists():

@@ -29,8 +29,8 @@ from lmkin.data.chat_setup import set_up_chat
 from lmkin.data.corpus import PlainText, open_corpus
 from lmkin.evaluation.scoring import Predictor, score
 from lmkin.evaluation.sequences import example_sequences, text_sequences
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM
-from lmkin.resolve import resolve
 from lmkin.weights.block_formats import FORMATS
 
 TOPICS = ("class", "comparisons", "exceptions", "import", "execmodel", "formatstrings")

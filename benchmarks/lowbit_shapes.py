@@ -10,7 +10,7 @@ import torch
 from benchmarks.common import SHAPES
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.engine.matrix import quantize
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import FORMATS, TIED_FORMAT
 from lmkin.weights.low_bit import CONFIG_KEY, FORMAT_VERSION
 

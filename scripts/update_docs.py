@@ -8,7 +8,7 @@ the table after `<!-- names -->` its names.
 import re
 from pathlib import Path
 
-from lmkin import dispatch
+from lmkin.host import dispatch
 from lmkin.kit.jobs import jobs_by_family
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lmkin._version import __version__
-from lmkin.dispatch import list_models
 from lmkin.errors import LmkinError
 from lmkin.hookspecs import (
     ChatFormat,
@@ -16,30 +15,31 @@ from lmkin.hookspecs import (
     ToolCallFormat,
     hookimpl,
 )
-from lmkin.registry import register_plugin, unregister_plugin
+from lmkin.host.dispatch import list_models
+from lmkin.host.registry import register_plugin, unregister_plugin
 
 if TYPE_CHECKING:
     from lmkin.auto_classes import register_auto_classes
+    from lmkin.batching.job import batch
     from lmkin.evaluation.job import evaluate
     from lmkin.export import export_model
+    from lmkin.host.resolve import lora_targets
     from lmkin.loading import get_model_tokenizer
     from lmkin.merging import merge_adapter
-    from lmkin.resolve import lora_targets
-    from lmkin.serving.batch import batch
     from lmkin.serving.server import serve
     from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
     from lmkin.tuning.job import tune
 
 # Imported on first use, so that `import lmkin` costs neither torch nor transformers.
 _LAZY = {
-    "batch": "lmkin.serving.batch",
+    "batch": "lmkin.batching.job",
     "build_lora_model": "lmkin.tuning.builders",
     "build_model": "lmkin.tuning.builders",
     "build_qlora_model": "lmkin.tuning.builders",
     "evaluate": "lmkin.evaluation.job",
     "export_model": "lmkin.export",
     "get_model_tokenizer": "lmkin.loading",
-    "lora_targets": "lmkin.resolve",
+    "lora_targets": "lmkin.host.resolve",
     "merge_adapter": "lmkin.merging",
     "register_auto_classes": "lmkin.auto_classes",
     "serve": "lmkin.serving.server",

@@ -15,13 +15,13 @@ from transformers import (
     TokenizersBackend,
 )
 
-from lmkin import dispatch
 from lmkin.architecture import NAME_KEY
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.errors import UsageError
+from lmkin.host import dispatch
+from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.modeling.classes import family_class
 from lmkin.modeling.loading import load_model
-from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.weights import bigdl, low_bit

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, TokenizersBackend
 
 from lmkin.checkpoints.jsonfile import write_json
+from lmkin.host.resolve import Location, resolve
 from lmkin.kit.checks import CHECKS, NotApplicable, Subject
 from lmkin.modeling.classes import load_config
-from lmkin.resolve import Location, resolve
 
 __all__ = ["FamilyChecks", "write_tiny_checkpoint"]
 

@@ -12,9 +12,9 @@ import lmkin
 from lmkin.calibration.text import calibration_ids
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.modeling.lowbit.experts import LowBitExperts
-from lmkin.resolve import resolve
 from tests.families.modern import write_modern
 from tests.lowbit.support import random_ids
 from tests.support import checkpoint, write_llama

@@ -9,8 +9,8 @@ import torch
 
 import lmkin
 from lmkin.chat import Conversation
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM
-from lmkin.resolve import resolve
 from lmkin.text.encoding import encode_prompt, encode_text
 from lmkin.text.light_tokenizer import LightTokenizer
 from lmkin.text.loading import load_tokenizer

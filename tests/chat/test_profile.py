@@ -1,8 +1,8 @@
 import pytest
 
 import lmkin
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM
-from lmkin.resolve import resolve
 from lmkin.text.profile import generation_settings
 from tests.support import FAMILIES, checkpoint, copy_of
 

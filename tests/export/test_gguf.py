@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
+from lmkin.host.resolve import resolve
 from lmkin.modeling.classes import load_config
-from lmkin.resolve import resolve
 from tests.export.llama_cpp import serve
 from tests.support import (
     ALL_VARIANTS,

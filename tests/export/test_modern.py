@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from tests.export.llama_cpp import serve
 from tests.families.modern import CONFIGS, write_modern
 from tests.support import read

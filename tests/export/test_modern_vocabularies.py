@@ -5,7 +5,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import TokenizersBackend
 
 import lmkin
-from lmkin import dispatch
+from lmkin.host import dispatch
 from tests.export.llama_cpp import serve
 from tests.families.modern import write_modern
 from tests.support import ROOT, write_llama

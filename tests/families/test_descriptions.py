@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmkin
-from lmkin import dispatch, lowbit
+from lmkin import lowbit
 from lmkin.architecture import Experts, Rotary, llama_style
 from lmkin.checkpoints.jsonfile import write_json
+from lmkin.host import dispatch
+from lmkin.host.resolve import resolve
 from lmkin.modeling.description_check import why_untrusted
-from lmkin.resolve import resolve
 from lmkin.testing import write_tiny_checkpoint
 from tests.families.modern import CONFIGS, SIZES, write_modern
 from tests.support import ROOT, edit_json, read

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from transformers import pipeline
 
 import lmkin
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
 from lmkin.modeling.classes import load_config
-from lmkin.resolve import resolve
 from tests.support import ALL_VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder, reference
 
 every_variant = pytest.mark.parametrize("variant", ALL_VARIANTS)

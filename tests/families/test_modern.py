@@ -6,8 +6,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkin
-from lmkin import dispatch, lowbit
-from lmkin.resolve import resolve
+from lmkin import lowbit
+from lmkin.host import dispatch
+from lmkin.host.resolve import resolve
 from tests.families.modern import CONFIGS, write_modern
 
 

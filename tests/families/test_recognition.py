@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lmkin
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from tests.support import (
     ALL_VARIANTS,
     checkpoint,

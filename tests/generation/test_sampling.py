@@ -7,9 +7,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkin.engine.sampling import Sampler, Sampling, score
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.generation.options import as_sampling, asked_options
+from lmkin.generation.sampling import Sampler, Sampling, score
 
 
 def random_logits(seed, size, spread=3.0):

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.architecture import Architecture, DynamicNtk, LongRope, Rotary
-from lmkin.engine.drafts import MAX_DRAFT, TOKEN_COST, Drafter
-from lmkin.engine.sampling import Sampler, Sampling
-from lmkin.engine.scheduler import Generation, Scheduler
+from lmkin.generation.drafts import MAX_DRAFT, TOKEN_COST, Drafter
+from lmkin.generation.sampling import Sampler, Sampling
+from lmkin.generation.scheduler import Generation, Scheduler
 
 VOCABULARY, POISON, NOT_A_NUMBER = 6, 98, 99
 ROTARIES = [
@@ -28,7 +28,7 @@ class ToyCache:
     length = property(lambda self: len(self.entries))
     nbytes = length
 
-    def crop(self, length):
+    def go_back(self, length):
         del self.entries[length:]
 
     def copy(self):

@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 
-from lmkin.engine.sampling import Sampling
 from lmkin.generation.answers import Answer, Answering
 from lmkin.generation.opening import open_models
+from lmkin.generation.sampling import Sampling
 from lmkin.generation.transformers_models import text_models
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
-from lmkin.resolve import resolve
 from tests.generation.support import write_adapter
 from tests.support import checkpoint, write_llama
 

@@ -8,8 +8,8 @@ import torch
 
 import lmkin
 from lmkin.compat.bitsandbytes import prepare_layers
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
-from lmkin.resolve import resolve
 from tests.families.modern import CONFIGS, write_modern
 from tests.support import ALL_VARIANTS, checkpoint
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
 import lmkin
-from lmkin.dispatch import find_name
+from lmkin.host.dispatch import find_name
 from tests.support import SMOLLM, checkpoint, copy_of, edit_json, expected_tensors, write_llama
 
 TABLE = [

@@ -8,9 +8,9 @@ import torch
 
 import lmkin
 from lmkin.errors import UsageError
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
 from lmkin.modeling import devices
-from lmkin.resolve import resolve
 from tests.support import FAMILIES, checkpoint, copy_of, edit_json, expected_tensors
 
 
@@ -54,7 +54,7 @@ def test_a_model_that_cannot_be_offloaded_gets_advice(little_memory):
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
 def test_a_command_that_runs_out_of_memory_says_so(run_cli, monkeypatch, allocate):
-    monkeypatch.setattr("lmkin.resolve.resolve", lambda *_, **__: allocate())
+    monkeypatch.setattr("lmkin.host.resolve.resolve", lambda *_, **__: allocate())
     status, _, errors = run_cli("download", "qwen-7b")
     assert status == 1 and "memory ran out" in errors
 

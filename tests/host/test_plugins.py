@@ -8,8 +8,8 @@ import torch
 
 import lmkin
 from lmkin import ModelSource, ModelSpec, hookimpl
-from lmkin import registry as registry_module
 from lmkin.errors import PluginError
+from lmkin.host import registry as registry_module
 from tests.support import checkpoint, write_llama
 
 GOOD = """

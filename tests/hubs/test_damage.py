@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 
 import lmkin
 from lmkin.errors import HubError
+from lmkin.host.resolve import resolve
 from lmkin.hubs import Access, ledger
-from lmkin.resolve import resolve
 from tests.hubs.servers import QWEN, SHARD
 from tests.support import checkpoint, write_llama
 

@@ -5,7 +5,7 @@ import torch
 
 import lmkin
 from lmkin.errors import HubError
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from tests.export.llama_cpp import run_llama_cpp
 from tests.packed.support import folder_of, logits_of
 from tests.support import write_llama

@@ -10,8 +10,8 @@ import torch
 import lmkin
 from lmkin import hubs
 from lmkin.errors import HubError
+from lmkin.host.resolve import resolve
 from lmkin.hubs import fetching
-from lmkin.resolve import resolve
 from tests.hubs.servers import QWEN, SHARD
 from tests.support import checkpoint, expected_tensors, write_llama
 

@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lmkin
-from lmkin import dispatch, lowbit
+from lmkin import lowbit
+from lmkin.host import dispatch
+from lmkin.host.resolve import resolve
 from lmkin.kit.jobs import jobs_for_folder, jobs_for_name
-from lmkin.resolve import resolve
 from lmkin.testing import write_tiny_checkpoint
 from tests.export.test_modern import assert_llama_cpp_gives, stock_logits
 from tests.families.modern import CONFIGS, SIZES, write_modern

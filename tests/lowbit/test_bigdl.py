@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from lmkin.errors import CheckpointError
+from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
-from lmkin.resolve import resolve
 from lmkin.weights.folder import open_weights
 from tests.lowbit.support import DATA
 from tests.support import edit_json, read

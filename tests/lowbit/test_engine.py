@@ -13,11 +13,11 @@ from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed, NotCovered
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.host.resolve import resolve
 from lmkin.loading import get_model_tokenizer
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.modeling.live_adapter import attach
 from lmkin.modeling.lowbit.model import stepper_of
-from lmkin.resolve import resolve
 from lmkin.weights.folder import open_weights
 from tests.families.modern import CONFIGS, write_modern
 from tests.lowbit.support import assert_same_logits, random_ids
@@ -132,7 +132,7 @@ import pathlib, sys, numpy
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.folder import open_weights
 stepper = open_stepper(open_weights(resolve("saved")))
 adapter = stepper.load_adapter(LoraAdapter(pathlib.Path("adapter")))

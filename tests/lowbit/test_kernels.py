@@ -120,7 +120,7 @@ def test_logits_depend_on_neither_neighbours_nor_chunks_nor_threads(name, instru
         decoder.threads, feeds, rows = 1 + turn % 3, [], random.permutation(len(texts))
         for row in rows:
             caches[row] = caches[row].copy() if turn % 4 == 3 else caches[row]
-            caches[row].crop(random.integers(len(texts[row])))
+            caches[row].go_back(random.integers(len(texts[row])))
             new = texts[row][caches[row].length :][: random.choice([0, 1, 2, 7, 33, 90])]
             feeds.append(Feed(caches[row], new, int(random.integers(len(new) + 1)), adapters[row], 20))
         for row, feed, logits in zip(rows, feeds, decoder.step(feeds), strict=True):

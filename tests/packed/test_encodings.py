@@ -16,8 +16,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import lmkin
 from lmkin import lowbit
 from lmkin.errors import CheckpointError, LmkinError, UsageError
+from lmkin.host.resolve import resolve
 from lmkin.modeling import loading, packed
-from lmkin.resolve import resolve
 from lmkin.weights import awq, gptq
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights

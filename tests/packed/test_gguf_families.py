@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lmkin
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from tests.export.llama_cpp import serve
 from tests.export.test_gguf import with_random_weights
 from tests.families.modern import CONFIGS, write_modern

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import lmkin
 from lmkin import lowbit
 from lmkin.errors import CheckpointError, LmkinError, UsageError
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.ggml_types import ggml_matrix
@@ -110,7 +110,7 @@ def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path):
 def test_opening_it_imports_neither_torch_nor_transformers(gguf_of):
     code = f"""
 import sys
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.folder import open_weights
 for tensor in open_weights(resolve({str(gguf_of("Q4_K_M"))!r})).tensors.values():
     assert (tensor.exact_blocks(tensor.form, None) if tensor.form else tensor.array()).size

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 import lmkin
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
-from lmkin.resolve import resolve
 from lmkin.testing import write_tiny_checkpoint
 from tests.lowbit.support import assert_same_logits
 from tests.support import ROOT, checkpoint

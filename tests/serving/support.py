@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import openai
 
-from lmkin.serving.capacity import Capacity
+from lmkin.generation.capacity import Capacity
 from lmkin.serving.server import Server, bind
 from tests.generation.test_scheduler import ToyCache
 

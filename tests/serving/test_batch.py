@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import lmkin
+from lmkin.batching.journal import Journal
 from lmkin.chat import Conversation
-from lmkin.serving.journal import Journal
 
 RECORDS = [
     {"ID": 7, "Prompt": "the cat " * 9, "score": 1.5, "tags": ["é", None]},

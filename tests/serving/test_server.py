@@ -10,8 +10,8 @@ import time
 import openai
 import pytest
 
-from lmkin.engine.scheduler import Generation
 from lmkin.generation.opening import open_models
+from lmkin.generation.scheduler import Generation
 from lmkin.serving.protocol import MAX_BODY_BYTES
 from lmkin.serving.server import bind
 from lmkin.serving.worker import Job

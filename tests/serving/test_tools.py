@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from lmkin.generation.opening import open_models
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.text.loading import load_tokenizer
 from tests.families.modern import write_modern
 from tests.serving.support import HELLO, scripted, serving

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 import lmkin
 from lmkin.compat.bitsandbytes import prepare_layers
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
-from lmkin.resolve import resolve
 from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, write_llama
 from tests.tuning.helpers import PAIRS, qwen_base, weights, write_examples
 

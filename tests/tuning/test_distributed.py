@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lmkin
+from lmkin.host.resolve import resolve
 from lmkin.loading import load_for_inference
-from lmkin.resolve import resolve
 from tests.support import checkpoint, read, write_llama
 from tests.tuning.helpers import PAIRS, weights, write_examples
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lmkin.data.examples import read_examples
 from lmkin.data.tokens import UNTRAINED
 from lmkin.errors import UsageError
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.text import dialect, spelling
 from lmkin.text.encoding import encode_conversation, encode_prompt
 from lmkin.tuning.plan import make_plan

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lmkin.data.examples import Example, Message
 from lmkin.data.tokens import UNTRAINED, TokenizedExample
 from lmkin.errors import UsageError
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.plan import make_plan
 from lmkin.tuning.preview import describe

@@ -11,7 +11,7 @@ from lmkin.adapters.record import read_record
 from lmkin.data.examples import read_examples
 from lmkin.data.tokens import UNTRAINED
 from lmkin.errors import UsageError
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.tuning.plan import make_plan
 from lmkin.tuning.settings import TuneSettings
 from tests.support import ROOT, SMOLLM, checkpoint, edit_json, read

@@ -15,11 +15,11 @@ from lmkin.calibration.tied_head import calibrate_head, narrow_head, plan_trade
 from lmkin.data.corpus import Corpus
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
+from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.lowbit.experts import LowBitExperts
 from lmkin.modeling.lowbit.loading import load_quantized
 from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.weight import content_of
-from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import load_tokenizer
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.folder import is_low_bit

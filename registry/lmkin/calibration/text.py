@@ -14,7 +14,7 @@ from lmkin.data.chat_setup import set_up_chat
 from lmkin.data.corpus import Corpus, PlainText
 from lmkin.data.examples import Example
 from lmkin.data.tokens import opening_ids, tokenize
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.text.encoding import encode_text
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from lmkin.chat.engine_writer import EngineWriter
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
-from lmkin.resolve import Location
+from lmkin.host.resolve import Location
 from lmkin.text.profile import as_ids
 from lmkin.text.streaming import TextStream
 

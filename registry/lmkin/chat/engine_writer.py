@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lmkin.engine.scheduler import Generation
 from lmkin.errors import UsageError
 from lmkin.generation.answers import new_scheduler
 from lmkin.generation.model import TextModel
 from lmkin.generation.options import SAMPLING_OPTIONS, TRANSFORMERS_DEFAULTS, as_sampling
+from lmkin.generation.scheduler import Generation
 
 
 class EngineWriter:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicLayer, LogitsProcessorList, StoppingCriteriaList
 
-from lmkin.engine.prefixes import frequency_kind, rotaries_of
-from lmkin.engine.sampling import NOT_NUMBERS
 from lmkin.errors import CheckpointError
 from lmkin.generation.model import TextModel
+from lmkin.generation.prefixes import frequency_kind, rotaries_of
+from lmkin.generation.sampling import NOT_NUMBERS
 from lmkin.text.encoding import shared_length
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")

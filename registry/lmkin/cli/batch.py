@@ -36,7 +36,7 @@ def batch(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Answer every record of a file. Run it again to go on after an interruption."""
-    from lmkin.serving.batch import batch as answer_all
+    from lmkin.batching.job import batch as answer_all
 
     answer_all(
         model,

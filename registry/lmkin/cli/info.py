@@ -7,13 +7,13 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmkin import dispatch
 from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption
 from lmkin.cli.models import print_table
 from lmkin.errors import LmkinError
+from lmkin.host import dispatch
 
 if TYPE_CHECKING:
-    from lmkin.resolve import ResolvedModel
+    from lmkin.host.resolve import ResolvedModel
 
 Rows = list[tuple[str, str]]
 
@@ -24,7 +24,7 @@ def info(
     """Show what a model is, which jobs work for it, how its weights are stored, and whether it is cached."""
     from lmkin import hubs
     from lmkin.checkpoints.layout import entry_file, weight_files
-    from lmkin.resolve import ResolvedModel, locate, read_config, resolve
+    from lmkin.host.resolve import ResolvedModel, locate, read_config, resolve
 
     hub = hubs.chosen_hub(hub)
     entry, target = locate(model, ownerless_ids=False, hub=hub)

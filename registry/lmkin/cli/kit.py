@@ -32,7 +32,7 @@ def check(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Check that a model and its plugin agree with themselves. Needs memory and disk for the model in float32."""
-    from lmkin.resolve import resolve
+    from lmkin.host.resolve import resolve
 
     resolved = resolve(
         model, model_dir=model_dir, hub=hub, revision=revision, trust_remote_code=trust_remote_code, ownerless_ids=False

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from lmkin import dispatch
 from lmkin.cli.console import HubOption, ModelArgument, RevisionOption, TrustOption, stderr
 from lmkin.errors import LmkinError
-from lmkin.registry import canonical, registry
+from lmkin.host import dispatch
+from lmkin.host.registry import canonical, registry
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -103,8 +103,8 @@ def download(
     model: ModelArgument, hub: HubOption = None, revision: RevisionOption = None, trust_remote_code: TrustOption = False
 ) -> None:
     """Download a model, or bring its cached copy up to date, and print its folder."""
+    from lmkin.host.resolve import resolve
     from lmkin.hubs import Access
-    from lmkin.resolve import resolve
 
     resolved = resolve(
         model,

@@ -49,7 +49,7 @@ def quantize(
     from lmkin.checkpoints.jsonfile import read_json
     from lmkin.checkpoints.writer import parse_size
     from lmkin.data.corpus import open_corpus
-    from lmkin.resolve import resolve
+    from lmkin.host.resolve import resolve
 
     # A mistake in these should not cost a download.
     form = block_format(low_bit)

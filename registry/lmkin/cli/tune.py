@@ -90,7 +90,7 @@ def tune(
     """Train a LoRA or QLoRA adapter on a file of examples."""
     given = dict(locals())
 
-    from lmkin.resolve import SOURCE_OPTIONS
+    from lmkin.host.resolve import SOURCE_OPTIONS
     from lmkin.tuning import job
 
     typed = {name for name in given if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.text.encoding import encode_conversation
 from lmkin.text.profile import as_ids, chat_profile
 

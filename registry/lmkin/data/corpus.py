@@ -13,7 +13,7 @@ from lmkin.data.examples import Example, iter_examples
 from lmkin.data.shapes import is_header
 from lmkin.data.sources import UnknownFormat
 from lmkin.errors import UsageError
-from lmkin.resolve import Location
+from lmkin.host.resolve import Location
 from lmkin.text.encoding import encode_text
 
 _TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}

@@ -21,7 +21,7 @@ def capacity_for(past: int, new_tokens: int) -> int:
 
 
 class NativeCache:
-    """A `SequenceCache`. It keeps the tokens that have left a window too, so it can be cropped to any length."""
+    """A `SequenceState`. It keeps the tokens that have left a window too, so it can be cropped to any length."""
 
     def __init__(self, architecture: Architecture, dtype: str) -> None:
         self.architecture, self.dtype = architecture, parse_dtype(dtype) or "float16"
@@ -33,7 +33,13 @@ class NativeCache:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
 
-    def crop(self, length: int) -> None:
+    def snapshot(self) -> None:
+        """Every length is one already."""
+
+    def nearest(self, length: int) -> int:
+        return min(self.length, length)
+
+    def go_back(self, length: int) -> None:
         if length < 0:
             raise UsageError(f"A cache cannot be cropped to {length} tokens.")
         self.length = min(self.length, int(length))

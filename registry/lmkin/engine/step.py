@@ -14,8 +14,12 @@ class NotCovered(Exception):
     """Says why the ordinary path has to run."""
 
 
-class SequenceCache(Protocol):
-    """One sequence's keys and values. It grows as tokens are fed."""
+class SequenceState(Protocol):
+    """The state of every mixer for one sequence. A step advances it.
+
+    It cannot be cut to any length: it goes back only to its start, to a snapshot, or to a tentative token of its latest
+    feed. A state that keeps every token's keys has, in effect, a snapshot at each.
+    """
 
     @property
     def length(self) -> int: ...
@@ -23,8 +27,14 @@ class SequenceCache(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def crop(self, length: int) -> None:
-        """Forget the tokens from `length` on."""
+    def snapshot(self) -> None:
+        """Make the present length one to go back to. Of many snapshots, some may be dropped."""
+
+    def nearest(self, length: int) -> int:
+        """The greatest length up to `length` that it can go back to."""
+
+    def go_back(self, length: int) -> None:
+        """Return to `nearest(length)`."""
 
     def copy(self) -> Self: ...
 
@@ -33,7 +43,7 @@ class SequenceCache(Protocol):
 class Feed:
     """New tokens for one sequence."""
 
-    cache: SequenceCache
+    cache: SequenceState
     tokens: Sequence[int]
     wanted: int = 1
     """Logits are wanted for this many of the last tokens, which may be none."""
@@ -41,6 +51,8 @@ class Feed:
     """From `Stepper.load_adapter`."""
     prompt_length: int = 0
     """Of the whole prompt. The token at position p turns by `frequencies(prompt_length, max(prompt_length, p + 1))`."""
+    tentative: int = 0
+    """This many of the last tokens are guesses. Until its next feed, the state can go back to before any of them."""
 
 
 class Stepper(Protocol):
@@ -48,7 +60,7 @@ class Stepper(Protocol):
 
     architecture: Architecture
 
-    def new_cache(self, dtype: str = "float16") -> SequenceCache: ...
+    def new_cache(self, dtype: str = "float16") -> SequenceState: ...
 
     def load_adapter(self, adapter: LoraAdapter) -> object:
         """Raises `NotCovered` for anything but plain LoRA and trained token rows."""

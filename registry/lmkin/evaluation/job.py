@@ -10,8 +10,8 @@ from lmkin.adapters.record import read_record, resolve_base
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
 from lmkin.data.corpus import Corpus, PlainText, open_corpus
 from lmkin.errors import UsageError
+from lmkin.host.resolve import Location, ResolvedModel, resolve
 from lmkin.hubs import fetch_adapter
-from lmkin.resolve import Location, ResolvedModel, resolve
 from lmkin.text.overlay import with_adapter
 from lmkin.weights.block_formats import block_format
 

@@ -12,7 +12,7 @@ from lmkin.export.gguf_file import write_gguf
 from lmkin.export.gguf_vocabulary import add_vocabulary
 from lmkin.export.model import ExportedModel
 from lmkin.export.modelfile import Modelfile
-from lmkin.resolve import resolve
+from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import BLOCK, BlockFormat
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights

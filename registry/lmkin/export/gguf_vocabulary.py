@@ -10,9 +10,9 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from lmkin import dispatch
 from lmkin.errors import UsageError
 from lmkin.export.model import ExportedModel
+from lmkin.host import dispatch
 
 logger = logging.getLogger(__name__)
 

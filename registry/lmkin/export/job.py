@@ -6,7 +6,7 @@ from lmkin.checkpoints.atomic import check_target
 from lmkin.checkpoints.writer import parse_size
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
-from lmkin.resolve import Location, resolve
+from lmkin.host.resolve import Location, resolve
 from lmkin.weights.block_formats import block_format
 
 

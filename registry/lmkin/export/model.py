@@ -13,8 +13,8 @@ from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.export.targets import choose_target, is_stock, own_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
+from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.description_check import why_untrusted
-from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.text.profile import chat_profile
 from lmkin.weights.block_formats import BlockFormat

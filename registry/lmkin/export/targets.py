@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lmkin import dispatch
 from lmkin.architecture import NAME_KEY, Architecture, Rotary
 from lmkin.architecture.decoder import TRAINING_ONLY
 from lmkin.errors import PluginError, UsageError
 from lmkin.hookspecs import ExportMapping, ExportTarget
+from lmkin.host import dispatch
 
 # Export takes care of these for every target: in the weights, in the context length, or since they concern training.
 _ALWAYS = (

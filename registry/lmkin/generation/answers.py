@@ -1,12 +1,14 @@
 """The scheduler's tokens as text, reasoning and calls of tools."""
 
+import secrets
+import string
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmkin.engine.sampling import Sampling, Score
-from lmkin.engine.scheduler import Generation, Scheduler
 from lmkin.generation.model import TextModel
+from lmkin.generation.sampling import Sampling, Score
+from lmkin.generation.scheduler import Generation, Scheduler
 from lmkin.text.reply_parts import Parts, ReplySorter
 from lmkin.text.streaming import TextStream
 
@@ -113,3 +115,18 @@ def new_scheduler(model: TextModel, *, speculate: bool = True, **options: Any) -
     """Only the engine drafts, since only its logits are the same however many tokens go at once."""
     options |= {"token_bytes": model.token_bytes, "cache_dtype": model.cache_dtype}
     return Scheduler(model.backend, speculate=speculate and model.module is None, **options)
+
+
+def reply_fields(parts: Parts) -> dict[str, Any]:
+    """Those of an assistant's message that are not empty."""
+    calls = [
+        {"id": _call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in parts.calls
+    ]
+    fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call_id() -> str:
+    """Nine letters and digits, since some templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

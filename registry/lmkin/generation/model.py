@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmkin.engine.scheduler import Backend
 from lmkin.errors import UsageError
+from lmkin.generation.scheduler import Backend
 from lmkin.hookspecs import ChatFormat
 from lmkin.text.encoding import dialect_of, encode_prompt, encode_text
 from lmkin.text.template import template_variables

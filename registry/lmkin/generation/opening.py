@@ -16,8 +16,8 @@ from lmkin.engine.step import NotCovered
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.options import only_in_generate
+from lmkin.host.resolve import Location, ResolvedModel
 from lmkin.hubs import fetch_adapter
-from lmkin.resolve import Location, ResolvedModel
 from lmkin.text.light_tokenizer import converted_tokenizer, saved_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.text.profile import chat_profile, generation_settings

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from lmkin.engine.sampling import Sampling
+from lmkin.generation.sampling import Sampling
 
 TRANSFORMERS_DEFAULTS = {"top_k": 50}
 """What `generate` assumes where a checkpoint is silent, and `Sampling` does not."""

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from lmkin.architecture import Architecture
-from lmkin.engine.prefixes import rotaries_of
 from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
+from lmkin.generation.prefixes import rotaries_of
 
 _Layers = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -39,7 +39,13 @@ class _Cache:
     def nbytes(self) -> int:
         return self.computed * self._token_bytes
 
-    def crop(self, length: int) -> None:
+    def snapshot(self) -> None:
+        """Every length is one already."""
+
+    def nearest(self, length: int) -> int:
+        return min(self.length, length)
+
+    def go_back(self, length: int) -> None:
         del self.tokens[length:]
         if length < self.computed:
             self.layers = [(keys[..., :length, :], values[..., :length, :]) for keys, values in self.own_layers()]

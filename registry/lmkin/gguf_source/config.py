@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lmkin import dispatch
 from lmkin.architecture import GGUF_NAMES, Llama3Scaling, Rotary
 from lmkin.checkpoints.gguf_header import gguf_parts, read_gguf_header
 from lmkin.checkpoints.reader import mapped_rows
@@ -13,6 +12,7 @@ from lmkin.checkpoints.tensor_info import TensorInfo
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.gguf_source.metadata import Metadata
 from lmkin.hookspecs import ExportTarget
+from lmkin.host import dispatch
 
 logger = logging.getLogger(__name__)
 

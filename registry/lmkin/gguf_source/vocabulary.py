@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from lmkin import dispatch
 from lmkin.checkpoints.vocabulary import merges_in_order
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.gguf_source.metadata import Metadata
+from lmkin.host import dispatch
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "▁"

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lmkin import dispatch
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import UsageError
+from lmkin.host import dispatch
+from lmkin.host.resolve import ResolvedModel, resolve
 from lmkin.kit.reference import Reference
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.modeling.loading import load_model
 from lmkin.progress import transformers_bars
-from lmkin.resolve import ResolvedModel, resolve
 from lmkin.text.encoding import encode_conversation
 from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.weights.folder import is_low_bit

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from lmkin import dispatch
 from lmkin.architecture import Architecture
 from lmkin.engine.coverage import why_not_covered
 from lmkin.errors import LmkinError, PluginError
 from lmkin.export.targets import choose_target, is_stock
 from lmkin.hookspecs import ExportMapping
-from lmkin.resolve import ResolvedModel
+from lmkin.host import dispatch
+from lmkin.host.resolve import ResolvedModel
 
 EVERY_MODEL = ("chat", "serve", "tune", "merge", "quantize", "eval")
 """These need only a model that loads."""

@@ -5,10 +5,10 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from lmkin import dispatch
 from lmkin.checkpoints.atomic import atomic_folder
 from lmkin.errors import UsageError
-from lmkin.registry import registry
+from lmkin.host import dispatch
+from lmkin.host.registry import registry
 
 _FILES = {
     "pyproject.toml": "pyproject.toml.template",

@@ -11,11 +11,11 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
+from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.modeling.classes import family_class
 from lmkin.modeling.devices import as_torch_dtype
 from lmkin.modeling.loading import load_model
 from lmkin.modeling.lowbit import loading
-from lmkin.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.weights.block_formats import block_format
 from lmkin.weights.folder import is_low_bit
 

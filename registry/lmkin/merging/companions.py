@@ -17,9 +17,9 @@ from lmkin.checkpoints.side_files import (
     without_dead_auto_map,
 )
 from lmkin.errors import UsageError
+from lmkin.host.resolve import ResolvedModel
 from lmkin.merging.completeness import check_side_files
 from lmkin.merging.recipe import MergePlan
-from lmkin.resolve import ResolvedModel
 from lmkin.text.overlay import SideFiles, added_token_ids, token_text, with_adapter
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 

@@ -18,6 +18,7 @@ from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES, parse_dtype
 from lmkin.checkpoints.writer import CheckpointWriter, parse_size
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.host.resolve import ResolvedModel
 from lmkin.merging import options
 from lmkin.merging.combine import Part, combine
 from lmkin.merging.companions import choose_companions
@@ -29,7 +30,6 @@ from lmkin.merging.peft.model import plan_peft
 from lmkin.merging.recipe import MergePlan
 from lmkin.merging.report import MergeReport
 from lmkin.merging.streaming import Tally, write_plan
-from lmkin.resolve import ResolvedModel
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import open_weights
 from lmkin.weights.tensor import check_finite

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from lmkin.architecture import NAME_KEY
 from lmkin.errors import CheckpointError, LmkinError, PluginError, UsageError
+from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.config import DecoderConfig
-from lmkin.resolve import ResolvedModel
 from lmkin.text.loading import has_row
 
 

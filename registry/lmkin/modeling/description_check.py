@@ -16,11 +16,11 @@ from transformers import CONFIG_MAPPING
 from lmkin.architecture import NAME_KEY, Architecture, Layer
 from lmkin.compat.transformers import quietly
 from lmkin.errors import CheckpointError, LmkinError
+from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.classes import family_class, load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.shrinking import shrunken_configs
-from lmkin.resolve import ResolvedModel
 
 _ROWS, _TOKENS, _FARTHEST = 3, 8, 16384
 # As shares of the logits' size. At far positions, the last bit of a float32 frequency shows.

@@ -14,7 +14,7 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
 from lmkin.compat.memory import is_out_of_memory
 from lmkin.errors import UsageError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from lmkin.architecture import Architecture
+from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.classes import load_config
-from lmkin.resolve import ResolvedModel
 
 _LAYERS, _HEADS, _WINDOW = 8, 4, 3
 _LIMITS = {

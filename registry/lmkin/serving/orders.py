@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from lmkin.engine.sampling import Sampling
 from lmkin.errors import LmkinError
 from lmkin.generation.answers import Answer
 from lmkin.generation.model import TextModel
 from lmkin.generation.options import SAMPLING_OPTIONS, as_sampling, asked_options
+from lmkin.generation.sampling import Sampling
 from lmkin.serving.protocol import MAX_CHOICES, ChatRequest, CompletionRequest, Refusal, Request
 from lmkin.text.encoding import dialect_of
 

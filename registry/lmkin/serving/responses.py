@@ -1,16 +1,14 @@
 """Answers in OpenAI's shapes, whole and in chunks."""
 
 import secrets
-import string
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lmkin.engine.sampling import Score
-from lmkin.generation.answers import Answer, Progress
+from lmkin.generation.answers import Answer, Progress, reply_fields
 from lmkin.generation.model import TextModel
+from lmkin.generation.sampling import Score
 from lmkin.serving.protocol import ChatRequest, CompletionRequest
-from lmkin.text.reply_parts import Parts
 from lmkin.text.streaming import token_bytes
 
 Json = dict[str, Any]
@@ -140,20 +138,5 @@ class CompletionResponder(Responder):
         return columns
 
 
-def reply_fields(parts: Parts) -> Json:
-    """Those of an assistant's message that are not empty."""
-    calls = [
-        {"id": _call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in parts.calls
-    ]
-    fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
-    return {name: value for name, value in fields.items() if value}
-
-
 def _characters_begun(utf8: bytes) -> int:
     return sum(not 0x80 <= byte < 0xC0 for byte in utf8)
-
-
-def _call_id() -> str:
-    """Nine letters and digits, since some templates take no other id back."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -13,11 +13,11 @@ from contextlib import ExitStack
 import uvicorn
 
 from lmkin.errors import LmkinError, UsageError
+from lmkin.generation.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
-from lmkin.resolve import Location
+from lmkin.host.resolve import Location
 from lmkin.serving.app import build_app
-from lmkin.serving.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
 from lmkin.serving.protocol import Refusal
 from lmkin.serving.worker import Worker
 

@@ -19,7 +19,7 @@ from lmkin.checkpoints.side_files import (
 )
 from lmkin.checkpoints.textfile import read_text
 from lmkin.errors import CheckpointError, LmkinError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 
 _BACKEND, _RECORD = LIGHT_TOKENIZER_FILES
 _TEMPLATE = "chat_template.jinja"

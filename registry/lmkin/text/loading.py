@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from lmkin import dispatch
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import has_tokenizer_files
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.compat.tokenizers import restore_pre_tokenizer
 from lmkin.errors import CheckpointError, LmkinError, PluginError
-from lmkin.resolve import ResolvedModel
+from lmkin.host import dispatch
+from lmkin.host.resolve import ResolvedModel
 from lmkin.text.profile import chat_profile
 
 

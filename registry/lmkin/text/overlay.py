@@ -17,7 +17,7 @@ from lmkin.checkpoints.side_files import (
     side_files,
     temporary_folder,
 )
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.text.profile import as_ids, stored_settings, with_stop_ids
 
 _FROM_ADAPTER = (*TOKENIZER_FILES, "tokenization_*.py", "normalizer.json", *TEMPLATE_FILES, *PROCESSOR_FILES)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import GENERATION_CONFIG
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 
 
 @dataclass(frozen=True)

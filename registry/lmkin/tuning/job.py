@@ -12,8 +12,8 @@ from lmkin.adapters.record import check_base, resolve_base
 from lmkin.checkpoints.layout import entry_file, is_complete, weight_files
 from lmkin.data.examples import read_examples
 from lmkin.errors import LmkinError, UsageError
+from lmkin.host.resolve import Location, ResolvedModel
 from lmkin.hubs import fetch_adapter
-from lmkin.resolve import Location, ResolvedModel
 from lmkin.text.overlay import with_adapter
 from lmkin.text.template import clock_stopped_at
 from lmkin.tuning.run_folder import RunFolder

@@ -15,7 +15,7 @@ from lmkin.data.chat_setup import ChatSetup, set_up_chat
 from lmkin.data.examples import Example
 from lmkin.data.tokens import TokenizedExample, tokenize
 from lmkin.errors import UsageError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.text.loading import load_tokenizer
 from lmkin.tuning.settings import TuneSettings
 from lmkin.weights.folder import is_quantized

@@ -12,7 +12,7 @@ from lmkin.checkpoints.config_edits import unquantized
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.bitsandbytes import SCALE_BLOCK
 from lmkin.weights.encoding import Weights
 from lmkin.weights.grouped import Parts

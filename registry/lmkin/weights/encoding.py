@@ -8,7 +8,7 @@ import numpy as np
 from lmkin.architecture import Architecture
 from lmkin.checkpoints.config_edits import Config
 from lmkin.checkpoints.reader import Checkpoint, mapped_rows
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.tensor import LazyTensor
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.weights import (
     awq,
     bigdl,

@@ -12,7 +12,7 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.gguf_source import target_of
 from lmkin.gguf_source.config import ROTARY_TABLES
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.encoding import Source, Weights
 from lmkin.weights.ggml_types import ggml_matrix
 from lmkin.weights.roles import DecoderWeights, shifted

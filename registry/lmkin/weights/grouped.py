@@ -12,7 +12,7 @@ from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.layout import GPTQ_SETTINGS, entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError
-from lmkin.resolve import ResolvedModel
+from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.block_formats import BLOCK, BlockFormat
 from lmkin.weights.blocks import join_fields, whole_blocks
 from lmkin.weights.encoding import Source, Weights

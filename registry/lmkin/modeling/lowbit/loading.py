@@ -21,6 +21,7 @@ from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.engine import native
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.host.resolve import CHECKED_KEY, ResolvedModel
 from lmkin.modeling.classes import family_class, load_config, stock_class, without_weights
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.description_check import why_untrusted
@@ -30,7 +31,6 @@ from lmkin.modeling.lowbit.model import make_low_bit
 from lmkin.modeling.lowbit.saving import Origin
 from lmkin.modeling.lowbit.weight import CompactWeight
 from lmkin.modeling.pretrained import load_strictly, with_overrides
-from lmkin.resolve import CHECKED_KEY, ResolvedModel
 from lmkin.text.loading import add_stop_tokens
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.encoding import Weights

@@ -13,10 +13,10 @@ from lmkin.engine import native
 from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.step import NotCovered
 from lmkin.errors import UsageError
+from lmkin.host.resolve import Location
 from lmkin.modeling.lowbit import saving
 from lmkin.modeling.lowbit.examination import has_foreign_code, module_types
 from lmkin.modeling.lowbit.fast_path import FastDecoder
-from lmkin.resolve import Location
 
 # The model that this thread is generating with, and its decoder or why it has none. It is checked once for the call.
 _generating: ContextVar[tuple[Any, FastDecoder | str] | None] = ContextVar("lmkin_generating", default=None)

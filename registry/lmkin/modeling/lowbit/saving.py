@@ -31,12 +31,12 @@ from lmkin.checkpoints.side_files import (
 from lmkin.checkpoints.tensor_info import byte_count, dtype_name
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import LmkinError, UsageError
+from lmkin.host.resolve import Location, ResolvedModel, resolve
 from lmkin.modeling.lowbit.experts import stored_state
 from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.resaving import SOURCE_KEY, Lineage
 from lmkin.modeling.lowbit.weight import content_of
-from lmkin.resolve import Location, ResolvedModel, resolve
 from lmkin.text.light_tokenizer import save_light_tokenizer
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.profile import chat_profile, with_stop_ids

@@ -13,7 +13,7 @@ from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import TOKENIZER_CONFIG
 from lmkin.errors import LmkinError, PluginError, UsageError
 from lmkin.hookspecs import ChatOrBase, ModelSource, ModelSpec
-from lmkin.registry import Plugin, canonical, registry
+from lmkin.host.registry import Plugin, canonical, registry
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from lmkin.architecture import Architecture
-from lmkin.engine.drafts import Drafter
-from lmkin.engine.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
-from lmkin.engine.sampling import Sampler, Sampling, Score, score
-from lmkin.engine.step import Feed, SequenceCache
+from lmkin.engine.step import Feed, SequenceState
 from lmkin.errors import LmkinError
+from lmkin.generation.drafts import Drafter
+from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
+from lmkin.generation.sampling import Sampler, Sampling, Score, score
 
 _PREFILL_ALONE = 256
 _PREFILL_BESIDE_DECODING = 128
@@ -25,7 +25,7 @@ class Backend(Protocol):
     @property
     def architecture(self) -> Architecture | None: ...
 
-    def new_cache(self, dtype: str) -> SequenceCache: ...
+    def new_cache(self, dtype: str) -> SequenceState: ...
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]: ...
 
@@ -62,7 +62,7 @@ class _Sequence:
         self.prompt_length = len(self.tokens)
         self.sampler = Sampler(generation.sampling, self.tokens)
         self.drafter = Drafter(self.tokens) if speculate else None
-        self.cache: SequenceCache | None = None
+        self.cache: SequenceState | None = None
         self.peak_bytes = 0
 
     @property
@@ -169,7 +169,7 @@ class Scheduler:
         generation = sequence.generation
         room = min(generation.max_tokens - len(generation.tokens) - 1, self._room_before_new_frequencies(sequence))
         tokens = sequence.tokens[-1:] + (sequence.drafter.draft(int(room), neighbours) if sequence.drafter else [])
-        return Feed(sequence.cache, tokens, len(tokens), generation.adapter, sequence.prompt_length)
+        return Feed(sequence.cache, tokens, len(tokens), generation.adapter, sequence.prompt_length, len(tokens) - 1)
 
     def _prefill(self, sequence: _Sequence, budget: int) -> Feed:
         generation = sequence.generation
@@ -195,7 +195,7 @@ class Scheduler:
                 if len(planned) == 1:
                     self._end(sequence, "error", error)
                 else:
-                    feed.cache.crop(start)
+                    feed.cache.go_back(start)
                     self._run({sequence: feed})
             return
         for (sequence, feed), start, logits in zip(planned.items(), starts, results, strict=True):
@@ -225,7 +225,7 @@ class Scheduler:
                 finish = "stop" if token in generation.stop_ids else "length"
             rows_left = first + len(logits) - place - 1
             if finish or (rows_left and token != feed.tokens[-rows_left]):
-                feed.cache.crop(place)
+                feed.cache.go_back(place)
                 break
         if finish:
             self._end(sequence, finish)
@@ -235,11 +235,11 @@ class Scheduler:
         sequence.generation.finish, sequence.generation.error = finish, error
         if sequence.cache is not None and error is None:
             # An interruption can leave drafted tokens behind the last choice.
-            sequence.cache.crop(min(sequence.cache.length, len(sequence.tokens) - 1))
+            sequence.cache.go_back(min(sequence.cache.length, len(sequence.tokens) - 1))
             self._prefixes.keep(self._as_prefix(sequence, sequence.cache))
 
     def _kind(self, sequence: _Sequence) -> Hashable:
         return id(sequence.generation.adapter), frequency_kind(self._rotaries, sequence.prompt_length)
 
-    def _as_prefix(self, sequence: _Sequence, cache: SequenceCache) -> Prefix:
+    def _as_prefix(self, sequence: _Sequence, cache: SequenceState) -> Prefix:
         return Prefix(self._kind(sequence), np.array(sequence.tokens[: cache.length], np.int32), cache)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lmkin.batching.journal import Journal
 from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.examples import report_bad_records
@@ -18,15 +19,13 @@ from lmkin.data.prompts import Prompt, read_prompts
 from lmkin.data.records import as_json
 from lmkin.data.tables import split_suffix
 from lmkin.errors import UsageError
-from lmkin.generation.answers import Answer, Answering
+from lmkin.generation.answers import Answer, Answering, reply_fields
+from lmkin.generation.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
 from lmkin.generation.options import TRANSFORMERS_DEFAULTS, as_sampling, asked_options
+from lmkin.host.resolve import Location
 from lmkin.progress import progress_bar, shows_bars
-from lmkin.resolve import Location
-from lmkin.serving.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
-from lmkin.serving.journal import Journal
-from lmkin.serving.responses import reply_fields
 
 logger = logging.getLogger(__name__)
 

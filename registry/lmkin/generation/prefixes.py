@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmkin.architecture import Architecture, Rotary
-from lmkin.engine.step import SequenceCache
+from lmkin.engine.step import SequenceState
 
 # Taking a cache over may cost its owner this many tokens. Otherwise it is copied.
 _MAY_LOSE = 8
@@ -19,7 +19,7 @@ class Prefix:
     kind: Hashable
     """Caches of one kind hold the same keys and values for the same tokens."""
     tokens: np.ndarray
-    cache: SequenceCache
+    cache: SequenceState
 
 
 def rotaries_of(architecture: Architecture | None) -> list[Rotary]:
@@ -53,7 +53,7 @@ class Prefixes:
         while self._kept and sum(prefix.cache.nbytes for prefix in self._kept) > nbytes:
             del self._kept[0]
 
-    def cache_for(self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]) -> SequenceCache | None:
+    def cache_for(self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]) -> SequenceState | None:
         """A cache of the caller's own that holds the longest known start of `tokens`."""
         wanted = np.asarray(tokens)
         candidates = [prefix for prefix in (*self._kept[::-1], *in_use) if prefix.kind == kind]
@@ -68,7 +68,7 @@ class Prefixes:
             cache = best.cache.copy()
         else:
             return None
-        cache.crop(shared)
+        cache.go_back(shared)
         return cache
 
 

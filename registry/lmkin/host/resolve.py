@@ -9,18 +9,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lmkin import dispatch, hubs
+from lmkin import hubs
 from lmkin.architecture import NAME_KEY, Architecture
 from lmkin.checkpoints.gguf_header import is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import dtype_name
-from lmkin.dispatch import Entry
 from lmkin.errors import CheckpointError, HubError, LmkinError, PluginError, StorageError, UsageError
 from lmkin.gguf_source import folder_for, gguf_in, read_gguf_config
 from lmkin.hookspecs import ChatFormat, ModelSource
-from lmkin.registry import canonical, registry
+from lmkin.host import dispatch
+from lmkin.host.dispatch import Entry
+from lmkin.host.registry import canonical, registry
 
 logger = logging.getLogger(__name__)
 

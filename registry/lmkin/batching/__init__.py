@@ -1,0 +1,1 @@
+"""Answering every record of a file."""
