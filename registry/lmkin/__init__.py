@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from lmkin.evaluation.job import evaluate
     from lmkin.export import export_model
     from lmkin.host.resolve import lora_targets
-    from lmkin.loading import get_model_tokenizer
+    from lmkin.loading.entry import get_model_tokenizer
     from lmkin.merging import merge_adapter
     from lmkin.serving.server import serve
     from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
@@ -38,7 +38,7 @@ _LAZY = {
     "build_qlora_model": "lmkin.tuning.builders",
     "evaluate": "lmkin.evaluation.job",
     "export_model": "lmkin.export",
-    "get_model_tokenizer": "lmkin.loading",
+    "get_model_tokenizer": "lmkin.loading.entry",
     "lora_targets": "lmkin.host.resolve",
     "merge_adapter": "lmkin.merging",
     "register_auto_classes": "lmkin.auto_classes",

@@ -20,8 +20,8 @@ from lmkin.checkpoints.jsonfile import read_json
 from lmkin.errors import UsageError
 from lmkin.host import dispatch
 from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
+from lmkin.loading.model import load_model
 from lmkin.modeling.classes import family_class
-from lmkin.modeling.loading import load_model
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.weights import bigdl, low_bit

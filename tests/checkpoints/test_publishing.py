@@ -14,8 +14,8 @@ from lmkin.checkpoints.atomic import atomic_file, atomic_folder, check_target
 from lmkin.checkpoints.claim import Claim
 from lmkin.checkpoints.model_files import adapter_entries
 from lmkin.errors import UsageError
+from lmkin.loading import low_bit as loading
 from lmkin.lowbit import AutoModelForCausalLM
-from lmkin.modeling.lowbit import loading
 from tests.support import checkpoint, edit_json, read, write_llama
 
 OWNERS = dict.fromkeys(

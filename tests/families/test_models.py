@@ -11,7 +11,7 @@ from transformers import pipeline
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from lmkin.modeling.classes import load_config
 from tests.support import ALL_VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder, reference
 

@@ -11,7 +11,7 @@ from lmkin.generation.opening import open_models
 from lmkin.generation.sampling import Sampling
 from lmkin.generation.transformers_models import text_models
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from tests.generation.support import write_adapter
 from tests.support import checkpoint, write_llama
 

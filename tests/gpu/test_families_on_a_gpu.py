@@ -9,7 +9,7 @@ import torch
 import lmkin
 from lmkin.compat.bitsandbytes import prepare_layers
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from tests.families.modern import CONFIGS, write_modern
 from tests.support import ALL_VARIANTS, checkpoint
 

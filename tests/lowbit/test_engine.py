@@ -14,7 +14,7 @@ from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed, NotCovered
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.host.resolve import resolve
-from lmkin.loading import get_model_tokenizer
+from lmkin.loading.entry import get_model_tokenizer
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.modeling.live_adapter import attach
 from lmkin.modeling.lowbit.model import stepper_of

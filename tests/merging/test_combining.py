@@ -16,7 +16,7 @@ import lmkin
 from lmkin.adapters.record import AdapterRecord, BaseQuantization, write_record
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from lmkin.merging import combine
 from tests.merging.models import assert_same, load, load_merged, outputs, train
 from tests.support import checkpoint, edit_json, read, write_llama

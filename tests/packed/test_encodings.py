@@ -17,7 +17,8 @@ import lmkin
 from lmkin import lowbit
 from lmkin.errors import CheckpointError, LmkinError, UsageError
 from lmkin.host.resolve import resolve
-from lmkin.modeling import loading, packed
+from lmkin.loading import model as loading
+from lmkin.loading import packed
 from lmkin.weights import awq, gptq
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights

@@ -12,7 +12,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.errors import UsageError
 from lmkin.host.resolve import resolve
-from lmkin.modeling.packed import load_packed
+from lmkin.loading.packed import load_packed
 from lmkin.weights.folder import open_weights
 from tests.export.llama_cpp import serve
 from tests.families.modern import write_modern

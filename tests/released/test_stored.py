@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.testing import write_tiny_checkpoint
 from tests.lowbit.support import assert_same_logits

@@ -10,7 +10,7 @@ import torch
 from lmkin.chat import Conversation
 from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from tests.serving.support import HELLO, serving
 
 GREEDY = {"model": "base", "temperature": 0, "max_tokens": 12}

@@ -10,7 +10,7 @@ import torch
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading import load_for_inference
+from lmkin.loading.entry import load_for_inference
 from tests.support import checkpoint, read, write_llama
 from tests.tuning.helpers import PAIRS, weights, write_examples
 

@@ -16,8 +16,8 @@ from lmkin.data.corpus import Corpus
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
+from lmkin.loading.low_bit import load_quantized
 from lmkin.modeling.lowbit.experts import LowBitExperts
-from lmkin.modeling.lowbit.loading import load_quantized
 from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.weight import content_of
 from lmkin.text.loading import load_tokenizer

@@ -60,7 +60,7 @@ def quantize(
     target = check_target(out, overwrite=overwrite, inputs=[resolved.folder])
 
     from lmkin.calibration.model import load_calibrated
-    from lmkin.modeling.lowbit.loading import load_quantized
+    from lmkin.loading.low_bit import load_quantized
     from lmkin.modeling.lowbit.model import runtime_info
     from lmkin.modeling.lowbit.saving import save_new
     from lmkin.weights.low_bit import CONFIG_KEY

@@ -78,7 +78,7 @@ def _measure(
     from lmkin.evaluation.replies import ReplyJudge
     from lmkin.evaluation.scoring import Predictor, score
     from lmkin.evaluation.sequences import example_sequences, text_sequences
-    from lmkin.loading import load_for_inference
+    from lmkin.loading.entry import load_for_inference
     from lmkin.text.loading import load_tokenizer
 
     described = with_adapter(resolved, adapter).as_model(resolved) if adapter else resolved

@@ -82,7 +82,7 @@ def _through_torch(
     resolved: ResolvedModel, variants: list[_Variant], low_bit: str | None, dtype: str | None, refusal: str
 ) -> list[TextModel]:
     from lmkin.generation.transformers_models import attach_each, text_models
-    from lmkin.loading import load_base
+    from lmkin.loading.entry import load_base
     from lmkin.modeling.lowbit.model import LowBitModel, stepper_of
     from lmkin.text.loading import add_stop_tokens, load_tokenizer
 

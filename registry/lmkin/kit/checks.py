@@ -16,8 +16,8 @@ from lmkin.errors import UsageError
 from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel, resolve
 from lmkin.kit.reference import Reference
+from lmkin.loading.model import load_model
 from lmkin.modeling.description_check import why_untrusted
-from lmkin.modeling.loading import load_model
 from lmkin.progress import transformers_bars
 from lmkin.text.encoding import encode_conversation
 from lmkin.text.loading import fits_rows, load_tokenizer
@@ -248,7 +248,7 @@ def merge(subject: Subject) -> None:
 def low_bit(subject: Subject) -> None:
     """In 8 bits the model stays close, `generate` agrees with it, and it survives saving."""
     subject.require_float()
-    from lmkin.modeling.lowbit.loading import load_quantized
+    from lmkin.loading.low_bit import load_quantized
 
     _require_true_description(subject.resolved)  # Otherwise this would pass on the ordinary path.
     subject.release()

@@ -12,10 +12,10 @@ from lmkin.compat.readable_folder import readable_folder
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
+from lmkin.loading import low_bit as loading
+from lmkin.loading.model import load_model
 from lmkin.modeling.classes import family_class
 from lmkin.modeling.devices import as_torch_dtype
-from lmkin.modeling.loading import load_model
-from lmkin.modeling.lowbit import loading
 from lmkin.weights.block_formats import block_format
 from lmkin.weights.folder import is_low_bit
 

@@ -13,9 +13,9 @@ from lmkin.adapters.record import BaseQuantization
 from lmkin.compat.bitsandbytes import import_bitsandbytes, prepare_layers
 from lmkin.errors import LmkinError, UsageError
 from lmkin.host.resolve import Location, resolve_keywords
+from lmkin.loading.model import load_model
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.layers import NormalizedHead
-from lmkin.modeling.loading import load_model
 from lmkin.modeling.token_rows import check_token_rows, follow_devices
 from lmkin.text.loading import load_tokenizer
 from lmkin.tuning.mixtures import targets_under_dropout, warn_of_float_experts

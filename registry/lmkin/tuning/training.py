@@ -18,9 +18,9 @@ from lmkin.checkpoints.side_files import TOKENIZER_FILES, side_files
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import StorageError, UsageError
 from lmkin.host.resolve import ResolvedModel
+from lmkin.loading.model import load_model
 from lmkin.modeling.bnb import bnb_config, float_modules
 from lmkin.modeling.devices import fast_dtype, supported_dtype
-from lmkin.modeling.loading import load_model
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 from lmkin.tuning import continuing, distributed
 from lmkin.tuning.batches import Splitter, Steps

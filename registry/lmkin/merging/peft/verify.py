@@ -15,13 +15,13 @@ from lmkin.adapters.record import BaseQuantization
 from lmkin.compat.bitsandbytes import import_bitsandbytes, repair_4bit_layers
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.host.resolve import ResolvedModel, resolve
+from lmkin.loading.model import load_model
+from lmkin.loading.packed import load_packed
 from lmkin.merging.peft.transformers_skeleton import candidate_classes, config_for, is_known, parse_config
 from lmkin.merging.recipe import MergePlan, Recipe
 from lmkin.merging.report import Verification
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.live_adapter import attach_together
-from lmkin.modeling.loading import load_model
-from lmkin.modeling.packed import load_packed
 from lmkin.progress import transformers_bars
 from lmkin.text.loading import load_tokenizer
 from lmkin.weights.folder import is_low_bit

@@ -13,11 +13,11 @@ from lmkin.adapters.record import check_base
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
-from lmkin.modeling import loading
+from lmkin.loading import model as loading
+from lmkin.loading.low_bit import load_folder, load_quantized
+from lmkin.loading.packed import stays_on_cpu
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.devices import as_torch_dtype, fast_dtype, refuse_offloaded, supported_dtype, warn_if_offloaded
-from lmkin.modeling.lowbit.loading import load_folder, load_quantized
-from lmkin.modeling.packed import stays_on_cpu
 from lmkin.text.loading import add_stop_tokens, load_tokenizer
 from lmkin.text.overlay import with_adapter
 from lmkin.weights.folder import is_low_bit, is_packed

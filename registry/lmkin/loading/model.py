@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
+from lmkin.loading.low_bit import load_folder
+from lmkin.loading.packed import load_packed, stays_on_cpu
 from lmkin.modeling.classes import family_class, load_config
 from lmkin.modeling.devices import advice_on_memory, as_torch_dtype
-from lmkin.modeling.lowbit.loading import load_folder
-from lmkin.modeling.packed import load_packed, stays_on_cpu
 from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
 from lmkin.text.loading import add_stop_tokens
 from lmkin.weights.folder import has_other_reader, is_low_bit, is_packed, refuse_unknown_layout

@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
+from lmkin.loading.low_bit import Build
 from lmkin.modeling.lowbit.experts import LowBitExperts
-from lmkin.modeling.lowbit.loading import Build
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of
 from lmkin.modeling.unpacking import HeldMatrix, UnpackingLinear

@@ -1,0 +1,1 @@
+"""How a model will run, and loading it that way. The plan imports torch only if it must."""
