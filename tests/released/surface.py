@@ -2,22 +2,35 @@
 
 import dataclasses
 import inspect
+from functools import cache
 from importlib import import_module
 from operator import attrgetter
+from types import GenericAlias
 
 import typer
 
+import lmkin
 from lmkin.cli.app import app
+from tests.support import ROOT
+
+
+@cache
+def loaded(folder):
+    return dict(zip(("model", "tokenizer"), lmkin.get_model_tokenizer(ROOT / "tests/data" / folder), strict=False))
 
 
 def find(path):
-    module, _, name = path.partition(":")
-    return attrgetter(name)(import_module(module))
+    """`MODULE:NAME`, or `model of FOLDER:NAME` and `tokenizer of FOLDER:NAME`, whose classes the docs do not name."""
+    owner, _, name = path.partition(":")
+    part, _, folder = owner.partition(" of ")
+    return attrgetter(name)(loaded(folder)[part] if folder else import_module(owner))
 
 
 def describe(path):
     """A callable's arguments in order, each as `name`, `name=default`, or after `*` as keyword-only."""
     found = find(path)
+    if isinstance(found, GenericAlias):
+        return None
     if not callable(found) or (isinstance(found, type) and issubclass(found, Exception)):
         return None
     if (

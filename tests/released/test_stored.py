@@ -1,6 +1,8 @@
 """What a release stored, and a plugin written against it, open today."""
 
+import json
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -8,15 +10,18 @@ import torch
 from safetensors.torch import load_file
 
 import lmkin
+from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
 from lmkin.loading.entry import load_for_inference
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.testing import write_tiny_checkpoint
 from tests.lowbit.support import assert_same_logits
-from tests.support import ROOT, checkpoint
+from tests.support import ROOT, checkpoint, read
 
 RELEASE = ROOT / "tests/data/released/0443394"
 EXPECTED = load_file(RELEASE / "expected.safetensors")
+SECOND_RELEASE = ROOT / "tests/data/released/a1f58ab"
+REPLIES = read(SECOND_RELEASE / "replies.json")
 BASE = checkpoint("chatglm3-6b")
 RUN = {"rank": 2, "max_steps": 4, "save_steps": 2, "batch_size": 2, "learning_rate": 1e-2, "dtype": "float32"}
 RUN |= {"targets": "family", "control_tokens": True}
@@ -70,3 +75,47 @@ def test_a_plugin_passes_its_checks_takes_the_fast_path_and_exports(tmp_path, mo
     lmkin.export_model(folder, tmp_path / "stock", "transformers")
     stock, own = (lmkin.get_model_tokenizer(path, "float32")[0] for path in (tmp_path / "stock", folder))
     torch.testing.assert_close(logits(stock), logits(own), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", REPLIES)
+@torch.no_grad()
+def test_an_iq4_nl_folder_gives_the_logits_and_the_reply_that_it_gave(name, tmp_path):
+    expected = load_file(SECOND_RELEASE / "expected.safetensors")
+    model = AutoModelForCausalLM.load_low_bit(SECOND_RELEASE / name)
+    assert_same_logits(model(expected["ids"]).logits, expected[name])
+    model.save_low_bit(tmp_path / "again")
+    for folder in (SECOND_RELEASE / name, tmp_path / "again"):
+        assert Conversation.open(folder).reply("Hello", max_new_tokens=6, do_sample=False).text == REPLIES[name]
+
+
+def test_a_saved_tokenizer_still_lets_a_chat_start_without_transformers():
+    script = (
+        "import sys; from lmkin.chat import Conversation;"
+        "print(Conversation.open(sys.argv[1]).reply('Hello', max_new_tokens=6, do_sample=False).text);"
+        "print('transformers' in sys.modules)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script, SECOND_RELEASE / "low-bit-chatglm3"], text=True)
+    assert found.splitlines() == [REPLIES["low-bit-chatglm3"], "False"]
+
+
+def test_an_unfinished_batch_goes_on_and_keeps_its_replies(tmp_path, register, caplog):
+    class Stored:
+        """The file names its model. A name, unlike a path, is the same on every machine."""
+
+        @lmkin.hookimpl
+        def model_specs(self):
+            return [lmkin.ModelSpec(name="stored")]
+
+        @lmkin.hookimpl
+        def resolve_model_id(self):
+            return lmkin.ModelSource(model_id=str(SECOND_RELEASE / "low-bit-mixtral"))
+
+    register(Stored())
+    run = shutil.copytree(SECOND_RELEASE / "batch", tmp_path / "batch")
+    stored = dict(map(json.loads, (run / "answers.jsonl.unfinished").read_bytes().splitlines()[1:]))
+    options = {"max_new_tokens": 6, "temperature": 0.8, "seed": 3, "system": "Be brief."}
+    with caplog.at_level("INFO", "lmkin"):
+        answers = lmkin.batch("stored", run / "questions.jsonl", run / "answers.jsonl", **options)
+    records = [json.loads(line) for line in answers.read_bytes().splitlines()]
+    assert "after the 2 of 4 replies" in caplog.text and len(records) == 4
+    assert all(records[index].items() >= fields.items() for index, fields in stored.items())

@@ -6,16 +6,20 @@ import lmkin
 from tests.released.surface import commands, describe
 from tests.support import ROOT, read
 
-SURFACE = read(ROOT / "tests/data/released/0443394/surface.json")
+SURFACES = {file.parent.name: read(file) for file in sorted(ROOT.glob("tests/data/released/*/surface.json"))}
+
+
+def of_every_release(part):
+    return [(release, name) for release, surface in SURFACES.items() for name in surface[part]]
 
 
 def positional(arguments):
     return [argument for argument in arguments if argument[0] not in "*."]
 
 
-@pytest.mark.parametrize("path", SURFACE["names"])
-def test_a_name_keeps_its_arguments_and_defaults(path):
-    released, today = SURFACE["names"][path], describe(path)
+@pytest.mark.parametrize(("release", "path"), of_every_release("names"))
+def test_a_name_keeps_its_arguments_and_defaults(release, path):
+    released, today = SURFACES[release]["names"][path], describe(path)
     if released is None:
         return  # Finding it is the test.
     assert set(released) <= set(today)
@@ -24,12 +28,12 @@ def test_a_name_keeps_its_arguments_and_defaults(path):
     assert is_hook or all("=" in argument or argument == "**" for argument in set(today) - set(released))
 
 
-@pytest.mark.parametrize("name", SURFACE["commands"])
-def test_a_command_keeps_its_arguments_flags_and_defaults(name):
-    released, today = SURFACE["commands"][name], commands()[name]
+@pytest.mark.parametrize(("release", "name"), of_every_release("commands"))
+def test_a_command_keeps_its_arguments_flags_and_defaults(release, name):
+    released, today = SURFACES[release]["commands"][name], commands()[name]
     assert today["arguments"][: len(released["arguments"])] == released["arguments"]
     assert today["flags"].items() >= released["flags"].items()
 
 
 def test_every_model_keeps_its_name():
-    assert {spec.name for spec in lmkin.list_models()} >= set(SURFACE["models"])
+    assert {spec.name for spec in lmkin.list_models()} >= {name for _, name in of_every_release("models")}
