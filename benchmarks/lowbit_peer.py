@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +68,11 @@ class BandwidthProbe:
 
 def write_gguf(folder: Path, target: Path) -> Path:
     """A low-bit folder's own blocks as GGUF, with no tokenizer."""
-    import gguf
-
-    from lmkin.export.gguf_metadata import network_keys, rotary_tensors
     from lmkin.export.targets import choose_target
+    from lmkin.gguf.network import network_keys
+    from lmkin.gguf.rotary import rotary_tables
+    from lmkin.gguf.tensors import stored_shape
+    from lmkin.gguf.writer import TensorToWrite, write_file
     from lmkin.hookspecs import ExportMapping
     from lmkin.host.resolve import resolve
     from lmkin.weights.folder import open_weights
@@ -80,24 +82,15 @@ def write_gguf(folder: Path, target: Path) -> Path:
     resolved = resolve(folder)
     shape, stored = resolved.architecture, DecoderWeights(open_weights(resolved), resolved.architecture)
     kind = choose_target(shape, resolved.entry.ask("export_mapping") or ExportMapping(), "gguf", resolved.entry.name)
-    writer, names = gguf.GGUFWriter(target.with_suffix(".partial"), kind.name), kind.names or GGUF_NAMES
-    for key, value in network_keys(shape, kind, shape.max_positions).items():
-        is_count = type(value) is int and value >= 0
-        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
-    writer.add_tokenizer_model("none")
-    for name, values in rotary_tensors(shape).items():
-        writer.add_tensor(name, values)
+    names, tables = kind.names or GGUF_NAMES, rotary_tables(shape.positions)
+    tensors = {name: TensorToWrite(one.shape, "float32", partial(iter, [one])) for name, one in tables.items()}
     for name, tensor in stored.arranged(names, interleaved=kind.interleaved, separate_head=kind.separate_head).items():
-        if tensor.form:
-            blocks = tensor.exact_blocks(tensor.form, None)
-            blocks = blocks.reshape(shape.experts.count, -1, blocks.shape[1]) if "_exps." in name else blocks
-            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[tensor.form.ggml_name])
-        else:
-            writer.add_tensor(name, tensor.array().astype("float16" if names.embedding in name else "float32"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        dtype = "float16" if names.embedding in name else "float32"
+        values = tensor.exact_blocks(tensor.form, None) if tensor.form else tensor.array().astype(dtype)
+        size, held_as = stored_shape(name, tensor.shape, shape, names), tensor.form.ggml_name if tensor.form else dtype
+        tensors[name] = TensorToWrite(size, held_as, partial(iter, [values]))
+    keys = network_keys(shape, kind, shape.max_positions) | {"tokenizer.ggml.model": "none"}
+    write_file(target.with_suffix(".partial"), kind.name, keys, tensors)
     return target.with_suffix(".partial").rename(target)
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lmkin.checkpoints.fingerprint import fingerprint
-from lmkin.checkpoints.gguf_header import is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, write_json
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.gguf.files import is_gguf_name
 from lmkin.host import dispatch
 from lmkin.host.registry import canonical
 from lmkin.host.resolve import Location, ResolvedModel, locate, read_config, resolve

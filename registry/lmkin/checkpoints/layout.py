@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from lmkin.checkpoints.gguf_header import gguf_parts, is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.errors import CheckpointError, StorageError
+from lmkin.gguf.files import is_gguf_name
+from lmkin.gguf.header import gguf_parts
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model_state.pdparams")
 """In order of preference. Each may instead be shards, listed in `<name>.index.json`."""

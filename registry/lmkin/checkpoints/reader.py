@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmkin.checkpoints.gguf_header import is_gguf_name, read_gguf_header
 from lmkin.checkpoints.layout import MODEL_FILES, locate_weights
 from lmkin.checkpoints.safetensors_header import read_safetensors_header
 from lmkin.checkpoints.tensor_info import DTYPES, TensorInfo, byte_count
 from lmkin.checkpoints.torch_header import read_torch_header
 from lmkin.errors import CheckpointError, StorageError
+from lmkin.gguf.files import is_gguf_name
+from lmkin.gguf.header import read_gguf_header
 
 if TYPE_CHECKING:
     import numpy as np
@@ -111,7 +112,8 @@ def read_header(file: Path) -> tuple[dict[str, TensorInfo], dict[str, str]]:
         if file.suffix == ".safetensors":
             tensors, metadata = read_safetensors_header(file)
         elif is_gguf_name(file):
-            tensors = dict(read_gguf_header(file).tensors)
+            stored = read_gguf_header(file).tensors
+            tensors = {name: TensorInfo(**one._asdict()) for name, one in stored.items()}
         elif file.suffix == ".pdparams":
             from lmkin.checkpoints.paddle_header import read_paddle_header
 

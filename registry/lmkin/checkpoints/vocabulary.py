@@ -1,7 +1,6 @@
 """Vocabularies, without torch or transformers."""
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +60,3 @@ def _table_fault(table: bytes) -> str | None:
     starts = units[children[is_node & (units & 256 > 0)]] & (2**31 - 1)
     is_whole = (starts < len(texts)).all() and (np.frombuffer(texts, np.uint8)[starts] & 0xC0 != 0x80).all()
     return None if is_whole else fault
-
-
-def merges_in_order(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both libraries join any two neighbours that make a token, so every such split is a merge.
-
-    Among equal ranks they take the leftmost pair, which keeps growing: hence the longer left part first.
-    """
-    merges = [
-        (rank, -cut, token[:cut], token[cut:])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    merges.sort()
-    return [merge[2:] for merge in merges]

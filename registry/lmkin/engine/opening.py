@@ -11,10 +11,9 @@ from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.matrix import Arena, FloatMatrix, Matrix, TiledMatrix, owned_floats, quantize, row_runs
 from lmkin.engine.network import Part, require_covered
 from lmkin.engine.step import NotCovered
-from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat, block_format
+from lmkin.weights.block_choice import TIED, BlockTypes
+from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.encoding import Weights
-from lmkin.weights.folder import in_block_types, is_packed
-from lmkin.weights.packing import WIDEST
 from lmkin.weights.roles import ByRole, DecoderWeights
 from lmkin.weights.tensor import LazyTensor, joined, widened
 
@@ -32,10 +31,9 @@ def open_stepper(
     if (architecture := weights.architecture) is None:
         raise NotCovered("no plugin describes this model as a plain decoder")
     require_covered(architecture)
-    threads, asked = threads or native.default_threads(), block_format(low_bit) if low_bit else None
-    if is_packed(weights.resolved):
-        weights = in_block_types(weights, asked)
-        asked = asked or WIDEST
+    threads = threads or native.default_threads()
+    types = BlockTypes(weights, block_format(low_bit) if low_bit else None)
+    types.warn_of_rounding()
     by_role, block_layers = DecoderWeights(weights, architecture), architecture.block_layers()
     blocks = [
         _stored(weights, f"{architecture.names.blocks}.{index}.", block_layers, block)
@@ -47,9 +45,9 @@ def open_stepper(
         outer["embedding"] = (embedding := head), None
 
     # In the order in which a step reads them.
-    forms = {tensor: _form(role, tensor, asked) for block in blocks for role, tensor in _matrices_in(block)}
-    forms[head] = _form("head", head, asked and (TIED_FORMAT if head is embedding else asked))
-    forms.setdefault(embedding, embedding.form)
+    forms = {tensor: types.of(role, tensor, role) for block in blocks for role, tensor in _matrices_in(block)}
+    forms[head] = types.of("head", head, TIED if head is embedding else "head")
+    forms.setdefault(embedding, types.of("embedding", embedding, "embedding"))
     matrices = _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)
     if embedding not in matrices and embedding is not head:  # Only the rows that get used are ever read.
         matrices[embedding] = FloatMatrix(embedding.narrow_array())
@@ -63,8 +61,7 @@ def open_stepper(
             for role, (weight, bias) in layers.items()
         }
 
-    main_form = weights.form or asked or next(filter(None, forms.values()), None)
-    name = main_form.name if main_form else head.dtype
+    name = types.main.name if types.main else head.dtype
     return NativeDecoder(architecture, parts(outer), [parts(block) for block in blocks], threads, name)
 
 
@@ -88,12 +85,6 @@ def _is_copy(head: LazyTensor, embedding: LazyTensor) -> bool:
 
 def _matrices_in(layers: Stored) -> Iterator[tuple[str, LazyTensor]]:
     return ((role, weight) for role, (weight, _) in layers.items() if len(weight.shape) == 2)
-
-
-def _form(role: str, tensor: LazyTensor, asked: BlockFormat | None) -> BlockFormat | None:
-    if role == "router":  # A rounded input could change the choice of experts.
-        return None
-    return tensor.form or (asked if tensor.shape[1] >= BLOCK else None)
 
 
 def _vector(tensor: LazyTensor) -> np.ndarray:

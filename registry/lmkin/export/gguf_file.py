@@ -1,125 +1,114 @@
-"""Writing a model as one GGUF file, a few rows at a time."""
+"""Exporting a model as one GGUF file, with its Modelfile."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
 
-import gguf
-import numpy as np
 import torch
-from gguf import GGMLQuantizationType as GgmlType
 
 from lmkin.architecture import GGUF_NAMES
 from lmkin.checkpoints.atomic import atomic_file, check_room
+from lmkin.checkpoints.claim import claim
+from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES
+from lmkin.data.corpus import Corpus
 from lmkin.errors import UsageError
-from lmkin.export import gguf_vocabulary
-from lmkin.export.gguf_metadata import network_keys, rotary_tensors
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.export.modelfile import Modelfile
+from lmkin.gguf.network import network_keys
+from lmkin.gguf.rotary import rotary_tables
+from lmkin.gguf.tensors import stored_shape
+from lmkin.gguf.vocabulary_writing import vocabulary_keys
+from lmkin.gguf.writer import TensorToWrite, general_keys, write_file
+from lmkin.host.gguf_folder import gguf_splitters
+from lmkin.host.resolve import resolve
 from lmkin.modeling.lowbit.formats import block_reader
 from lmkin.progress import byte_bar
-from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
-from lmkin.weights.folder import is_packed, with_block_type
+from lmkin.weights.block_choice import BlockTypes, role_of
+from lmkin.weights.block_formats import BLOCK, BlockFormat
+from lmkin.weights.folder import open_weights
+from lmkin.weights.roles import DecoderWeights
 from lmkin.weights.tensor import LazyTensor
 
-_FLOAT_TYPES = {"float32": GgmlType.F32, "float16": GgmlType.F16, "bfloat16": GgmlType.BF16}
+
+class GgufExport:
+    """Making one refuses all that can be refused without the weights, so that no calibration is waited for in vain."""
+
+    def __init__(self, model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool) -> None:
+        self._model, self._target, self._overwrite = model, target, overwrite
+        self._types, resolved = BlockTypes(model.stored, form), model.resolved
+        main, length = self._types.main, model.context_length()
+        if main and form not in (None, main):
+            raise UsageError(
+                f"{resolved.folder} is already {main.name}, and rounding twice loses accuracy. Leave --low-bit "
+                "out, or export the float model."
+            )
+        title = (resolved.hub and resolved.model_id) or resolved.folder.name
+        rows, spellings = model.architecture.vocab_size, model.mapping.gguf_spellings
+        self._keys = general_keys(title, main.ggml_name if main else "F16")
+        self._keys |= network_keys(model.architecture, model.target, length)
+        self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, spellings, gguf_splitters(), model.name)
+        self._modelfile = Modelfile(model, target, length, overwrite=overwrite)
+
+    def write_calibrated(self, corpus: Corpus | None) -> list[Path]:
+        """With the very blocks that `lmkin quantize --calibrate` would save."""
+        from lmkin.calibration.model import load_calibrated
+
+        model, form = self._model, self._types.asked
+        assert form is not None
+        quantized = load_calibrated(model.resolved, form, corpus)
+        # Beside the target, since the system's temporary folder is often in memory, or small.
+        with claim(self._target.with_name(f"{self._target.name}.blocks")) as scratch:
+            quantized.save_low_bit(folder := scratch.staging / "model")
+            del quantized
+            saved = replace(model.resolved, folder=folder, config=resolve(folder).config)
+            weights = DecoderWeights(open_weights(saved), model.architecture)
+            weights.tied = model.weights.tied
+            return self.write(weights)
+
+    def write(self, calibrated: DecoderWeights | None = None) -> list[Path]:
+        self._types.warn_of_rounding()
+        model, tensors = self._model, self._tensors(calibrated)
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        check_room(self._target, total)
+        with (
+            atomic_file(self._target, overwrite=self._overwrite, inputs=[model.resolved.folder]) as staged,
+            byte_bar("Exporting", total) as progress,
+        ):
+            write_file(staged, model.target.name, self._keys, tensors, progress.update)
+        # It appears last, so it never points at a file that is not there.
+        return [self._target, self._modelfile.write()]
+
+    def _tensors(self, calibrated: DecoderWeights | None) -> dict[str, TensorToWrite]:
+        model, names = self._model, self._model.target.names or GGUF_NAMES
+        tables = rotary_tables(model.architecture.positions)
+        tensors = {name: TensorToWrite(one.shape, "float32", partial(iter, [one])) for name, one in tables.items()}
+        chosen = replace(model, weights=calibrated).tensors(GGUF_NAMES) if calibrated else {}
+        for name, tensor in model.tensors(GGUF_NAMES).items():
+            path, is_matrix = name.removesuffix(".weight"), len(tensor.shape) == 2
+            role = role_of(path, names, tied=model.weights.tied)
+            source = chosen[name] if name in chosen and chosen[name].form else tensor
+            # GGUF has no padded blocks. And what a quantised model keeps in float is not rounded here.
+            fits = is_matrix and tensor.shape[1] % BLOCK == 0 and (tensor.form or not model.stored.form)
+            if fits and (form := self._types.of(path, source, role)):
+                written = _in_blocks(source, form)
+            else:
+                written = _in_floats(tensor, self._dtype(tensor) if is_matrix and role != "router" else "float32")
+            tensors[name] = replace(written, shape=stored_shape(name, tensor.shape, model.architecture, names))
+        return tensors
+
+    def _dtype(self, matrix: LazyTensor) -> str:
+        if not self._model.stored.form:
+            return "float16"
+        return matrix.dtype if not matrix.computed and matrix.dtype in COMPUTE_DTYPES else "float32"
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    """Stands in for an array in `GGUFWriter.write_tensor_data`, which needs only its size and `tofile`."""
-
-    shape: tuple[int, ...]
-    ggml_type: GgmlType
-    chunks: Callable[[], Iterator[torch.Tensor]]
-
-    @property
-    def nbytes(self) -> int:
-        values, size = gguf.GGML_QUANT_SIZES[self.ggml_type]
-        return math.prod(self.shape) // values * size
-
-    def tofile(self, file: IO[bytes]) -> None:
-        for chunk in self.chunks():
-            file.write(chunk.contiguous().view(torch.uint8).numpy().data)
+def _in_blocks(tensor: LazyTensor, form: BlockFormat) -> TensorToWrite:
+    return TensorToWrite(
+        tensor.shape, form.ggml_name, lambda: (one.numpy() for one in map(block_reader(tensor, form), runs(tensor)))
+    )
 
 
-def write_gguf(model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool) -> list[Path]:
-    stored = model.low_bit
-    if stored and form not in (None, stored) and not is_packed(model.resolved):
-        raise UsageError(
-            f"{model.resolved.folder} is already {stored.name}, and rounding twice loses accuracy. Leave --low-bit "
-            "out, or export the float model."
-        )
-    writer, length = gguf.GGUFWriter(None, model.target.name), model.context_length()
-    _describe(writer, model, length, form or stored)
-    gguf_vocabulary.add_vocabulary(writer, model)
-    tensors = _tensors(model, form)
-    for tensor_name, tensor in tensors.items():
-        writer.add_tensor_info(tensor_name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.ggml_type)
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    check_room(target, total)
-    modelfile = Modelfile(model, target, length, overwrite=overwrite)
-    inputs = [model.resolved.folder]
-    with (
-        atomic_file(target, overwrite=overwrite, inputs=inputs) as staged,
-        byte_bar("Exporting", total) as progress,
-    ):
-        try:
-            writer.write_header_to_file(staged)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for tensor in tensors.values():
-                writer.write_tensor_data(tensor)  # type: ignore[arg-type]
-                progress.update(tensor.nbytes)
-        finally:
-            writer.close()
-    # It appears last, so it never points at a file that is not there.
-    return [target, modelfile.write()]
-
-
-def _describe(writer: gguf.GGUFWriter, model: ExportedModel, length: int, form: BlockFormat | None) -> None:
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{form.ggml_name if form else 'F16'}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    named = {gguf.Keys.General.NAME: (model.resolved.hub and model.resolved.model_id) or model.resolved.folder.name}
-    for key, value in (named | network_keys(model.architecture, model.target, length)).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-
-
-def _tensors(model: ExportedModel, form: BlockFormat | None) -> dict[str, _Tensor]:
-    architecture, names = model.architecture, model.target.names or GGUF_NAMES
-    # As in `lmkin quantize`: an embedding stays in float, or takes 8 bits if it is also the head.
-    forms = {f"{names.embedding}.weight": TIED_FORMAT if form and model.weights.tied else None}
-    tensors = {name: _floats(values) for name, values in rotary_tensors(architecture).items()}
-    source_name = str(model.resolved.model_id or model.resolved.folder)
-    for name, source in with_block_type(
-        model.tensors(GGUF_NAMES), form, f"{names.embedding}.weight", source_name
-    ).items():
-        layer = name.split(".")[-2]
-        if layer == names.router:  # A rounded router would choose other experts.
-            tensors[name] = _Tensor(source.shape, GgmlType.F32, partial(float_chunks, source, "float32"))
-            continue
-        tensor = _tensor(source, forms.get(name, form), model)
-        if architecture.experts and layer in (*names.expert_gate_up, names.expert_down):
-            count = architecture.experts.count
-            tensor = replace(tensor, shape=(count, source.shape[0] // count, *source.shape[1:]))
-        tensors[name] = tensor
-    return tensors
-
-
-def _floats(values: np.ndarray) -> _Tensor:
-    return _Tensor(values.shape, GgmlType.F32, lambda: iter([torch.from_numpy(values)]))
-
-
-def _tensor(tensor: LazyTensor, form: BlockFormat | None, model: ExportedModel) -> _Tensor:
-    is_matrix = len(tensor.shape) == 2
-    form = tensor.form if model.low_bit else form  # Nothing is rounded again.
-    if form and is_matrix and tensor.shape[1] % BLOCK == 0:
-        return _Tensor(tensor.shape, GgmlType[form.ggml_name], lambda: map(block_reader(tensor, form), runs(tensor)))
-    dtype = "float16" if is_matrix and not model.low_bit else "float32"
-    if model.low_bit and is_matrix and not tensor.computed and tensor.dtype in _FLOAT_TYPES:
-        dtype = tensor.dtype
-    return _Tensor(tensor.shape, _FLOAT_TYPES[dtype], lambda: float_chunks(tensor, dtype))
+def _in_floats(tensor: LazyTensor, dtype: str) -> TensorToWrite:
+    return TensorToWrite(
+        tensor.shape, dtype, lambda: (one.contiguous().view(torch.uint8).numpy() for one in float_chunks(tensor, dtype))
+    )

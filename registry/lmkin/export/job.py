@@ -55,14 +55,11 @@ def export_model(
     from lmkin.export.model import open_model
 
     opened = open_model(resolved, to)
-    if calibrate and form:
-        from lmkin.export.calibrated import write_calibrated_gguf
-
-        return write_calibrated_gguf(opened, target, form, corpus, overwrite=overwrite)
     if to == "gguf":
-        from lmkin.export.gguf_file import write_gguf
+        from lmkin.export.gguf_file import GgufExport
 
-        return write_gguf(opened, target, form, overwrite=overwrite)
+        export = GgufExport(opened, target, form, overwrite=overwrite)
+        return export.write_calibrated(corpus) if calibrate else export.write()
     from lmkin.export.stock import write_stock
 
     return write_stock(opened, target, shard_size, overwrite=overwrite)

@@ -17,7 +17,7 @@ from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.text.profile import chat_profile
-from lmkin.weights.block_formats import BlockFormat
+from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
 from lmkin.weights.tensor import LazyTensor, Rows
@@ -35,8 +35,8 @@ class ExportedModel:
     architecture: Architecture
     mapping: ExportMapping
     target: ExportTarget
+    stored: Weights
     weights: DecoderWeights
-    low_bit: BlockFormat | None
     tokenizer: PreTrainedTokenizerBase
     stop_ids: list[int]
     """The one that usually ends a reply comes first."""
@@ -108,7 +108,7 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     profile = chat_profile(resolved, tokenizer)
     sampling = {key: profile.settings[key] for key in _GENERATION_KEYS if profile.settings.get(key) is not None}
     return ExportedModel(
-        resolved, architecture, mapping, target, weights, stored.form, tokenizer, profile.stop_ids, sampling, as_itself
+        resolved, architecture, mapping, target, stored, weights, tokenizer, profile.stop_ids, sampling, as_itself
     )
 
 

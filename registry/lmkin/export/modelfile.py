@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 
 from lmkin.checkpoints.atomic import atomic_file, check_target
-from lmkin.export.gguf_vocabulary import respelled
 from lmkin.export.model import ExportedModel
 from lmkin.export.ollama_template import go_template
+from lmkin.gguf.vocabulary_writing import respelled
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def _text(model: ExportedModel, gguf: Path, context_length: int) -> str:
         lines.append(f'TEMPLATE """{template}"""')
     family, tokens = model.resolved.chat_format, model.tokenizer.convert_ids_to_tokens(model.stop_ids)
     texts = family.stop_strings if family and model.tokenizer.chat_template else ()
-    for stop in (*(respelled(token, model) for token in tokens if token), *texts):
+    for stop in (*(respelled(token, model.mapping.gguf_spellings) for token in tokens if token), *texts):
         if stop.isprintable() and '"' not in stop:
             lines.append(f'PARAMETER stop "{stop}"')
         else:

@@ -4,8 +4,8 @@ import re
 
 from jinja2 import TemplateError
 
-from lmkin.export.gguf_vocabulary import added_start_token, respelled
 from lmkin.export.model import ExportedModel
+from lmkin.gguf.vocabulary_writing import added_start_token, respelled
 
 _CONTENT = "\U000f0000"
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n"}
@@ -45,10 +45,10 @@ def _between_contents(model: ExportedModel, roles: list[str]) -> list[str]:
         rendered = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except TemplateError:
         return []
-    start = added_start_token(model)
+    start = added_start_token(model.tokenizer)
     if start is not None:  # Ollama adds it.
         rendered = rendered.removeprefix(model.tokenizer.convert_ids_to_tokens(start))
-    return respelled(rendered, model).split(_CONTENT)
+    return respelled(rendered, model.mapping.gguf_spellings).split(_CONTENT)
 
 
 def _literal(text: str) -> str:

@@ -31,7 +31,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
-        dtype = stored if model.low_bit and not model.as_itself else model.resolved.dtype or stored
+        dtype = stored if model.stored.form and not model.as_itself else model.resolved.dtype or stored
         write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids})
         # vLLM would take max_new_tokens as the limit of every request.
         sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lmkin.architecture import NAME_KEY, Architecture, Rotary
+from lmkin.architecture import NAME_KEY, Architecture
 from lmkin.architecture.decoder import TRAINING_ONLY
 from lmkin.errors import PluginError, UsageError
+from lmkin.gguf.rotary import rotary_refusal
 from lmkin.hookspecs import ExportMapping, ExportTarget
 from lmkin.host import dispatch
 
@@ -86,7 +87,5 @@ def _has_features(target: ExportTarget, architecture: Architecture) -> bool:
 
 
 def _refusal(target: ExportTarget, architecture: Architecture) -> str | None:
-    yarn = architecture.positions.yarn if isinstance(architecture.positions, Rotary) else None
-    if target.to == "gguf" and yarn and (yarn.low, yarn.high) != (1, 32):
-        return "a GGUF file cannot hold YaRN's beta_slow and beta_fast, and this model's are not 1 and 32."
-    return target.refusal(architecture)
+    unwritable = rotary_refusal(architecture.positions) if target.to == "gguf" else None
+    return unwritable or target.refusal(architecture)

@@ -11,16 +11,17 @@ from typing import Any
 
 from lmkin import hubs
 from lmkin.architecture import NAME_KEY, Architecture
-from lmkin.checkpoints.gguf_header import is_gguf_name
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.errors import CheckpointError, HubError, LmkinError, PluginError, StorageError, UsageError
-from lmkin.gguf_source import folder_for, gguf_in, read_gguf_config
+from lmkin.gguf import network
+from lmkin.gguf.files import gguf_in, is_gguf_name
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.host import dispatch
 from lmkin.host.dispatch import Entry
+from lmkin.host.gguf_folder import folder_for, gguf_target
 from lmkin.host.registry import canonical, registry
 
 logger = logging.getLogger(__name__)
@@ -281,7 +282,7 @@ def _local_source(sources: dict[str, ModelSource], hub: str | None) -> Path | No
 
 def read_config(folder: Path) -> dict[str, Any]:
     if file := gguf_in(folder):
-        return read_gguf_config(file)
+        return network.read_config(file, gguf_target(file))
     if not folder.is_dir():
         raise StorageError(f"{folder} is {'a file, not a model folder' if folder.exists() else 'not there'}.")
     if not (folder / "config.json").is_file():

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmkin.checkpoints.gguf_header import is_gguf_name, part_names
 from lmkin.checkpoints.side_files import TOKENIZER_FILES, VOCABULARY_FILES, matches
 from lmkin.errors import CheckpointError, HubError
+from lmkin.gguf.files import first_parts
 from lmkin.hubs.client import TITLES, Listing, Repository
 from lmkin.hubs.ledger import Ledger
 from lmkin.hubs.selection import Kind, Selection
@@ -124,7 +124,7 @@ class Copy:
         return self._snapshot(folder, listing)
 
     def _which_gguf(self, listing: Listing, matches: int) -> str:
-        files = sorted({part_names(name)[0] for name in listing if is_gguf_name(name)})
+        files = first_parts(listing)
         if not files:
             return f"{self} has no GGUF file."
         problem = "several GGUF files" if matches else f"no GGUF file {self.kind.gguf}"

@@ -1,13 +1,11 @@
 """Which of a repository's files to fetch: an allow-list, with no code and one format of weights."""
 
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from lmkin.checkpoints.gguf_header import is_gguf_name, part_names
 from lmkin.checkpoints.layout import (
     GPTQ_SETTINGS,
     INDEX_SUFFIX,
@@ -19,6 +17,7 @@ from lmkin.checkpoints.layout import (
 )
 from lmkin.checkpoints.side_files import DOWNLOADED_FILES, SIDE_FOLDERS, matches
 from lmkin.errors import CheckpointError
+from lmkin.gguf.files import models_among, part_names
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Selection:
         cached = [name for name in offered if folder and is_complete(folder / name)]
         self.entry = next(iter(cached or offered), None)
         has_no_other = kind is MODEL and not offered and GPTQ_SETTINGS not in self.names
-        self.gguf_files = _gguf_files(self.names, kind.gguf) if kind.gguf or has_no_other else []
+        self.gguf_files = models_among(self.names, kind.gguf) if kind.gguf or has_no_other else []
         """The first part of each file that may be the one meant."""
         if kind.gguf or self.gguf_files:  # Such a file is the whole model.
             self.entry = self.gguf_files[0] if len(self.gguf_files) == 1 else None
@@ -86,16 +85,6 @@ class Selection:
         if code := [shard for shard in shards if shard.endswith(".py")]:
             raise CheckpointError(f"{index} names {code[0]!r}, which is no shard of its own.")
         return shards
-
-
-def _gguf_files(names: set[str], wanted: str) -> list[str]:
-    files = sorted({part_names(name)[0] for name in names if is_gguf_name(name)})
-    if is_gguf_name(wanted):
-        return [name for name in files if name.lower() == part_names(wanted)[0].lower()]
-    # Projectors for images and importance matrices lie beside the models.
-    files = [name for name in files if not re.search(r"mmproj|imatrix\.gguf", name.lower())]
-    ending = rf"(?:^|[-./]|_(?!k|\d)){re.escape(wanted.lower())}(?:-\d+-of-\d+)?\.gguf$" if wanted else ""
-    return [name for name in files if re.search(ending, name.lower())]
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -32,11 +32,11 @@ from lmkin.modeling.lowbit.saving import Origin
 from lmkin.modeling.lowbit.weight import CompactWeight
 from lmkin.modeling.pretrained import load_strictly, with_overrides
 from lmkin.text.loading import add_stop_tokens
+from lmkin.weights.block_choice import BlockTypes
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.encoding import Weights
-from lmkin.weights.folder import in_block_types, is_low_bit, is_packed, open_weights
+from lmkin.weights.folder import is_low_bit, is_packed, open_weights
 from lmkin.weights.low_bit import CONFIG_KEY
-from lmkin.weights.packing import WIDEST
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def load_quantized(
     # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them all in memory.
     model = resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)
     _check_names(model, left_in_float, tolerate_absent)
-    convert(model, form, dtype, left_in_float, on_packed, layer_forms)
+    convert(model, BlockTypes(None, form, left_in_float, layer_forms or {}), dtype, on_packed)
     return _finish(model, resolved, form)
 
 
@@ -97,7 +97,7 @@ def load_folder(
     assert weights.form is not None
     dtype = _compute_dtype(torch_dtype, resolved.config.get(CONFIG_KEY, {}).get("dtype"))
     model = build.with_stand_ins(weights, dtype)
-    convert(model, None, dtype)
+    convert(model, BlockTypes(weights), dtype)
     return _finish(model, resolved, weights.form)
 
 
@@ -112,13 +112,13 @@ def _take_over(
 ) -> PreTrainedModel:
     """Another tool's packed weights as blocks. The layers that it spared, such as the head, get the widest type."""
     _check_options(options)
-    weights, dtype = in_block_types(open_weights(resolved), form), _compute_dtype(torch_dtype)
+    weights, dtype = open_weights(resolved), _compute_dtype(torch_dtype)
     assert weights.form is not None
     resolved = dataclasses.replace(resolved, config=weights.config)
     model = Build(resolved, auto_class, options).with_stand_ins(weights, dtype)
     _check_names(model, left_in_float, tolerate_absent)
-    convert(model, WIDEST, dtype, left_in_float)
-    return _finish(model, resolved, weights.form)
+    convert(model, BlockTypes(weights, form, left_in_float), dtype)
+    return _finish(model, resolved, form or weights.form)
 
 
 def _check_names(model: PreTrainedModel, left_in_float: Collection[str], tolerate_absent: bool) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from lmkin.checkpoints.vocabulary import merges_in_order, read_sentencepiece
+from lmkin.bpe import merges_in_order
+from lmkin.checkpoints.vocabulary import read_sentencepiece
 from lmkin.errors import CheckpointError
 from lmkin.text.nmt_normalizer import escaped, nmt_nfkc
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from lmkin.bpe import merges_in_order
 from lmkin.checkpoints.textfile import read_text
-from lmkin.checkpoints.vocabulary import merges_in_order
 from lmkin.compat.transformers import bytes_to_unicode
 from lmkin.errors import CheckpointError
 

@@ -2,10 +2,8 @@
 
 import functools
 import importlib.util
-import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -27,10 +25,7 @@ from lmkin.weights import (
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.encoding import ShapeOf, Weights
 from lmkin.weights.grouped import Settings, stored_settings
-from lmkin.weights.packing import WIDEST
-from lmkin.weights.tensor import LazyTensor, stored
-
-logger = logging.getLogger(__name__)
+from lmkin.weights.tensor import stored
 
 # Each `decode` leaves alone what is not its own. One folder can need two: a low-bit one may keep row-scaled layers.
 _ENCODINGS = (gguf, paddle, low_bit, bigdl, row_scaled, bitsandbytes_lists, bitsandbytes)
@@ -83,41 +78,6 @@ def _with_main_form(weights: Weights) -> Weights:
         if tensor.packing and tensor.form:
             sizes[tensor.form] += math.prod(tensor.shape)
     return replace(weights, form=sizes.most_common(1)[0][0]) if sizes else weights
-
-
-def in_block_types(weights: Weights, asked: BlockFormat | None = None) -> Weights:
-    """Another tool's packed weights, about to become blocks of the `asked` type or of their own. Says what is lost."""
-    embedding = f"{weights.architecture.names.embedding}.weight" if weights.architecture else None
-    tensors = with_block_type(weights.tensors, asked, embedding, weights.name)
-    return replace(weights, tensors=tensors, form=asked or weights.form)
-
-
-def with_block_type(
-    tensors: Mapping[str, LazyTensor], asked: BlockFormat | None, embedding: str | None, model_name: str
-) -> dict[str, LazyTensor]:
-    """The same for tensors under any names. As in a float model, the `asked` type does not concern the embedding."""
-    chosen = {
-        name: replace(one, form=asked) if asked and one.packing and name != embedding else one
-        for name, one in tensors.items()
-    }
-    rounded = {
-        (one.packing.name, one.form) for one in chosen.values() if one.packing and one.form not in one.packing.holders
-    }
-    if asked and (narrowed := sorted(name for name, form in rounded if form != WIDEST)):
-        logger.warning(
-            "%s is already quantised, and %s cannot hold its weights (%s). This is a second rounding, which loses "
-            "accuracy: leave the type out, or start from the float model.",
-            model_name,
-            asked.name,
-            ", ".join(narrowed),
-        )
-    elif rounded:
-        logger.warning(
-            "Weights that no block type holds exactly (%s) are rounded to %s, which loses next to nothing.",
-            ", ".join(sorted(name for name, _ in rounded)),
-            WIDEST.name,
-        )
-    return chosen
 
 
 def is_packed(resolved: ResolvedModel) -> bool:

@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary
+from lmkin.architecture import Rotary
 from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.gguf_source import target_of
-from lmkin.gguf_source.config import ROTARY_TABLES
+from lmkin.gguf.rotary import TABLES
+from lmkin.gguf.tensors import as_stored
+from lmkin.host.gguf_folder import gguf_target
 from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.encoding import Source, Weights
 from lmkin.weights.ggml_types import ggml_matrix
@@ -29,31 +30,15 @@ def decode(weights: Weights) -> Weights:
         return weights
     if (network := weights.architecture) is None:
         raise UsageError(f"{file} cannot be opened: {weights.resolved.description}.")
-    target = target_of(file)
-    tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in ROTARY_TABLES}
+    tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in TABLES}
     rotary = network.positions if isinstance(network.positions, Rotary) else None
-    as_stored: Architecture = replace(
-        network,
-        names=_fused_as_stored(target.names or GGUF_NAMES, tensors),
-        positions=replace(rotary, interleaved=target.interleaved) if rotary else network.positions,
-        offset_norms=False,
-    )
-    by_role = DecoderWeights(replace(weights, tensors=tensors), as_stored)
+    by_role = DecoderWeights(replace(weights, tensors=tensors), as_stored(network, gguf_target(file), tensors))
     tensors = by_role.arranged(network.names, interleaved=bool(rotary and rotary.interleaved))
     if network.offset_norms:
         tensors |= {name: shifted(one, -1) for name, one in tensors.items() if name.endswith("norm.weight")}
     kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})
     config = with_dtype(weights.config, "float16", "torch_dtype") if kinds else weights.config
     return replace(weights, tensors=tensors, config=config, stored_quant=" and ".join(kinds) or None)
-
-
-def _fused_as_stored(names: ModuleNames, tensors: dict[str, LazyTensor]) -> ModuleNames:
-    """Within one architecture, converters differ in what they fuse."""
-    first = f"{names.blocks}.0"
-    qkv = ("attn_qkv",) if f"{first}.attn_qkv.weight" in tensors else GGUF_NAMES.qkv
-    return replace(
-        names, qkv=qkv, gate_up=GGUF_NAMES.gate_up[f"{first}.{GGUF_NAMES.gate_up[0]}.weight" not in tensors :]
-    )
 
 
 def _tensor(weights: Weights, name: str) -> LazyTensor:

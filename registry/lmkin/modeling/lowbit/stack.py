@@ -1,7 +1,8 @@
 """One layer of all the experts of a block, as the matrices that a checkpoint stores."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,12 +21,19 @@ class Stack:
     layers: tuple[str, ...]
 
     @property
+    def matrices(self) -> list[Any]:
+        return [part for expert in self.parts for part in expert]
+
+    def mapped(self, change: Callable[[Any], Any]) -> Self:
+        return replace(self, parts=[tuple(map(change, expert)) for expert in self.parts])
+
+    @property
     def is_packed(self) -> bool:
         return not isinstance(self.parts[0][0], LazyTensor)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for expert in self.parts for part in expert) if self.is_packed else 0
+        return sum(part.nbytes for part in self.matrices) if self.is_packed else 0
 
     def floats(self) -> Tensor:
         return torch.stack([torch.cat([part.floats() for part in expert]) for expert in self.parts])

@@ -78,8 +78,7 @@ class CompactWeight(Tensor):
         return all(holder.is_shared() for holder in self._holders())
 
     def _holders(self) -> list[Any]:
-        content = self.content
-        return [part for expert in content.parts for part in expert] if isinstance(content, Stack) else [content]
+        return self.content.matrices if isinstance(self.content, Stack) else [self.content]
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.expanded().numpy(force=force)

@@ -3,26 +3,24 @@
 import functools
 import math
 import mmap
-import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lmkin.checkpoints.tensor_info import TensorInfo
 from lmkin.errors import CheckpointError, StorageError
+from lmkin.gguf.files import part_names
 
 # The largest vocabularies take 15 MB and 500,000 merges, and the largest models have 2,000 tensors.
 MAX_HEADER_BYTES = 2**28
 MAX_ARRAY_LENGTH = 2**22
 MAX_ENTRIES = 2**16
-SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
-_PLAIN_TYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+PLAIN_TYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -44,22 +42,20 @@ class Strings:
             yield raw[start:end].decode(errors="replace")
 
 
+class StoredTensor(NamedTuple):
+    """Its shape is in torch's order. A quantised tensor is uint8, with the bytes of a row as its last dimension."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    file: Path
+    offset: int
+    ggml_type: str | None = None
+
+
 @dataclass(frozen=True)
 class GgufHeader:
     metadata: dict[str, Any]
-    tensors: dict[str, TensorInfo]
-    """Shapes are in torch's order. A quantised tensor is uint8, with the bytes of a row as its last dimension."""
-
-
-def is_gguf_name(name: str | Path) -> bool:
-    return str(name).lower().endswith(".gguf")
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all the parts of a split file, from that of any one. A whole file is its own only part."""
-    if (match := SPLIT_NAME.fullmatch(name)) is None or not int(match[3]):
-        return [name]
-    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
+    tensors: dict[str, StoredTensor]
 
 
 def gguf_parts(file: Path) -> list[Path]:
@@ -96,6 +92,13 @@ def _read(file: Path, size: int, version: object) -> GgufHeader:
             return _Parser(file, data, size).header()
 
 
+def byte_count(shape: tuple[int, ...], ggml_type: int) -> int:
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    values, size = GGML_QUANT_SIZES[GGMLQuantizationType(ggml_type)]
+    return math.prod(shape) // values * size
+
+
 class _Parser:
     def __init__(self, file: Path, data: mmap.mmap, size: int) -> None:
         self.file, self.data, self.size, self.position = file, data, size, 4
@@ -116,7 +119,7 @@ class _Parser:
         for name, info in sorted(tensors.items(), key=lambda item: item[1].offset):
             if info.offset < end:
                 raise self.damaged(f"{name} overlaps another tensor")
-            if (end := info.offset + info.nbytes) > self.size:
+            if (end := info.offset + byte_count(*entries[name][:2])) > self.size:
                 raise CheckpointError(f"{self.file} is truncated: it ends before {name} is complete; download it again")
         return GgufHeader(metadata, tensors)
 
@@ -178,7 +181,7 @@ class _Parser:
         shape = [self.number("Q") for _ in range(self.count(4, "dimensions for one tensor", "I"))]
         return tuple(reversed(shape)), self.number("I"), self.number("Q")
 
-    def tensor(self, name: str, start: int, shape: tuple[int, ...], code: int, offset: int) -> TensorInfo:
+    def tensor(self, name: str, start: int, shape: tuple[int, ...], code: int, offset: int) -> StoredTensor:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
         try:
@@ -191,7 +194,7 @@ class _Parser:
             ) from None
         if not shape or not math.prod(shape) or shape[-1] % values:
             raise self.damaged(f"{name:.80} cannot be {list(shape)} in {kind.name}")
-        if kind.name in _PLAIN_TYPES:
-            return TensorInfo(shape, _PLAIN_TYPES[kind.name], self.file, start + offset)
+        if kind.name in PLAIN_TYPES:
+            return StoredTensor(shape, PLAIN_TYPES[kind.name], self.file, start + offset)
         stored = (*shape[:-1], shape[-1] // values * size)
-        return TensorInfo(stored, "uint8", self.file, start + offset, ggml_type=kind.name)
+        return StoredTensor(stored, "uint8", self.file, start + offset, ggml_type=kind.name)

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lmkin.checkpoints.gguf_header import Strings, gguf_parts, read_gguf_header
 from lmkin.errors import CheckpointError
+from lmkin.gguf.header import Strings, gguf_parts, read_gguf_header
+
+TITLE_KEY = "general.name"
 
 
 class Metadata(Mapping[str, Any]):

@@ -1,0 +1,128 @@
+"""A network as a file's keys, and back as a config.json. A target's `settings` and `reopen` add what is its own."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lmkin.architecture import GGUF_NAMES, Architecture, Rotary
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.gguf.header import StoredTensor, gguf_parts, read_gguf_header
+from lmkin.gguf.metadata import Metadata
+from lmkin.gguf.rotary import AMPLITUDE, rotary_config, rotary_keys
+from lmkin.gguf.tensors import FUSED_QKV
+from lmkin.hookspecs import ExportTarget
+
+logger = logging.getLogger(__name__)
+
+_VOCABULARY, _CONTEXT, _BLOCKS = "vocab_size", "context_length", "block_count"
+_HIDDEN, _MLP, _EXPERT_MLP = "embedding_length", "feed_forward_length", "expert_feed_forward_length"
+_HEADS, _KV_HEADS = "attention.head_count", "attention.head_count_kv"
+_KEY_SIZE, _VALUE_SIZE = "attention.key_length", "attention.value_length"
+_LAYER_NORM_EPS, _RMS_NORM_EPS = "attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"
+_EXPERTS, _CHOSEN_EXPERTS = "expert_count", "expert_used_count"
+# The tensors say these, or they only record how the model was made.
+_REDUNDANT = {_VOCABULARY, _MLP, _EXPERT_MLP, _VALUE_SIZE, "tensor_data_layout", "rope.scaling.finetuned"}
+_MAX_EXPERTS = 4096
+
+
+def network_keys(architecture: Architecture, target: ExportTarget, context_length: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        _VOCABULARY: architecture.vocab_size,
+        _CONTEXT: context_length,
+        _HIDDEN: architecture.hidden_size,
+        _MLP: architecture.mlp_size,
+        _BLOCKS: architecture.num_layers,
+        _HEADS: architecture.num_heads,
+        _KV_HEADS: architecture.num_kv_heads,
+        _KEY_SIZE: architecture.head_dim,
+        _VALUE_SIZE: architecture.head_dim,
+        _LAYER_NORM_EPS if architecture.layer_norm else _RMS_NORM_EPS: float(architecture.norm_eps),
+        "attn_logit_softcapping": float(architecture.attention_softcap) or None,
+        "final_logit_softcapping": float(architecture.logit_softcap) or None,
+    }
+    if isinstance(architecture.positions, Rotary):
+        keys |= rotary_keys(architecture.positions)
+    if architecture.window_positions:
+        keys["rope.freq_base_swa"] = float(architecture.window_positions.base)
+    if target.computes("windows"):
+        keys["attention.sliding_window"] = max(filter(None, architecture.windows), default=None)
+    if experts := architecture.experts:
+        keys |= {_EXPERTS: experts.count, _CHOSEN_EXPERTS: experts.chosen, _EXPERT_MLP: architecture.mlp_size}
+    return {f"{target.name}.{key}": value for key, value in keys.items()} | dict(target.settings(architecture))
+
+
+def target_of(file: Path, offered: Iterable[ExportTarget]) -> ExportTarget:
+    """The architecture of llama.cpp that the file is in."""
+    metadata = Metadata(file)
+    if (kind := metadata.text("general.type", "model")) != "model":
+        raise UsageError(f"{file} holds no language model: its general.type is {kind!r:.40}.")
+    name = metadata.text("general.architecture")
+    targets = {one.name: one for one in offered if one.to == "gguf"}
+    if name not in targets:
+        raise UsageError(
+            f"{file} has the architecture {name!r:.40}, which no plugin knows. These are known: "
+            f"{', '.join(sorted(targets))}. Use the model's transformers folder instead."
+        )
+    return targets[name]
+
+
+def read_config(file: Path, target: ExportTarget, *, warn: bool = False) -> dict[str, Any]:
+    metadata = Metadata(file, f"{target.name}.")
+    tensors = {name: info for part in gguf_parts(file) for name, info in read_gguf_header(part).tensors.items()}
+    try:
+        config = dict(target.reopen({"model_type": target.name, **_llama_style(metadata, tensors)}, metadata))
+    except (KeyError, TypeError, ArithmeticError) as error:
+        raise CheckpointError(f"{file} lacks a setting of {target.name}, or has a broken one: {error!r}") from None
+    if AMPLITUDE in metadata.unread and metadata[AMPLITUDE] != 1:
+        raise CheckpointError(f"{file} sets {AMPLITUDE} without a rotary scaling, which no config.json can say.")
+    if warn and (unread := sorted(key for key in metadata.unread - _REDUNDANT if metadata[key])):
+        logger.warning("%s has settings that lmkin does not know, and so ignores: %.300s.", file, ", ".join(unread))
+    return config
+
+
+def _llama_style(metadata: Metadata, tensors: dict[str, StoredTensor]) -> dict[str, Any]:
+    def rows_of(*names: str) -> int:
+        found = [tensors[f"{name}.weight"].shape for name in names if f"{name}.weight" in tensors]
+        if not found or len(found[0]) < 2:
+            raise CheckpointError(f"{metadata.file} lacks the matrix {names[0]}.weight.")
+        return found[0][-2]
+
+    def in_first_block(*names: str) -> bool:
+        return any(f"{GGUF_NAMES.blocks}.0.{name}" in tensors for name in names)
+
+    hidden, heads = metadata.size(_HIDDEN), metadata.size(_HEADS)
+    layers, head_dim = metadata.size(_BLOCKS), metadata.size(_KEY_SIZE, hidden // heads)
+    if layers > len(tensors):
+        raise CheckpointError(f"{metadata.file} claims {layers:,} blocks, but has only {len(tensors)} tensors.")
+    # Converters disagree on whether a fused gate and up count twice in feed_forward_length.
+    gates = [f"{GGUF_NAMES.blocks}.0.{names[0]}" for names in (GGUF_NAMES.gate_up, GGUF_NAMES.expert_gate_up)]
+    has_gate = any(f"{gate}.weight" in tensors for gate in gates)
+    stored = {info.ggml_type or info.dtype for info in tensors.values() if len(info.shape) > 1}
+    config = {
+        "vocab_size": rows_of(GGUF_NAMES.embedding),
+        "hidden_size": hidden,
+        "intermediate_size": rows_of(*gates) if has_gate else metadata.size(_MLP),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": metadata.size(_KV_HEADS, heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": metadata.size(_CONTEXT),
+        "tie_word_embeddings": f"{GGUF_NAMES.head}.weight" not in tensors,
+        "torch_dtype": next((name for name in ("float16", "bfloat16") if stored - {"float32"} == {name}), "float32"),
+    }
+    if _LAYER_NORM_EPS not in metadata or _RMS_NORM_EPS in metadata:
+        config["rms_norm_eps"] = metadata.number(_RMS_NORM_EPS)
+    has_out_bias = in_first_block(f"{GGUF_NAMES.attention_out}.bias")
+    optional = {
+        "attention_bias": has_out_bias,
+        "qkv_bias": in_first_block(f"{GGUF_NAMES.qkv[0]}.bias", f"{FUSED_QKV}.bias") and not has_out_bias,
+        "mlp_bias": in_first_block(f"{GGUF_NAMES.down}.bias"),
+    }
+    if metadata.get(_EXPERTS):
+        config["num_local_experts"] = count = metadata.size(_EXPERTS)
+        if count > _MAX_EXPERTS or count != rows_of(f"{GGUF_NAMES.blocks}.0.{GGUF_NAMES.router}"):
+            raise metadata.wrong(_EXPERTS, f"the number of its router's rows, which may be {_MAX_EXPERTS:,}")
+        config["num_experts_per_tok"] = metadata.size(_CHOSEN_EXPERTS)
+    config |= {key: True for key, holds in optional.items() if holds}
+    return config | rotary_config(metadata, tensors, head_dim, metadata.size(_CONTEXT))

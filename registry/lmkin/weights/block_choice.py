@@ -1,0 +1,98 @@
+"""The block type that each tensor gets. The engine, the torch layers, the plan, quantize and export all ask here."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from lmkin.architecture import ModuleNames
+from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
+from lmkin.weights.encoding import Weights
+from lmkin.weights.packing import WIDEST
+from lmkin.weights.tensor import LazyTensor
+
+logger = logging.getLogger(__name__)
+
+TIED = "tied"
+"""The role of one matrix that is both the embedding and the head."""
+
+
+@dataclass(frozen=True)
+class BlockTypes:
+    """Reads headers only. `weights` is `None` for a model that its plugin loads in a format of its own."""
+
+    weights: Weights | None = field(repr=False)
+    asked: BlockFormat | None = None
+    keep_float: Collection[str] = ()
+    """Names of modules, or parts of their paths."""
+    by_layer: Mapping[str, BlockFormat] = field(default_factory=dict)
+    """Layers, by path, that take another type than the one asked for."""
+
+    @property
+    def main(self) -> BlockFormat | None:
+        """The type that the model goes by, though single tensors may have others. `None` for a float model."""
+        stored = self.weights.form if self.weights else None
+        return (self.asked or stored) if self._is_packed else (stored or self.asked)
+
+    def of(self, path: str, tensor: LazyTensor, role: str = "linear") -> BlockFormat | None:
+        """`None` keeps it in float. The roles that differ from a linear layer's are `embedding`, `router` and TIED."""
+        if role == "router":  # A rounded input could change the choice of experts.
+            return None
+        if tensor.form:  # Our own blocks are never rounded again, and another tool's only if a type is asked for.
+            is_open = tensor.packing and role not in ("embedding", TIED)
+            return self.asked if self.asked and is_open else tensor.form
+        if role == "embedding" or tensor.shape[-1] < BLOCK or any(is_within(path, one) for one in self.keep_float):
+            return None
+        if self._is_packed:  # The other tool spared this layer for a reason.
+            return WIDEST
+        if self.asked is None or (self.weights and self.weights.form):
+            return None
+        return self.by_layer.get(path, TIED_FORMAT if role == TIED else self.asked)
+
+    def by_name(self) -> dict[str, BlockFormat | None]:
+        """For each stored matrix. Without a description, only the model's modules tell which float ones are linear."""
+        tensors, network = (self.weights.tensors, self.weights.architecture) if self.weights else ({}, None)
+        matrices = {name: one for name, one in tensors.items() if len(one.shape) > 1 and (network or one.form)}
+        names = network.names if network else ModuleNames()
+        is_tied = bool(network and network.tied_head and not network.normalized_head)
+        paths = {name: name.removesuffix(".weight") for name in matrices}
+        return {name: self.of(path, matrices[name], role_of(path, names, tied=is_tied)) for name, path in paths.items()}
+
+    def warn_of_rounding(self) -> None:
+        """Say what another tool's packed weights lose. For whoever is about to convert them."""
+        if not self.weights or not self._is_packed:
+            return
+        packings = ((self.weights.tensors[name].packing, form) for name, form in self.by_name().items())
+        rounded = {(packing.name, form) for packing, form in packings if packing and form not in packing.holders}
+        if self.asked and (narrowed := sorted(name for name, form in rounded if form != WIDEST)):
+            logger.warning(
+                "%s is already quantised, and %s cannot hold its weights (%s). This is a second rounding, which loses "
+                "accuracy: leave the type out, or start from the float model.",
+                self.weights.name,
+                self.asked.name,
+                ", ".join(narrowed),
+            )
+        elif rounded:
+            logger.warning(
+                "Weights that no block type holds exactly (%s) are rounded to %s, which loses next to nothing.",
+                ", ".join(sorted(name for name, _ in rounded)),
+                WIDEST.name,
+            )
+
+    @cached_property
+    def _is_packed(self) -> bool:
+        return bool(self.weights and any(tensor.packing for tensor in self.weights.tensors.values()))
+
+
+def role_of(path: str, names: ModuleNames, *, tied: bool) -> str:
+    """The role, for `BlockTypes.of`, of the layer at `path` in a decoder with these names."""
+    if tied and path in (names.embedding, names.head):
+        return TIED
+    if path == names.embedding:
+        return "embedding"
+    return "router" if path.endswith(f".{names.router}") else "linear"
+
+
+def is_within(path: str, name: str) -> bool:
+    """Whether `name` is the module's own name, or a part of its path."""
+    return f".{name}." in f".{path}."
