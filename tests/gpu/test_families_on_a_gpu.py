@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import lmkin
-from lmkin.compat.bitsandbytes import prepare_layers
 from lmkin.host.resolve import resolve
 from lmkin.loading.entry import load_for_inference
 from tests.families.modern import CONFIGS, write_modern
@@ -47,7 +46,9 @@ def test_it_computes_what_the_cpu_computes(folder, dtype, tolerance):
 
 
 @pytest.mark.parametrize("qlora", [False, True], ids=["lora", "qlora"])
-def test_tune_merge_and_chat(folder, qlora, tmp_path, run_cli):
+def test_tune_merge_and_chat(folder, qlora, tmp_path, run_cli, monkeypatch):
+    # Keeps 4-bit layers off a CPU kernel that rounds to bfloat16, and so can tip a close choice of token.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     data, adapter, merged = tmp_path / "data.jsonl", tmp_path / "adapter", tmp_path / "merged"
     data.write_text(f'{{"text": "{TEXT}"}}\n' * 2)
     settings = {"qlora": qlora, "max_steps": 6, "learning_rate": 5e-3, "dtype": "float32"}
@@ -60,7 +61,6 @@ def test_tune_merge_and_chat(folder, qlora, tmp_path, run_cli):
 
     live, tokenizer = load_for_inference(resolve(folder), adapter=adapter, dtype="float32")
     assert live.device.type == DEVICE
-    prepare_layers(live, training=True)  # Keeps 4-bit layers off a CPU kernel that rounds to bfloat16.
     expected = logits(live, tokenizer)
     with live.disable_adapter():
         effect = distance(logits(live, tokenizer), expected)
@@ -70,7 +70,7 @@ def test_tune_merge_and_chat(folder, qlora, tmp_path, run_cli):
     options = "--prompt", "The swallow", "--max-new-tokens", 4, "--temperature", 0, "--dtype", "float32"
     with_adapter, alone = run_cli("chat", folder, "--adapter", adapter, *options), run_cli("chat", merged, *options)
     assert with_adapter[0] == alone[0] == 0
-    assert qlora or with_adapter[1] == alone[1]
+    assert with_adapter[1] == alone[1] != ""
 
 
 def test_it_trains_and_chats_in_the_dtype_that_it_picks(folder, tmp_path, run_cli):
