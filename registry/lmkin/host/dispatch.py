@@ -71,8 +71,11 @@ def entries() -> list[Entry]:
 
 def ask_all(hook: str) -> list[Any]:
     """Every working plugin's answer to a hook that concerns no one model."""
-    plugins = [plugin for plugin in registry().plugins.values() if plugin.problem is None]
-    return [answer for plugin in plugins for answer in registry().call(plugin.implementation, hook)]
+    return [answer for plugin in _working() for answer in registry().call(plugin.implementation, hook)]
+
+
+def _working() -> list[Plugin]:
+    return [plugin for plugin in registry().plugins.values() if plugin.problem is None]
 
 
 def _claims(name: str) -> list[Entry]:
@@ -123,9 +126,9 @@ def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
         if claims:
             return _only(claims, str(folder))
     claims, doubts = [], []
-    for plugin in registry().plugins.values():
+    for plugin in _working():
         try:
-            claims += _recognised_by(plugin, config, folder)
+            claims += _named_by(plugin, "identify_model", config=dict(config), model_dir=folder)
         except LmkinError as error:
             doubts.append(error)
         except Exception as error:
@@ -136,20 +139,15 @@ def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
     return _only(specific or claims, str(folder))
 
 
-def _recognised_by(plugin: Plugin, config: Mapping[str, Any], folder: Path) -> list[Entry]:
-    if plugin.problem is not None:
-        return []
-    answers = registry().call(plugin.implementation, "identify_model", config=dict(config), model_dir=folder)
-    return [entry for answer in answers for entry in _named_by(plugin, answer)]
-
-
-def _named_by(plugin: Plugin, answer: str | ModelSpec | ChatOrBase) -> list[Entry]:
-    name, twin = (answer.chat, answer.base) if isinstance(answer, ChatOrBase) else (answer, None)
-    name = name.name if isinstance(name, ModelSpec) else name
-    matching = [Entry(spec, plugin, twin) for spec in plugin.specs if canonical(spec.name) == canonical(name)]
-    if not matching:
-        raise LookupError(f"{name!r} is not among its model_specs()")
-    return matching
+def _named_by(plugin: Plugin, hook: str, **question: Any) -> list[Entry]:
+    named = []
+    for answer in registry().call(plugin.implementation, hook, **question):
+        name, twin = (answer.chat, answer.base) if isinstance(answer, ChatOrBase) else (answer, None)
+        matching = [Entry(spec, plugin, twin) for spec in plugin.specs if canonical(spec.name) == canonical(name)]
+        if not matching:
+            raise LookupError(f"{name!r} is not among its model_specs()")
+        named += matching
+    return named
 
 
 def say_what_was_assumed(entry: Entry | None, folder: Path) -> None:
@@ -175,13 +173,7 @@ def identify_tokenizer(folder: Path) -> Entry | None:
     if not isinstance(named := settings.get("tokenizer_class"), str):
         return None
     question = {"tokenizer_class": named.removesuffix("Fast"), "model_dir": folder}
-    claims = [
-        entry
-        for plugin in registry().plugins.values()
-        if plugin.problem is None
-        for answer in registry().call(plugin.implementation, "identify_tokenizer", **question)
-        for entry in _named_by(plugin, answer)
-    ]
+    claims = [entry for plugin in _working() for entry in _named_by(plugin, "identify_tokenizer", **question)]
     return _only(claims, f"the tokenizer in {folder}")
 
 

@@ -62,7 +62,7 @@ class Copy:
         ledger = Ledger(folder)
         listing = ledger.listing or listing
         known = listing or {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-        selection = Selection(self.kind, known, self.ignore_patterns, folder)
+        selection = self._select(known, folder)
         if not selection.has_config:
             return Cached(fault=f"lacks {self.kind.configs[0]}")
         side = selection.side_files()
@@ -83,6 +83,9 @@ class Copy:
         fault = "" if has_tokenizer or not any(matches(name, TOKENIZER_FILES) for name in side) else "has no tokenizer"
         return Cached(self._snapshot(folder, known), whole=listing is not None and not absent, fault=fault)
 
+    def _select(self, listing: Listing, folder: Path | None) -> Selection:
+        return Selection(self.kind, listing, self.ignore_patterns, folder)
+
     def _needed(self, absent: list[str], side: list[str], selection: Selection, has_tokenizer: bool) -> list[str]:
         """The absent files that matter. Other tools fetch no licence, and only one form of a vocabulary."""
         matters = [*self.kind.configs]
@@ -95,7 +98,7 @@ class Copy:
 
     def download(self, listing: Listing, wants_code: Callable[[Snapshot], bool], *, recheck: bool) -> Snapshot:
         """With `recheck`, files that were there already are compared with their checksums too."""
-        selection = Selection(self.kind, listing, self.ignore_patterns, None)
+        selection = self._select(listing, None)
         if not selection.has_config and (self.kind.gguf or selection.gguf_files):
             raise HubError(self._which_gguf(listing, len(selection.gguf_files)))
         if not selection.has_config:
@@ -107,12 +110,11 @@ class Copy:
         ledger = Ledger(folder)
         ledger.record(self.repository.revision, listing)
         # Small files first: a model that will be refused is refused before gigabytes are fetched.
-        side = Selection(self.kind, listing, self.ignore_patterns, folder).side_files()
+        side = self._select(listing, folder).side_files()
         self._download(folder, side, listing, ledger, recheck)
-        selection = Selection(self.kind, listing, self.ignore_patterns, folder)
-        files = (
-            selection.code_files() if not selection.gguf_files and wants_code(self._snapshot(folder, listing)) else []
-        )
+        selection = self._select(listing, folder)
+        with_code = not selection.gguf_files and wants_code(self._snapshot(folder, listing))
+        files = selection.code_files() if with_code else []
         if self.weights or selection.gguf_files:
             weights = selection.weight_files()
             if not weights:
@@ -158,7 +160,7 @@ class Copy:
             )
 
     def _snapshot(self, folder: Path, listing: Listing) -> Snapshot:
-        selection, repository = Selection(self.kind, listing, self.ignore_patterns, folder), self.repository
+        selection, repository = self._select(listing, folder), self.repository
         has_entry = selection.entry and (self.weights or (folder / selection.entry).is_file() or not selection.index)
         size = sum(listing.get(name, 0) for name in selection.weight_files()) if has_entry else 0
         gguf = folder / selection.entry if selection.entry and selection.gguf_files else None

@@ -59,13 +59,8 @@ def _copies(
         for model_id in (source.model_id, *source.former_ids):
             repository_id, gguf = split_gguf_id(model_id)
             found = repository(repository_id, revision or source.revision, access)
-            yield Copy(
-                found,
-                replace(kind, gguf=gguf) if gguf else kind,
-                source.ignore_patterns,
-                weights,
-                former=model_id != source.model_id,
-            )
+            wanted = replace(kind, gguf=gguf) if gguf else kind
+            yield Copy(found, wanted, source.ignore_patterns, weights, former=model_id != source.model_id)
 
 
 def _answers(copies: list[Copy], patience: float) -> Iterator[tuple[Copy, Listing | HubError]]:
@@ -180,7 +175,7 @@ def cached_model(
     return next(filter(None, snapshots), None)
 
 
-def fetch_adapter(adapter: str | os.PathLike[str], *, hub: str | None = None, revision: str | None = None) -> Path:
+def fetch_adapter(adapter: str | os.PathLike[str], *, hub: str | None = None) -> Path:
     """The folder of an adapter that is given as a folder or as a hub id."""
     path = Path(adapter).expanduser()
     if path.is_dir():
@@ -188,7 +183,7 @@ def fetch_adapter(adapter: str | os.PathLike[str], *, hub: str | None = None, re
     if path.exists() or not isinstance(adapter, str) or "/" not in adapter or not is_hub_id(adapter):
         raise StorageError(f"The adapter {path} is {'a file: give its folder' if path.exists() else 'not there'}.")
     sources = {name: ModelSource(model_id=adapter) for name in TITLES}
-    copies = _copies(sources, ADAPTER, chosen_hub(hub), revision, True, Access())
+    copies = _copies(sources, ADAPTER, chosen_hub(hub), None, True, Access())
     try:
         return _announced(_fetch(copies, Access(), lambda snapshot: False)).folder
     except HubError as error:

@@ -71,9 +71,8 @@ class HuggingFaceRepository:
     def open(self, config: str) -> Path:
         depth = config.count("/")
         with self._explained():
-            folder = Path(self._fetch(config, self.revision, again=False)).parents[
-                depth
-            ]  # This also records the branch.
+            # This also records the branch.
+            folder = Path(self._fetch(config, self.revision, again=False)).parents[depth]
             if self._commit not in (None, folder.name):  # After a failure, the client falls back on an older copy.
                 folder = Path(self._fetch(config, str(self._commit), again=False)).parents[depth]
         return folder

@@ -75,10 +75,8 @@ class Steps(torch.utils.data.Dataset[Share]):
     def __getitem__(self, step: int) -> Share:
         epoch, batch = divmod(step, math.ceil(len(self._examples) / self._batch_size))
         if epoch != self._epoch:
-            self._epoch, self._order = (
-                epoch,
-                np.random.default_rng([self._seed, epoch]).permutation(len(self._examples)),
-            )
+            self._epoch = epoch
+            self._order = np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))
         chosen = self._order[batch * self._batch_size : (batch + 1) * self._batch_size]
         return self._splitter.share([self._examples[index] for index in chosen])
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Set
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,17 +20,7 @@ from lmkin.tuning.settings import TuneSettings
 
 if TYPE_CHECKING:
     from lmkin.tuning.plan import RunPlan
-
-
-@dataclass(frozen=True, kw_only=True)
-class TuneResult:
-    folder: Path
-    losses: list[float]
-    """One for each step, those before a resume included."""
-    held_out_loss: float | None
-    """That of the saved adapter, on the held-out or the validation examples."""
-    best_step: int | None = None
-    """With `keep_best`, the step whose weights were saved."""
+    from lmkin.tuning.training import TuneResult
 
 
 def tune(
@@ -46,7 +35,7 @@ def tune(
     revision: str | None = None,
     trust_remote_code: bool = False,
     **settings: Any,
-) -> TuneResult:
+) -> "TuneResult":
     """Train a LoRA adapter for `model` on `data`, a file of examples or a data set, and save it in the folder `out`.
 
     `settings` are the flags of `lmkin tune` with underscores, such as `qlora=True` or `max_steps=100`. With `resume`,
@@ -64,7 +53,6 @@ def tune(
         )
 
     # Imported late, so that a mistake in the file or the settings is reported at once.
-    from lmkin.tuning.metrics import validation_losses
     from lmkin.tuning.training import train
 
     with clock_stopped_at(folder.started):
@@ -76,13 +64,7 @@ def tune(
             plan = inputs.plan(resolved)
     chosen, start = inputs.settings, inputs.start
     del inputs
-    outcome = train(resolved, plan, chosen, folder, start)
-    return TuneResult(
-        folder=folder.path,
-        losses=[entry["loss"] for entry in outcome.history if "loss" in entry],
-        held_out_loss=validation_losses(outcome.history).get(outcome.step),
-        best_step=outcome.step if chosen.keep_best else None,
-    )
+    return train(resolved, plan, chosen, folder, start)
 
 
 def dry_run(model: Location, data: Location, settings: dict[str, Any], **source: Any) -> str:

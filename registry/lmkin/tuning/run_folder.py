@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from lmkin.adapters.lora_config import CONFIG_FILE
 from lmkin.checkpoints.atomic import atomic_file, publish_model
 from lmkin.checkpoints.claim import Claim, claim, contents, explained
 from lmkin.checkpoints.jsonfile import read_json, write_json
@@ -20,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 RUN_FILE = "lmkin_run.json"
 FORMAT_VERSION = 1
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class RunFolder:
@@ -123,7 +123,7 @@ class RunFolder:
         publish_model(self._claim, adapter_entries(self.path, self._claim.staging))
 
     def _holds_results(self) -> bool:
-        return bool(self.checkpoints()) or (self.path / _ADAPTER_CONFIG).exists()
+        return bool(self.checkpoints()) or (self.path / CONFIG_FILE).exists()
 
     def _check_is_same_run(self, identity: dict[str, Any], steps: int) -> None:
         run = read_json(self.path / RUN_FILE)

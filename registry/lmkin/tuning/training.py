@@ -27,7 +27,7 @@ from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.builders import add_lora
 from lmkin.tuning.checkpointing import Checkpoints
 from lmkin.tuning.control_tokens import rows_to_train
-from lmkin.tuning.metrics import Metrics
+from lmkin.tuning.metrics import Metrics, validation_losses
 from lmkin.tuning.plan import RunPlan, not_causal
 from lmkin.tuning.progress import Progress
 from lmkin.tuning.run_folder import RunFolder
@@ -44,17 +44,20 @@ _FIXED = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    history: list[dict[str, Any]]
-    """Trainer's log."""
-    step: int
-    """That whose weights were saved."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    folder: Path
+    losses: list[float]
+    """One for each step, those before a resume included."""
+    held_out_loss: float | None
+    """That of the saved adapter, on the held-out or the validation examples."""
+    best_step: int | None
+    """With `keep_best`, the step whose weights were saved."""
 
 
 def train(
     resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, folder: RunFolder, start: LoraAdapter | None
-) -> Outcome:
+) -> TuneResult:
     import_bitsandbytes()
     dtype = settings.dtype or _fast_dtype(resolved)
     with distributed.launched_run() as launcher_shards:
@@ -79,7 +82,12 @@ def train(
             checkpoints = Checkpoints(folder, description, keep_best=settings.keep_best)
             _run(trainer, checkpoints, folder, kept[-1] if kept else None)
             step = distributed.on_first_process(lambda: checkpoints.publish(model, trainer.state))
-    return Outcome(trainer.state.log_history, step)
+    return TuneResult(
+        folder=folder.path,
+        losses=[entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+        held_out_loss=validation_losses(trainer.state.log_history).get(step),
+        best_step=step if settings.keep_best else None,
+    )
 
 
 def _fast_dtype(resolved: ResolvedModel) -> str:
@@ -135,11 +143,8 @@ def _load_base(
     is_encoder = type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False)
     if not model.can_generate() or model.config.is_encoder_decoder or is_encoder:
         raise not_causal(resolved)
-    if (
-        args.device.type != "cpu"
-        and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
-        and not sharded
-    ):
+    is_offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
+    if is_offloaded and args.device.type != "cpu" and not sharded:
         raise UsageError("the model does not fit the devices' memory; use --qlora, or more devices with --fsdp")
     if args.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
@@ -180,9 +185,8 @@ def _adapt(
     if start:
         model = continuing.resume_adapter(model, start)
         logger.info("Starting from %s, with its rank and targets.", start.folder)
-        _check_token_ids(model, plan)
-    else:
-        _check_token_ids(model, plan)
+    _check_token_ids(model, plan)
+    if not start:
         model = _add_new_adapter(model, resolved, plan, settings)
     model.peft_config["default"].base_model_name_or_path = resolved.model_id or str(resolved.folder)
     trainable, total = model.get_nb_trainable_parameters()
