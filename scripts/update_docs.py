@@ -48,22 +48,25 @@ def families_table() -> str:
 
 
 def names_table() -> str:
-    rows = [("Name", "Hugging Face", "ModelScope", "dtype", "LoRA targets"), ("---",) * 5]
+    """A row for the names that share their owners on the hubs, their dtype and their targets."""
+    groups: dict[tuple[str, ...], list[str]] = {}
     for entry in sorted(dispatch.entries(), key=lambda entry: entry.plugin.name):
-        sources = entry.sources()
-        ids = {hub: ", ".join(filter(None, (one.model_id, one.revision))) for hub, one in sources.items()}
-        first, second = (ids.get(hub, "") for hub in dispatch.HUBS)
-        targets = ", ".join(f"`{name}`" for name in entry.lora_targets()) or "all linear layers"
-        rows.append(
-            (
-                f"`{entry.name}`",
-                first,
-                "the same" if first and second == first else second,
-                entry.spec.dtype or "",
-                targets,
-            )
-        )
-    return markdown(rows)
+        owners, repositories = [], []
+        for source in entry.sources().values():
+            owner, _, repository = source.model_id.partition("/")
+            owners.append(owner)
+            repositories.append(repository + (f"@{source.revision}" if source.revision else ""))
+        targets = ", ".join(f"`{name}`" for name in entry.lora_targets())
+        shared = (entry.plugin.name if owners else "", by_hub(owners), entry.spec.dtype or "", targets)
+        spelt_otherwise = "" if set(repositories) <= {entry.name} else f" ({by_hub(repositories)})"
+        groups.setdefault(shared, []).append(f"`{entry.name}`{spelt_otherwise}")
+    rows = [(", ".join(names), *shared[1:]) for shared, names in groups.items()]
+    header = ("Names (repositories)", "Owner", "dtype", "LoRA targets")
+    return markdown([header, ("---",) * len(header), *rows])
+
+
+def by_hub(values: list[str]) -> str:
+    return "; ".join(dict.fromkeys(values))
 
 
 def markdown(rows: list[tuple[str, ...]]) -> str:
