@@ -20,6 +20,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 import torch
 
 import lmkin
@@ -29,6 +30,7 @@ from lmkin.data.chat_setup import set_up_chat
 from lmkin.data.corpus import PlainText, open_corpus
 from lmkin.evaluation.scoring import Predictor, score
 from lmkin.evaluation.sequences import example_sequences, text_sequences
+from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.weights.block_formats import FORMATS
@@ -44,7 +46,8 @@ class Judge:
     name = "the float model"
 
     def __init__(self, model: str, work: Path) -> None:
-        network, self.tokenizer, _ = lmkin.get_model_tokenizer(model, "float32", device_map="cpu")
+        (network,) = open_models(model, dtype="float32")
+        self.tokenizer = network.tokenizer
         prose = (" ".join(topics[name].split())[:1500] for name in TOPICS)
         code = (inspect.getsource(importlib.import_module(name))[15000:16200] for name in MODULES)
         self._sequences = {}
@@ -54,11 +57,11 @@ class Judge:
         chats: Any = open_corpus(Path(__file__).with_name("quality_chats.jsonl"))
         setup = set_up_chat(resolve(model), self.tokenizer)
         self._sequences["chat"] = list(example_sequences(chats, self.tokenizer, setup, LENGTH))
-        self._predict, self._kept = Predictor(network, self.name), dict[bytes, torch.Tensor]()
+        self._predict, self._kept = Predictor(network, self.name), dict[str, list[np.ndarray]]()
 
-    def __call__(self, ids: torch.Tensor, count: int) -> torch.Tensor:
-        if (key := ids.numpy().tobytes()) not in self._kept:
-            self._kept[key] = self._predict(ids, count)
+    def __call__(self, asked: list[tuple[list[int], int]]) -> list[np.ndarray]:
+        if (key := str(asked)) not in self._kept:
+            self._kept[key] = self._predict(asked)
         return self._kept[key]
 
     def divergences(self, model: Any) -> dict[str, float]:
@@ -73,13 +76,13 @@ class InLlamaCpp:
         threads = {"n_threads": torch.get_num_threads(), "n_threads_batch": torch.get_num_threads()}
         self.name, self._llama = file.name, Llama(str(file), n_ctx=LENGTH, logits_all=True, verbose=False, **threads)
 
-    def __call__(self, ids: torch.Tensor, count: int) -> torch.Tensor:
+    def __call__(self, asked: list[tuple[list[int], int]]) -> list[np.ndarray]:
         rows = []
-        for row in ids.tolist():
+        for ids, count in asked:
             self._llama.reset()
-            self._llama.eval(row)
-            rows.append(torch.tensor(self._llama.scores[len(row) - count : len(row)]))
-        return torch.stack(rows)
+            self._llama.eval(ids)
+            rows.append(np.array(self._llama.scores[len(ids) - count : len(ids)]))
+        return rows
 
 
 def lmkin_rows(options: argparse.Namespace) -> Iterator[tuple[str, str, Callable[[], Path]]]:
@@ -138,7 +141,7 @@ def measure(judge: Judge, make: Callable[[], Path]) -> dict[str, float]:
     seconds = time.process_time() - start
     if path.is_dir():
         size = sum(file.stat().st_size for file in path.glob("*.safetensors"))
-        found = judge.divergences(Predictor(AutoModelForCausalLM.load_low_bit(path), path.name))
+        found = judge.divergences(Predictor(open_models(path)[0], path.name))
     else:
         import gguf
 

@@ -83,3 +83,15 @@ def write_llama(folder, *, max_shard_size="1GB", **overrides):
     shutil.copyfile(checkpoint("chatglm2-6b") / "tokenizer.model", folder / "tokenizer.model")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
     return folder
+
+
+def load_for_inference(resolved, adapter=None, **options):
+    """The transformers model and tokenizer that the commands would use if there were no engine."""
+    from dataclasses import replace
+
+    from lmkin.generation.opening import load_models, load_tokenizers
+    from lmkin.generation.plan import make_plan
+
+    plan = replace(make_plan(resolved, [adapter], **options), reason="a test asks for it")
+    (model,) = load_models(plan, load_tokenizers(plan))
+    return model.module, model.tokenizer

@@ -123,7 +123,8 @@ def _model_from_pretrained(cls: type, location: Location, **keywords: Any) -> An
         dtype = asked
         for key in ("config", "gguf_file", "force_download", "proxies"):
             keywords.pop(key, None)
-    return load_model(resolved, dtype, **{"device_map": None, **keywords})
+    keywords.setdefault("device_map", None)
+    return load_model(resolved, dtype, **keywords)
 
 
 def _tokenizer_from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:

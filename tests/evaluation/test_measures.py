@@ -5,6 +5,7 @@ import json
 import math
 import tracemalloc
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -128,12 +129,12 @@ def test_a_reply_matches_however_the_model_spells_it(spelled, is_match, llama):
     reply, script = tokenizer.encode("the", add_special_tokens=False), tokenizer.convert_tokens_to_ids(list(spelled))
     assert script != reply
 
-    def model(ids, count):
-        tokens = [[*script, *[2] * 99][place] for place in range(ids.shape[1] - count, ids.shape[1])]
-        return torch.nn.functional.one_hot(torch.tensor([tokens]), len(tokenizer))
+    def model(asked):
+        ((ids, count),) = asked
+        return [np.eye(len(tokenizer))[[*script, *[2] * 99][len(ids) - count : len(ids)]]]
 
-    sequence = Sequence(*(torch.tensor(ids).numpy() for ids in ([1, *reply], [*reply, 2])))
-    predicted = model(torch.tensor([[1, *reply]]), len(reply) + 1)[0].argmax(1).numpy()
+    sequence = Sequence(np.array([1, *reply]), np.array([*reply, 2]))
+    predicted = model([([1, *reply], len(reply) + 1)])[0].argmax(1)
     assert ReplyJudge(model, tokenizer, [2]).verdicts(sequence, predicted) == [is_match]
 
 

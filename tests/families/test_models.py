@@ -11,9 +11,18 @@ from transformers import pipeline
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from lmkin.modeling.classes import load_config
-from tests.support import ALL_VARIANTS, checkpoint, copy_of, edit_json, expected_tensors, read, real_folder, reference
+from tests.support import (
+    ALL_VARIANTS,
+    checkpoint,
+    copy_of,
+    edit_json,
+    expected_tensors,
+    load_for_inference,
+    read,
+    real_folder,
+    reference,
+)
 
 every_variant = pytest.mark.parametrize("variant", ALL_VARIANTS)
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 12}

@@ -11,9 +11,8 @@ from lmkin.generation.opening import open_models
 from lmkin.generation.sampling import Sampling
 from lmkin.generation.transformers_models import text_models
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from tests.generation.support import write_adapter
-from tests.support import checkpoint, write_llama
+from tests.support import checkpoint, load_for_inference, write_llama
 
 
 def generated(module, prompt, count):

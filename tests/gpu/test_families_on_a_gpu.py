@@ -8,9 +8,8 @@ import torch
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from tests.families.modern import CONFIGS, write_modern
-from tests.support import ALL_VARIANTS, checkpoint
+from tests.support import ALL_VARIANTS, checkpoint, load_for_inference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ALWAYS = ("qwen-7b", "llama3")

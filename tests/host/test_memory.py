@@ -9,9 +9,8 @@ import torch
 import lmkin
 from lmkin.errors import UsageError
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from lmkin.modeling import devices
-from tests.support import FAMILIES, checkpoint, copy_of, edit_json, expected_tensors
+from tests.support import FAMILIES, checkpoint, copy_of, edit_json, expected_tensors, load_for_inference
 
 
 @pytest.fixture

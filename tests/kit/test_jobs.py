@@ -11,7 +11,8 @@ import lmkin
 from lmkin import lowbit
 from lmkin.host import dispatch
 from lmkin.host.resolve import resolve
-from lmkin.kit.jobs import jobs_for_folder, jobs_for_name
+from lmkin.kit.jobs import jobs_for_name
+from lmkin.kit.outlook import jobs_for_folder
 from lmkin.testing import write_tiny_checkpoint
 from tests.export.test_modern import assert_llama_cpp_gives, stock_logits
 from tests.families.modern import CONFIGS, SIZES, write_modern
@@ -34,7 +35,7 @@ def test_the_readme_and_the_docs_are_up_to_date():
 def test_what_is_said_of_a_name_holds_for_its_folder(variant, tmp_path):
     folder = write_modern(tmp_path / "model", variant) if variant in CONFIGS else checkpoint(variant)
     resolved = resolve(folder)
-    named, found = jobs_for_name(resolved.entry), jobs_for_folder(resolved)
+    named, found = jobs_for_name(resolved.entry), jobs_for_folder(resolved)[1]
     model = lowbit.AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     assert named.fast_path.works == found.fast_path.works == (lowbit.runtime_info(model).path == "fast")
     for to in ("gguf", "transformers"):

@@ -17,7 +17,6 @@ from lmkin.host.resolve import resolve
 from lmkin.loading.entry import get_model_tokenizer
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.modeling.live_adapter import attach
-from lmkin.modeling.lowbit.model import stepper_of
 from lmkin.weights.folder import open_weights
 from tests.families.modern import CONFIGS, write_modern
 from tests.lowbit.support import assert_same_logits, random_ids
@@ -48,7 +47,8 @@ def test_every_family_from_a_saved_folder_a_float_one_and_a_loaded_model(tmp_pat
     model = AutoModelForCausalLM.from_pretrained(source, load_in_low_bit="sym_int4")
     model.save_low_bit(tmp_path / "saved")
     found = logits_of(opened(tmp_path / "saved"))
-    assert torch.equal(found, logits_of(stepper_of(model)))
+    with torch.no_grad():
+        assert_same_logits(found, model(IDS).logits)
     assert_same_logits(logits_of(opened(source, "sym_int4")), found)
     model.use_fast_path = False
     assert_same_logits(found, model(IDS).logits)

@@ -16,10 +16,9 @@ import lmkin
 from lmkin.adapters.record import AdapterRecord, BaseQuantization, write_record
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from lmkin.merging import combine
 from tests.merging.models import assert_same, load, load_merged, outputs, train
-from tests.support import checkpoint, edit_json, read, write_llama
+from tests.support import checkpoint, edit_json, load_for_inference, read, write_llama
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
 WIDE = {"target_modules": ["q_proj", "down_proj"], "r": 2, "use_rslora": True}

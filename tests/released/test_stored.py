@@ -12,11 +12,10 @@ from safetensors.torch import load_file
 import lmkin
 from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.testing import write_tiny_checkpoint
 from tests.lowbit.support import assert_same_logits
-from tests.support import ROOT, checkpoint, read
+from tests.support import ROOT, checkpoint, load_for_inference, read
 
 RELEASE = ROOT / "tests/data/released/0443394"
 EXPECTED = load_file(RELEASE / "expected.safetensors")

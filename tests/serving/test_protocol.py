@@ -10,8 +10,8 @@ import torch
 from lmkin.chat import Conversation
 from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from tests.serving.support import HELLO, serving
+from tests.support import load_for_inference
 
 GREEDY = {"model": "base", "temperature": 0, "max_tokens": 12}
 

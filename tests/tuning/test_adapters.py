@@ -10,8 +10,7 @@ import lmkin
 from lmkin.compat.bitsandbytes import prepare_layers
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
-from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, write_llama
+from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, load_for_inference, write_llama
 from tests.tuning.helpers import PAIRS, qwen_base, weights, write_examples
 
 IDS = torch.arange(3, 20)[None]

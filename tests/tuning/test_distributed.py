@@ -10,8 +10,7 @@ import torch
 
 import lmkin
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
-from tests.support import checkpoint, read, write_llama
+from tests.support import checkpoint, load_for_inference, read, write_llama
 from tests.tuning.helpers import PAIRS, weights, write_examples
 
 # Five examples in steps of four: the ranks get unequal work, and in every other step one of them gets none.

@@ -76,7 +76,7 @@ class Conversation:
 
         `loading` takes `low_bit`, `dtype`, `hub`, `revision`, `model_dir` and `trust_remote_code`.
         """
-        (opened,) = open_models(model, [adapter], may_generate=True, **loading)
+        (opened,) = open_models(model, [adapter], **loading)
         return cls(opened, opened.tokenizer, system=system, template_options=template_options, speculate=speculate)
 
     @property

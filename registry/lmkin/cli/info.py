@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,7 +29,7 @@ def info(
     hub = hubs.chosen_hub(hub)
     entry, target = locate(model, ownerless_ids=False, hub=hub)
     resolved, weight_bytes, sources = None, None, []
-    if model_dir is not None or isinstance(target, Path):
+    if is_local := model_dir is not None or isinstance(target, Path):
         resolved = resolve(model, model_dir=model_dir, hub=hub)
         cached = f"yes, a local file: {resolved.gguf}" if resolved.gguf else f"yes, a local folder: {resolved.folder}"
     else:
@@ -50,7 +50,8 @@ def info(
     if entry and entry.spec.parameters and not weight_bytes:
         size = f"about {entry.spec.parameters / 1e9:.3g} billion parameters"
     identity = _identity(model, entry, sources)
-    print_table([*identity, ("size", size), *stored, *_jobs(entry, resolved, bool(stored)), ("cached", cached)])
+    jobs = _jobs(entry, resolved, is_here=bool(stored) or is_local)
+    print_table([*identity, ("size", size), *stored, *jobs, ("cached", cached)])
 
 
 def _identity(model: str, entry: dispatch.Entry | None, sources: Rows) -> Rows:
@@ -86,20 +87,25 @@ def _storage(resolved: ResolvedModel) -> str:
     return f"{weights.stored_quant or dtypes.most_common(1)[0][0]} ({container})"
 
 
-def _jobs(entry: dispatch.Entry | None, resolved: ResolvedModel | None, has_weights: bool) -> Rows:
+def _jobs(entry: dispatch.Entry | None, resolved: ResolvedModel | None, *, is_here: bool) -> Rows:
     from lmkin.kit import jobs
 
-    if resolved and entry is None:
-        try:
-            if not resolved.needs_remote_code():
-                resolved.require_known_type()
-        except LmkinError as error:
-            return [("jobs", f"none: {error}")]
-    found = jobs.jobs_for_folder(resolved) if resolved else jobs.jobs_for_name(entry) if entry else None
-    rows = [("jobs", ", ".join(jobs.EVERY_MODEL))]
+    general = dict.fromkeys(jobs.EVERY_MODEL, jobs.Verdict(True))
+    found: jobs.Jobs | None
+    if resolved:
+        from lmkin.kit.outlook import jobs_for_folder
+
+        general, found = jobs_for_folder(resolved, has_weights=is_here)
+    else:
+        found = jobs.jobs_for_name(entry) if entry else None
+    by_cause = defaultdict(list)
+    for name in jobs.EVERY_MODEL:
+        by_cause[general[name].detail].append(name)
+    rows = [("jobs", ", ".join(by_cause.pop("", ["none"])))]
+    rows += [("refused", f"{', '.join(names)}: {cause}") for cause, names in by_cause.items()]
     if found is None:
         return [*rows, ("fast path, export", "that depends on its config.json, which is not downloaded yet")]
-    reason = found.fast_path.detail or (resolved and has_weights and jobs.why_stored_otherwise(resolved))
+    reason = found.fast_path.detail
     return [
         *rows,
         ("fast path", f"no, the ordinary path: {reason}" if reason else "yes, in low bits on a CPU"),

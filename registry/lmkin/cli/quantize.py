@@ -63,8 +63,11 @@ def quantize(
     from lmkin.loading.low_bit import load_quantized
     from lmkin.modeling.lowbit.model import runtime_info
     from lmkin.modeling.lowbit.saving import save_new
+    from lmkin.weights.folder import check_first_rounding, is_low_bit
     from lmkin.weights.low_bit import CONFIG_KEY
 
+    if is_low_bit(resolved):
+        check_first_rounding(resolved)
     if calibrate or corpus:
         quantized = load_calibrated(resolved, form, corpus, left_in_float=keep_float or ())
     else:

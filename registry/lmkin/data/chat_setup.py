@@ -7,7 +7,7 @@ from typing import Any
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.text.encoding import encode_conversation
+from lmkin.text.encoding import dialect_of, encode_conversation
 from lmkin.text.profile import as_ids, chat_profile
 
 logger = logging.getLogger(__name__)
@@ -52,11 +52,12 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     had_template = bool(tokenizer.chat_template)
     if not had_template and family is None:
         logger.warning("the model has no chat template; teaching it a plain 'User:' and 'Assistant:' format")
-    template = tokenizer.get_chat_template() if had_template else family.template if family else PLAIN_TEMPLATE
+    template = dialect_of(tokenizer).template if had_template else family.template if family else PLAIN_TEMPLATE
     tokenizer.chat_template = template
 
     profile = chat_profile(resolved, tokenizer)
-    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    special = {index for index, token in added.items() if token.content.strip()}
     ids, reply_end = _sample(tokenizer)
     closing = [ids[reply_end - 1]] if ids[reply_end - 1] in special else []
     stop_ids = tuple(dict.fromkeys([*closing, *profile.closing_ids]))

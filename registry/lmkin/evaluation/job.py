@@ -1,22 +1,17 @@
 """`evaluate`: check what can be checked cheaply, load the models, and measure."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lmkin.adapters.record import read_record, resolve_base
-from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
-from lmkin.data.corpus import Corpus, PlainText, open_corpus
+from lmkin.data.chat_setup import set_up_chat
+from lmkin.data.corpus import PlainText, open_corpus
 from lmkin.errors import UsageError
-from lmkin.host.resolve import Location, ResolvedModel, resolve
-from lmkin.hubs import fetch_adapter
-from lmkin.text.overlay import with_adapter
-from lmkin.weights.block_formats import block_format
-
-if TYPE_CHECKING:
-    from lmkin.evaluation.scoring import Evaluation
+from lmkin.evaluation.replies import ReplyJudge
+from lmkin.evaluation.scoring import Evaluation, Predictor, score
+from lmkin.evaluation.sequences import example_sequences, text_sequences
+from lmkin.generation.opening import load_models, load_tokenizers
+from lmkin.generation.plan import Plan, make_plan
+from lmkin.host.resolve import Location, ResolvedModel
 
 DEFAULT_MAX_LENGTH = 2048
 _LEAST_SHARED_VOCABULARY = 0.9
@@ -51,52 +46,36 @@ def evaluate(
         encoding, columns: Of `data`, as for `tune`.
         model_dir, hub, revision: Where `model` comes from, as for `get_model_tokenizer`.
     """
-    if low_bit is not None:
-        block_format(low_bit)
-    parse_dtype(dtype, FLOAT_DTYPES)
     if max_length is not None and max_length < 2:
         raise UsageError(f"--max-length must be at least 2, not {max_length}.")
     corpus = open_corpus(data, encoding=encoding, columns=columns, splits=("test", "validation", "train"))
-    folder = fetch_adapter(adapter, hub=hub) if adapter else None
-    where: dict[str, Any] = {"hub": hub, "trust_remote_code": trust_remote_code, "ownerless_ids": False}
-    record = read_record(folder) if folder else None
-    resolved = resolve_base(model, record, model_dir=model_dir, revision=revision, **where)
-    compared = None if reference is None else resolved if reference == model else resolve(reference, **where)
-    return _measure(corpus, resolved, folder, low_bit, compared, max_length, dtype)
-
-
-def _measure(
-    corpus: Corpus,
-    resolved: ResolvedModel,
-    adapter: Path | None,
-    low_bit: str | None,
-    compared: ResolvedModel | None,
-    max_length: int | None,
-    dtype: str | None,
-) -> Evaluation:
-    from lmkin.data.chat_setup import set_up_chat
-    from lmkin.evaluation.replies import ReplyJudge
-    from lmkin.evaluation.scoring import Predictor, score
-    from lmkin.evaluation.sequences import example_sequences, text_sequences
-    from lmkin.loading.entry import load_for_inference
-    from lmkin.text.loading import load_tokenizer
-
-    described = with_adapter(resolved, adapter).as_model(resolved) if adapter else resolved
-    everyone = [resolved, *([compared] if compared else [])]
-    for one in everyone:
-        if one.config.get("is_encoder_decoder"):
-            raise UsageError(f"{one.folder} has an encoder and a decoder; only causal language models are evaluated.")
-    length = _length(max_length, everyone)
-    if compared:
-        _check_vocabularies(load_tokenizer(described), load_tokenizer(compared), compared)
-    network, tokenizer = load_for_inference(resolved, adapter=adapter, low_bit=low_bit, dtype=dtype)
-    model = Predictor(network, str(resolved.folder))
-    reference = Predictor(load_for_inference(compared, dtype=dtype)[0], str(compared.folder)) if compared else None
+    shared: dict[str, Any] = {"dtype": dtype, "hub": hub, "trust_remote_code": trust_remote_code}
+    plans = [make_plan(model, [adapter], low_bit=low_bit, model_dir=model_dir, revision=revision, **shared)]
+    if reference is not None:
+        plans.append(make_plan(plans[0].resolved if reference == model else reference, **shared))
+    for plan in plans:
+        require_causal(plan.resolved)
+    length = _length(max_length, [plan.resolved for plan in plans])
+    tokenizer, *others = (load_tokenizers(plan)[0] for plan in plans)
+    if others:
+        _check_vocabularies(tokenizer, others[0], plans[1].resolved)
+    measured = _predictor(plans[0], tokenizer)
+    compared = _predictor(plans[1], others[0]) if others else None
     if isinstance(corpus, PlainText):
-        return score(text_sequences(corpus, tokenizer, length), model, reference, None)
-    chat = set_up_chat(described, tokenizer) if any(example.messages for example in corpus.examples()) else None
-    judge = ReplyJudge(model, tokenizer, chat.all_stop_ids) if chat else None
-    return score(example_sequences(corpus, tokenizer, chat, length), model, reference, judge)
+        return score(text_sequences(corpus, tokenizer, length), measured, compared, None)
+    has_chats = any(example.messages for example in corpus.examples())
+    chat = set_up_chat(plans[0].variants[0].described, tokenizer) if has_chats else None
+    judge = ReplyJudge(measured, tokenizer, chat.all_stop_ids) if chat else None
+    return score(example_sequences(corpus, tokenizer, chat, length), measured, compared, judge)
+
+
+def require_causal(resolved: ResolvedModel) -> None:
+    if resolved.config.get("is_encoder_decoder"):
+        raise UsageError(f"{resolved.folder} has an encoder and a decoder, and this takes a causal language model.")
+
+
+def _predictor(plan: Plan, tokenizer: Any) -> Predictor:
+    return Predictor(load_models(plan, [tokenizer])[0], str(plan.resolved.gguf or plan.resolved.folder))
 
 
 def _length(asked: int | None, models: list[ResolvedModel]) -> int:
@@ -108,7 +87,7 @@ def _length(asked: int | None, models: list[ResolvedModel]) -> int:
 
 def _check_vocabularies(tokenizer: Any, other: Any, compared: ResolvedModel) -> None:
     """One of the two may have gained tokens, or spell its spare ones in another way."""
-    ours, theirs = tokenizer.get_vocab(), other.get_vocab()
+    ours, theirs = tokenizer.backend_tokenizer.get_vocab(), other.backend_tokenizer.get_vocab()
     shared = ours.keys() & theirs.keys()
     is_alike = len(shared) >= _LEAST_SHARED_VOCABULARY * min(len(ours), len(theirs))
     if not is_alike or any(ours[token] != theirs[token] for token in shared):

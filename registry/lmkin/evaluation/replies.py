@@ -4,15 +4,13 @@ The pass that gives the loss also shows the first token at which the model would
 that settles it. Only if the model merely spells the same text with other tokens is it asked again from there.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmkin.data.tokens import UNTRAINED
-from lmkin.evaluation.sequences import Sequence
+from lmkin.evaluation.sequences import Predict, Sequence
 from lmkin.text.encoding import encode_text
 
 _MOST_SPARE_TOKENS = 16
@@ -21,7 +19,7 @@ _MOST_SPARE_TOKENS = 16
 class ReplyJudge:
     """White space around a reply does not count, nor which of the stop tokens ends it."""
 
-    def __init__(self, model: Callable[[Tensor, int], Tensor], tokenizer: Any, stop_ids: Collection[int]) -> None:
+    def __init__(self, model: Predict, tokenizer: Any, stop_ids: Collection[int]) -> None:
         self._model, self._tokenizer, self._stop_ids = model, tokenizer, stop_ids
 
     def verdicts(self, sequence: Sequence, predicted: np.ndarray) -> list[bool]:
@@ -46,8 +44,8 @@ class ReplyJudge:
             if not wanted.startswith(text) and text.rstrip() != wanted:
                 return False
             guess = encode_text(self._tokenizer, wanted[len(text) :], add_special_tokens=False)
-            predicted = self._model(torch.tensor([[*prompt, *written, *guess]]), len(guess) + 1)[0].argmax(1).tolist()
+            predicted = self._model([([*prompt, *written, *guess], len(guess) + 1)])[0].argmax(1).tolist()
         return False
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)

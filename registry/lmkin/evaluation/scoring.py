@@ -1,22 +1,21 @@
 """Adding up how well a model predicts sequences, and how far it is from a reference."""
 
-import inspect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmkin.data.tokens import UNTRAINED
+from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.evaluation.replies import ReplyJudge
 from lmkin.evaluation.sequences import Sequence, batches
+from lmkin.generation.model import TextModel
 from lmkin.progress import progress_bar
 
-_LOGITS_AT_ONCE = 2**21
+_LOGITS_AT_ONCE = 2**18
 _LARGEST_EXPONENT = 700
 
 
@@ -34,22 +33,21 @@ class Evaluation(TypedDict):
 
 
 class Predictor:
-    """A model, asked for the logits of the last positions only."""
+    """A `Predict` that takes one step of a model, on fresh caches."""
 
-    def __init__(self, model: Any, name: str) -> None:
+    def __init__(self, model: TextModel, name: str) -> None:
         self._model, self.name = model, name
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._takes_count = "logits_to_keep" in inspect.signature(inner.forward).parameters
-        self._embedding = inner.get_input_embeddings()
 
-    def __call__(self, ids: Tensor, count: int) -> Tensor:
-        if (largest := int(ids.max())) >= (rows := self._embedding.weight.shape[0]):
-            raise UsageError(f"The data has the token {largest}, but {self.name} has only {rows} tokens.")
-        ids = ids.to(self._model.device)
-        options = {"logits_to_keep": count} if self._takes_count else {}
-        # Padding comes last, where no token that is measured can see it.
-        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)
-        return output.logits[:, -count:]
+    def __call__(self, asked: list[tuple[list[int], int]]) -> list[np.ndarray]:
+        model, backend = self._model, self._model.backend
+        _check_token(max(max(ids) for ids, _ in asked), model.vocabulary, self.name)
+        # Positions turn as in one prompt. A network without a description may read a prompt in both directions.
+        is_prompt = backend.architecture is not None
+        feeds = [
+            Feed(backend.new_cache(model.cache_dtype), ids, count, model.adapter, len(ids) if is_prompt else 0)
+            for ids, count in asked
+        ]
+        return backend.step(feeds)
 
 
 @dataclass
@@ -63,7 +61,6 @@ class _Sums:
     matches: int = 0
 
 
-@torch.no_grad()
 def score(
     sequences: Iterable[Sequence], model: Predictor, reference: Predictor | None, judge: ReplyJudge | None
 ) -> Evaluation:
@@ -88,45 +85,55 @@ def score(
 def _add_batch(
     sums: _Sums, batch: list[Sequence], model: Predictor, reference: Predictor | None, judge: ReplyJudge | None
 ) -> None:
-    length = max(len(one.ids) for one in batch)
-    ids = torch.tensor(np.stack([np.pad(one.ids, (0, length - len(one.ids)), "edge") for one in batch])).long()
-    first = min(int(np.argmax(one.targets != UNTRAINED)) for one in batch)
-    logits = model(ids, length - first)
-    expected = reference(ids, length - first) if reference else None
-    for row, sequence in enumerate(batch):
-        targets, predicted = torch.tensor(sequence.targets[first:]).long(), np.full_like(sequence.targets, UNTRAINED)
-        for places in (targets != UNTRAINED).nonzero()[:, 0].split(max(1, _LOGITS_AT_ONCE // logits.shape[2])):
-            found = logits[row, places].float().log_softmax(1)
-            top = found.max(1).indices
-            predicted[first + places.numpy()] = top.numpy(force=True)
+    measured = [np.flatnonzero(one.targets != UNTRAINED) for one in batch]
+    asked = [(one.ids.tolist(), len(one.ids) - int(places[0])) for one, places in zip(batch, measured, strict=True)]
+    logits, expected = model(asked), reference(asked) if reference else []
+    for row, (sequence, all_places) in enumerate(zip(batch, measured, strict=True)):
+        predicted, at_once = np.full_like(sequence.targets, UNTRAINED), max(1, _LOGITS_AT_ONCE // logits[row].shape[1])
+        for start in range(0, len(all_places), at_once):
+            places = all_places[start : start + at_once]
+            rows, targets = places - all_places[0], sequence.targets[places]
+            found = _log_softmax(logits[row][rows])
+            predicted[places] = top = found.argmax(1)
             sums.tokens += len(places)
-            sums.loss += _summed_loss(found, targets[places], model)
-            if reference and expected is not None:
-                wanted = expected[row, places].to(found.device).float().log_softmax(1)
-                sums.reference_loss += _summed_loss(wanted, targets[places], reference)
+            sums.loss += _summed_loss(found, targets, model.name)
+            if reference:
+                wanted = _log_softmax(expected[row][rows])
+                sums.reference_loss += _summed_loss(wanted, targets, reference.name)
                 sums.divergence += _summed_divergence(wanted, found)
-                sums.agreements += int((wanted.max(1).indices == top).sum())
+                sums.agreements += int((wanted.argmax(1) == top).sum())
         if judge and sequence.has_replies:
             verdicts = judge.verdicts(sequence, predicted)
             sums.replies, sums.matches = sums.replies + len(verdicts), sums.matches + sum(verdicts)
 
 
-def _summed_loss(log_probabilities: Tensor, targets: Tensor, model: Predictor) -> float:
-    if (largest := int(targets.max())) >= (count := log_probabilities.shape[1]):
-        raise UsageError(f"The data has the token {largest}, but {model.name} has only {count} tokens.")
-    total = -float(log_probabilities.gather(1, targets[:, None].to(log_probabilities.device)).sum())
+def _check_token(largest: int, count: int, name: str) -> None:
+    if largest >= count:
+        raise UsageError(f"The data has the token {largest}, but {name} has only {count} tokens.")
+
+
+@np.errstate(invalid="ignore")  # Damaged logits are reported from the loss.
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def _summed_loss(log_probabilities: np.ndarray, targets: np.ndarray, name: str) -> float:
+    _check_token(int(targets.max()), log_probabilities.shape[1], name)
+    total = -float(log_probabilities[np.arange(len(targets)), targets].sum())
     if not math.isfinite(total):
         raise CheckpointError(
-            f"{model.name} gives NaN or infinite logits. Its weights are damaged, or it needs --dtype float32."
+            f"{name} gives NaN or infinite logits. Its weights are damaged, or it needs --dtype float32."
         )
     return total
 
 
-def _summed_divergence(wanted: Tensor, found: Tensor) -> float:
+@np.errstate(invalid="ignore")  # A token that the reference rules out adds nothing.
+def _summed_divergence(wanted: np.ndarray, found: np.ndarray) -> float:
     """Over the tokens that both have: one vocabulary may be padded further than the other."""
     if (shared := min(wanted.shape[1], found.shape[1])) < wanted.shape[1]:
-        wanted = wanted[:, :shared].log_softmax(1)
-    return float((wanted - found[:, :shared]).mul_(wanted.exp()).nansum())
+        wanted = _log_softmax(wanted[:, :shared])
+    return float(np.nansum((wanted - found[:, :shared]) * np.exp(wanted)))
 
 
 def _perplexity(loss: float) -> float:

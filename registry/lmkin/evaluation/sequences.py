@@ -1,6 +1,6 @@
 """A file as batches of token ids, each position with the token that should follow it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -15,6 +15,9 @@ from lmkin.text.encoding import encode_text
 
 _EXAMPLES_AT_ONCE = 512
 _TOKENS_IN_BATCH = 1024
+
+Predict = Callable[[list[tuple[list[int], int]]], list[np.ndarray]]
+"""For each sequence's ids and a count, the logits at that many of its last positions."""
 
 
 @dataclass(frozen=True, eq=False)

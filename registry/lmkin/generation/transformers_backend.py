@@ -159,7 +159,7 @@ def _alone(model: Any, cache: _Cache, wanted: int, prompt_length: int) -> torch.
     if cache.length <= prompt_length:
         cache.forget()
     if wanted > 1 or cache.length < prompt_length:
-        if has_encoder or not getattr(model, "causal_prompt", True):
+        if has_encoder or (prompt_length and not getattr(model, "causal_prompt", True)):
             raise UsageError("This model reads its prompt as a whole, so it cannot score the prompt's tokens.")
         return model(input_ids=ids, use_cache=False).logits[0, -wanted:]
     past = cache.opaque

@@ -2,16 +2,23 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import PeftAdapter
 from lmkin.architecture import Architecture
+from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.generation.model import TextModel
+from lmkin.generation.plan import Plan
 from lmkin.generation.transformers_backend import TransformersBackend
+from lmkin.loading.model import load_model
+from lmkin.modeling.bnb import bnb_config
+from lmkin.modeling.devices import fast_dtype, refuse_offloaded, supported_dtype, warn_if_offloaded
 from lmkin.modeling.lowbit.model import LowBitModel, runtime_info
 from lmkin.text.profile import as_ids
+from lmkin.weights.folder import is_low_bit
 
 UNSTATED_CONTEXT = 2**17
 """The longest sequence of a model whose config names no limit."""
@@ -49,16 +56,31 @@ def _token_bytes(config: Any, architecture: Architecture | None) -> int:
     return 2 * int(getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0))
 
 
-def attach_each(base: Any, adapters: Sequence[PeftAdapter | None]) -> list[Any]:
-    """A model for each adapter, and `base` for `None`. They share every weight that their adapter leaves as it is."""
+def load_modules(plan: Plan, tokenizer: Any) -> list[Any]:
+    """A model for each variant. They share every weight that their adapter leaves as it is."""
+    base, adapters = _load_base(plan, tokenizer), [variant.adapter for variant in plan.variants]
     if not any(adapters):
+        warn_if_offloaded(base)
         return [base] * len(adapters)
+    refuse_offloaded(base)
     from lmkin.modeling.live_adapter import attach_for_inference
 
     return [
         attach_for_inference(_twin(base, adapter) if len(adapters) > 1 else base, adapter) if adapter else base
         for adapter in adapters
     ]
+
+
+def _load_base(plan: Plan, tokenizer: Any) -> Any:
+    if plan.in_blocks:
+        return load_model(plan.resolved, plan.dtype, blocks=plan.low_bit or True)
+    dtype, options = plan.dtype, {}
+    if trained := plan.trained_on:
+        if trained.dtype and not dtype:
+            trained = replace(trained, dtype=dtype_name(supported_dtype(trained.dtype)))
+        dtype, options["quantization_config"] = dtype or trained.dtype, bnb_config(trained)
+    chosen = dtype or (None if is_low_bit(plan.resolved) else fast_dtype(plan.resolved))
+    return load_model(plan.resolved, chosen, tokenizer=tokenizer, **options)
 
 
 def _twin(base: Any, adapter: PeftAdapter) -> Any:

@@ -1,4 +1,4 @@
-"""Which jobs work for a model, and why not the others. For a name alone, nothing here imports torch."""
+"""Which jobs work for a model, and why not the others, going by its config. For a name, nothing imports torch."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from lmkin.export.targets import choose_target, is_stock
 from lmkin.hookspecs import ExportMapping
 from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel
+from lmkin.loading.trust import trusted_network
 
-EVERY_MODEL = ("chat", "serve", "tune", "merge", "quantize", "eval")
-"""These need only a model that loads."""
+EVERY_MODEL = ("chat", "batch", "serve", "tune", "merge", "quantize", "eval")
+"""These need no description of the network."""
 
 _SAMPLE = {
     "vocab_size": 256,
@@ -54,36 +55,12 @@ def jobs_for_name(entry: dispatch.Entry) -> Jobs | None:
     return _jobs(entry, described, config) if described else _none(entry, "its plugin describes no plain decoder")
 
 
-def jobs_for_folder(resolved: ResolvedModel) -> Jobs:
-    if resolved.entry is None or isinstance(resolved.description, str):
-        return _none(resolved.entry, str(resolved.description))
-    if not resolved.description_is_checked:
-        from lmkin.modeling.description_check import why_untrusted
-
-        if doubt := why_untrusted(resolved):
-            return _none(resolved.entry, doubt)
-    return _jobs(resolved.entry, resolved.description, resolved.config)
-
-
-def why_stored_otherwise(resolved: ResolvedModel) -> str:
-    """Why the weights of a model that the engine covers would keep it off the fast path, if they would."""
-    from lmkin.engine import native
-    from lmkin.weights.folder import open_weights
-    from lmkin.weights.low_bit import CONFIG_KEY
-    from lmkin.weights.roles import DecoderWeights
-
-    if native.instruction_set() == native.REFERENCE:
-        return "the native kernels are not in use"
-    if CONFIG_KEY not in resolved.config or resolved.architecture is None:
-        return ""
-    try:
-        blocks = DecoderWeights(open_weights(resolved), resolved.architecture).blocks
-    except LmkinError as error:
-        return str(error)
-    matrices = (
-        one for block in blocks for role, one in block.items() if len(one.shape) == 2 and role != "router.weight"
-    )
-    return next((f"{one.label} is in float" for one in matrices if one.form is None), "")
+def jobs_for_config(resolved: ResolvedModel) -> Jobs:
+    """For a model whose weights are not here."""
+    network = trusted_network(resolved)
+    if resolved.entry is None or isinstance(network, str):
+        return _none(resolved.entry, str(network))
+    return _jobs(resolved.entry, network, resolved.config)
 
 
 def _mapping(entry: dispatch.Entry | None) -> ExportMapping:

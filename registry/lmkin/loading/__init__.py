@@ -1,1 +1,1 @@
-"""How a model will run, and loading it that way. The plan imports torch only if it must."""
+"""A model's weights in a transformers class: in float, in blocks, or as another tool packed them."""

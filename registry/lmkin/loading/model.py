@@ -1,19 +1,23 @@
-"""A model's weights in its transformers class, through its plugin."""
+"""A model's weights in its transformers class. This is the one place that chooses a loader."""
 
 import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from lmkin.checkpoints.reader import Checkpoint
+from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.loading.low_bit import load_folder
-from lmkin.loading.packed import load_packed, stays_on_cpu
+from lmkin.loading.low_bit import load_quantized
+from lmkin.loading.packed import load_packed
+from lmkin.modeling.build import Build
 from lmkin.modeling.classes import family_class, load_config
-from lmkin.modeling.devices import advice_on_memory, as_torch_dtype
+from lmkin.modeling.devices import advice_on_memory, as_torch_dtype, stays_on_cpu
 from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
 from lmkin.text.loading import add_stop_tokens
+from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.folder import has_other_reader, is_low_bit, is_packed, refuse_unknown_layout
 
 
@@ -22,14 +26,25 @@ def load_model(
     torch_dtype: torch.dtype | str | None = None,
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    blocks: BlockFormat | bool = False,
+    auto_class: Any = None,
     **model_kwargs: Any,
 ) -> PreTrainedModel:
-    """The model alone. Passing its `tokenizer` saves loading that again for the stop tokens."""
+    """The model alone. Passing its `tokenizer` saves loading that again for the stop tokens.
+
+    `blocks` asks for a low-bit model: of that type, or with `True` of the types that hold its packed weights.
+    """
     model_kwargs.pop("trust_remote_code", None)
     asked = model_kwargs.pop("dtype", torch_dtype)
     packed = is_packed(resolved)
-    if is_low_bit(resolved) and not packed:
-        return load_folder(resolved, asked, **model_kwargs)
+    if blocks or (is_low_bit(resolved) and not packed):
+        form = blocks if isinstance(blocks, BlockFormat) else None
+        return load_quantized(resolved, form, asked, auto_class=auto_class, **model_kwargs)
+    if auto_class not in (None, AutoModelForCausalLM):
+        build = Build(resolved, auto_class, model_kwargs)  # Refuses an Auto class that is not for this model.
+        if not (resolved.gguf or family_class(resolved)):
+            Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
+            return build.from_pretrained(readable_folder(resolved.folder), dtype=as_torch_dtype(asked) or "auto")
     refuse_unknown_layout(resolved)
     dtype = as_torch_dtype(asked or (resolved.dtype if resolved.entry and resolved.entry.spec.dtype else None))
     if model_kwargs.keys().isdisjoint(("tp_plan", "distributed_config")):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.loading.low_bit import Build
+from lmkin.modeling.build import Build
+from lmkin.modeling.devices import stays_on_cpu
 from lmkin.modeling.lowbit.experts import LowBitExperts
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of
@@ -42,12 +42,6 @@ def load_packed(resolved: ResolvedModel, dtype: torch.dtype | None, **options: A
     model = _with_packed_weights(build, weights, dtype) if on_cpu else _with_float_weights(build, weights, dtype)
     model.name_or_path = model.config.name_or_path = str(resolved.model_id if resolved.gguf else resolved.folder)
     return model
-
-
-def stays_on_cpu(device_map: Any) -> bool:
-    devices = {str(one) for one in (device_map.values() if isinstance(device_map, Mapping) else [device_map or "cpu"])}
-    has_accelerator = torch.accelerator.current_accelerator(check_available=True) is not None
-    return devices <= ({"cpu"} if has_accelerator else {"cpu", "auto", "balanced", "balanced_low_0", "sequential"})
 
 
 def _with_float_weights(build: Build, weights: Weights, dtype: torch.dtype) -> PreTrainedModel:

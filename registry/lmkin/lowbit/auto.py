@@ -1,21 +1,15 @@
 """The four Auto classes, with the calls that BigDL-LLM and IPEX-LLM have."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import transformers
 from transformers import PreTrainedModel
 
 from lmkin.calibration.model import load_calibrated
-from lmkin.checkpoints.reader import Checkpoint
-from lmkin.compat.readable_folder import readable_folder
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
-from lmkin.loading import low_bit as loading
 from lmkin.loading.model import load_model
-from lmkin.modeling.classes import family_class
-from lmkin.modeling.devices import as_torch_dtype
 from lmkin.weights.block_formats import block_format
 from lmkin.weights.folder import is_low_bit
 
@@ -37,6 +31,7 @@ class _LowBitAuto:
         modules_to_not_convert: list[str] | str | None = None,
         calibrate: bool = False,
         calibration_data: Location | None = None,
+        encoding: str | None = None,
         **options: Any,
     ) -> PreTrainedModel:
         """Load a model, quantising each linear layer as it is read.
@@ -49,6 +44,7 @@ class _LowBitAuto:
             modules_to_not_convert: Names of modules, or parts of their paths, to leave in float.
             calibrate: Round by what the layers do to text that the model writes. It takes minutes, so save the result.
             calibration_data: Calibrate on this file instead: plain text, or examples as `tune` reads them.
+            encoding: That file's, if it is not UTF-8.
             **options: `torch_dtype` (float32 unless given), `model_dir`, `hub`, `revision`, `trust_remote_code`,
                 and those of transformers' `from_pretrained`.
         """
@@ -57,17 +53,17 @@ class _LowBitAuto:
         form = None if load_in_low_bit is None else block_format(load_in_low_bit)
         if form is None and (calibrate or calibration_data is not None):
             raise UsageError('Calibration chooses low-bit weights, so it needs a type: load_in_low_bit="iq4_nl", say.')
-        corpus = None if calibration_data is None else open_corpus(calibration_data)
+        corpus = None if calibration_data is None else open_corpus(calibration_data, encoding=encoding)
         resolved = _resolve(pretrained_model_name_or_path, options)
-        if form is not None:
-            # BigDL lets one list of names serve many models.
-            left = [modules_to_not_convert] if isinstance(modules_to_not_convert, str) else modules_to_not_convert
-            quantize = partial(load_calibrated, corpus=corpus) if calibrate or corpus else loading.load_quantized
-            return quantize(
-                resolved, form, auto_class=cls._auto_class, left_in_float=left or (), tolerate_absent=True, **options
-            )
-        load = loading.load_folder if is_low_bit(resolved) else _load_float
-        return load(resolved, auto_class=cls._auto_class, **options)
+        if form is None:
+            options = options if is_low_bit(resolved) else {"device_map": "cpu", **options}
+            return load_model(resolved, blocks=is_low_bit(resolved), auto_class=cls._auto_class, **options)
+        left = [modules_to_not_convert] if isinstance(modules_to_not_convert, str) else modules_to_not_convert
+        # BigDL lets one list of names serve many models.
+        options |= {"auto_class": cls._auto_class, "left_in_float": left or (), "tolerate_absent": True}
+        if calibrate or corpus:
+            return load_calibrated(resolved, form, corpus, **options)
+        return load_model(resolved, blocks=form, **options)
 
     @classmethod
     def load_low_bit(cls, pretrained_model_name_or_path: Location, **options: Any) -> PreTrainedModel:
@@ -82,20 +78,10 @@ class _LowBitAuto:
         if options.pop("load_in_4bit", False) and asked is None:
             asked = "sym_int4"
         options.pop("modules_to_not_convert", None)  # BigDL needs telling again; here each tensor's dtype says.
-        model = loading.load_folder(resolved, auto_class=cls._auto_class, **options)
+        model = load_model(resolved, blocks=True, auto_class=cls._auto_class, **options)
         if asked is not None and block_format(asked) != (saved := model._low_bit.origin.form):
             raise UsageError(f"{resolved.folder} is {saved.name}. For {asked}, quantise the float model again.")
         return model
-
-
-def _load_float(resolved: ResolvedModel, torch_dtype: Any = None, *, auto_class: Any, **options: Any) -> Any:
-    options.setdefault("device_map", "cpu")
-    is_causal = auto_class is transformers.AutoModelForCausalLM
-    build = None if is_causal else loading.Build(resolved, auto_class, dict(options))
-    if build is None or resolved.gguf or family_class(resolved):
-        return load_model(resolved, torch_dtype, **options)
-    Checkpoint(resolved.folder)  # Checks the headers, and puts pickles through the allow-list.
-    return build.from_pretrained(readable_folder(resolved.folder), dtype=as_torch_dtype(torch_dtype) or "auto")
 
 
 def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:

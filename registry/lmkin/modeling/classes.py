@@ -24,13 +24,32 @@ def family_class(resolved: ResolvedModel) -> type[PreTrainedModel] | None:
 
 def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """transformers' class for a checkpoint: the causal language model if there is one, else what it was saved from."""
-    if not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    causal = None if config.is_encoder_decoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # That of a vision or audio wrapper may be built from the text's section alone, and would not take this config.
+    if causal and not (config.sub_configs and causal.config_class is not type(config)):
+        return causal
     for name in config.architectures or ():
         saved_from = getattr(transformers, name, None)
         if isinstance(saved_from, type) and issubclass(saved_from, PreTrainedModel):
             return saved_from
     raise UsageError(f"transformers has no language model for the model type {config.model_type!r}.")
+
+
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """transformers has a causal class for BERT and its like too, in which each token still sees the later ones."""
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+    return is_masked and not getattr(config, "is_decoder", False)
+
+
+def require_text_model(resolved: ResolvedModel) -> None:
+    """Refuse what cannot write text. A model that its own code or its plugin loads is taken to."""
+    if resolved.needs_remote_code() or (resolved.entry and resolved.entry.implements("load_weights")):
+        return
+    config = load_config(resolved)
+    model_class = family_class(resolved) or stock_class(config)
+    if is_encoder(config) or not model_class.can_generate() or model_class.main_input_name != "input_ids":
+        kind = f"{config.model_type} encoder" if is_encoder(config) else model_class.__name__
+        raise UsageError(f"{resolved.folder} holds a {kind}, which does not turn text into text.")
 
 
 def _config_class(resolved: ResolvedModel) -> type[PreTrainedConfig]:
@@ -68,7 +87,7 @@ def without_weights(folder: Path) -> Iterator[None]:
     try:
         with torch.device("meta"):
             yield
-    except (KeyError, ArithmeticError, AssertionError, RuntimeError) as error:
+    except (KeyError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:
         cause = f"it does not know {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(
             f"transformers cannot build the model that {folder / 'config.json'} describes: {cause}. Check that file."

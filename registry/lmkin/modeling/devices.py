@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,12 @@ _WAYS_OUT = (
 def as_torch_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     name = parse_dtype(dtype, FLOAT_DTYPES)
     return None if name is None else getattr(torch, name)
+
+
+def stays_on_cpu(device_map: Any) -> bool:
+    devices = {str(one) for one in (device_map.values() if isinstance(device_map, Mapping) else [device_map or "cpu"])}
+    has_accelerator = torch.accelerator.current_accelerator(check_available=True) is not None
+    return devices <= ({"cpu"} if has_accelerator else {"cpu", "auto", "balanced", "balanced_low_0", "sequential"})
 
 
 def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:

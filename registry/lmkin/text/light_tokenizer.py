@@ -37,17 +37,11 @@ class LightTokenizer:
     def convert_tokens_to_ids(self, token: str | None) -> int | None:
         return None if token is None else self.backend_tokenizer.token_to_id(token)
 
-    @property
-    def eos_token_id(self) -> int | None:
-        return self.convert_tokens_to_ids(self.special_tokens_map.get("eos_token"))
-
-    @property
-    def pad_token_id(self) -> int | None:
-        return self.convert_tokens_to_ids(self.special_tokens_map.get("pad_token"))
-
-    @property
-    def unk_token_id(self) -> int | None:
-        return self.convert_tokens_to_ids(self.special_tokens_map.get("unk_token"))
+    def __getattr__(self, name: str) -> int | None:
+        """`eos_token_id` and its like."""
+        if not name.endswith("_token_id"):
+            raise AttributeError(name)
+        return self.convert_tokens_to_ids(self.special_tokens_map.get(name.removesuffix("_id")))
 
 
 def save_light_tokenizer(resolved: ResolvedModel, tokenizer: Any) -> None:
@@ -66,11 +60,14 @@ def save_light_tokenizer(resolved: ResolvedModel, tokenizer: Any) -> None:
     write_json(resolved.folder / _RECORD, record)
 
 
-def saved_tokenizer(described: ResolvedModel, saved_in: Path) -> LightTokenizer | None:
-    """The tokenizer of `described`'s files, or `None` unless the folder `saved_in` has a true copy of it.
+def light_tokenizer(described: ResolvedModel, base: ResolvedModel) -> LightTokenizer | None:
+    """That of `described`, where an adapter's files may lie over `base`'s. `None` unless it is surely the true one."""
+    if base.gguf and (described is base or _checksums(described.folder) == _checksums(base.folder)):
+        return _from_plain_files(described)
+    return _from_saved_copy(described, base.folder)
 
-    The two differ where an adapter's files lie over its base's.
-    """
+
+def _from_saved_copy(described: ResolvedModel, saved_in: Path) -> LightTokenizer | None:
     try:
         record = read_optional_json(saved_in / _RECORD)
         if record.get("format_version") != _FORMAT_VERSION or record["made_from"] != _sources(described, saved_in):
@@ -88,7 +85,7 @@ def saved_tokenizer(described: ResolvedModel, saved_in: Path) -> LightTokenizer 
         return None  # The full tokenizer does not need these files.
 
 
-def converted_tokenizer(described: ResolvedModel) -> LightTokenizer | None:
+def _from_plain_files(described: ResolvedModel) -> LightTokenizer | None:
     """From the files that lmkin has just made of a GGUF's vocabulary. `None` if the plugin may add a template."""
     folder = described.folder
     template, settings = _template_file(folder), read_optional_json(folder / TOKENIZER_CONFIG)
@@ -115,9 +112,13 @@ def _family_template(resolved: ResolvedModel) -> str:
 
 
 def _sources(resolved: ResolvedModel, saved_in: Path) -> dict[str, Any]:
-    files = side_files(resolved.folder, (*TOKENIZER_FILES, *TEMPLATE_FILES)) | {_BACKEND: saved_in / _BACKEND}
-    checksums = {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE}
-    return {"model": resolved.model_type, "files": checksums}
+    files = _checksums(resolved.folder) | {_BACKEND: _checksum(_chunks(saved_in / _BACKEND))}
+    return {"model": resolved.model_type, "files": files}
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    files = side_files(folder, (*TOKENIZER_FILES, *TEMPLATE_FILES))
+    return {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE}
 
 
 def _chunks(file: Path) -> Iterable[bytes]:

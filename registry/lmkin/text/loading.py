@@ -1,9 +1,9 @@
 """A model's tokenizer, from its plugin or from transformers."""
 
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import has_tokenizer_files
@@ -12,13 +12,22 @@ from lmkin.compat.tokenizers import restore_pre_tokenizer
 from lmkin.errors import CheckpointError, LmkinError, PluginError
 from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel
+from lmkin.text.light_tokenizer import light_tokenizer
 from lmkin.text.profile import chat_profile
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True) -> PreTrainedTokenizerBase:
-    """One that is not `for_model` keeps a pad token that has no row, since its user may yet grow the embedding."""
+
+def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True, light_from: ResolvedModel | None = None) -> Any:
+    """One that is not `for_model` keeps a pad token that has no row, since its user may yet grow the embedding.
+
+    A caller for whom a `LightTokenizer` will do names the model with the weights, and is often spared transformers.
+    """
+    if light_from and (light := light_tokenizer(resolved, light_from)):
+        return light
     if resolved.needs_remote_code():
-        tokenizer = load_auto_tokenizer(resolved.folder, trust_remote_code=True)
+        tokenizer = _stock_tokenizer(resolved.folder, trust_remote_code=True)
     else:
         if resolved.entry is None:
             resolved.require_known_type()
@@ -58,13 +67,15 @@ def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     """A model that was converted to another family's layout often keeps its vendor's tokenizer."""
 
     def stock() -> PreTrainedTokenizerBase:
-        return load_auto_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
+        return _stock_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
 
     owner = dispatch.identify_tokenizer(resolved.folder)
     return owner.call("get_tokenizer", model_dir=resolved.folder, default=stock) if owner else stock()
 
 
-def load_auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+def _stock_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
     if not has_tokenizer_files(folder):
         raise CheckpointError(f"{folder} has no tokenizer files. Copy them in from the model that it was made from.")
     # Left to read a config of a type that it does not know, AutoTokenizer warns of it.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, TaskType
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, set_seed
+from transformers import set_seed
 
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import AdapterRecord, BaseQuantization
@@ -20,6 +20,7 @@ from lmkin.errors import StorageError, UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.loading.model import load_model
 from lmkin.modeling.bnb import bnb_config, float_modules
+from lmkin.modeling.classes import is_encoder
 from lmkin.modeling.devices import fast_dtype, supported_dtype
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 from lmkin.tuning import continuing, distributed
@@ -140,8 +141,7 @@ def _load_base(
         # "auto" would spill to disk, where nothing trains. A base that is to be sharded may not fit one device.
         options["device_map"] = {"": "cpu"}
     model = load_model(resolved, quantization.dtype, tokenizer=plan.tokenizer, **options)
-    is_encoder = type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False)
-    if not model.can_generate() or model.config.is_encoder_decoder or is_encoder:
+    if not model.can_generate() or model.config.is_encoder_decoder or is_encoder(model.config):
         raise not_causal(resolved)
     is_offloaded = {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values())
     if is_offloaded and args.device.type != "cpu" and not sharded:

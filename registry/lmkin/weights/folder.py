@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import logging
 import math
 from collections import Counter
 from dataclasses import replace
@@ -26,6 +27,8 @@ from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.encoding import ShapeOf, Weights
 from lmkin.weights.grouped import Settings, stored_settings
 from lmkin.weights.tensor import stored
+
+logger = logging.getLogger(__name__)
 
 # Each `decode` leaves alone what is not its own. One folder can need two: a low-bit one may keep row-scaled layers.
 _ENCODINGS = (gguf, paddle, low_bit, bigdl, row_scaled, bitsandbytes_lists, bitsandbytes)
@@ -78,6 +81,19 @@ def _with_main_form(weights: Weights) -> Weights:
         if tensor.packing and tensor.form:
             sizes[tensor.form] += math.prod(tensor.shape)
     return replace(weights, form=sizes.most_common(1)[0][0]) if sizes else weights
+
+
+def check_first_rounding(resolved: ResolvedModel) -> None:
+    """Before a model is quantised. What packed weights lose depends on the type, and is said when that is chosen."""
+    if is_packed(resolved):
+        return
+    if is_low_bit(resolved):
+        raise UsageError(
+            f"{resolved.folder} is already low-bit ({open_weights(resolved).stored_quant}), and quantising twice "
+            "loses accuracy. Open it with load_low_bit, or quantise the float model."
+        )
+    if resolved.config.get("quantization_config"):
+        logger.warning("%s is already quantised by another tool, so this is a second rounding.", resolved.folder)
 
 
 def is_packed(resolved: ResolvedModel) -> bool:

@@ -28,9 +28,13 @@ def module_types(model: nn.Module) -> dict[str, type]:
     return {path: type(module) for path, module in model.named_modules() if path}
 
 
-def has_foreign_code(model: nn.Module) -> bool:
-    """Whether a plugin's own `forward` may compute what its `Architecture` does not say."""
-    return not all(type(module).forward.__module__.startswith(_TRUSTED_CODE) for module in model.modules())
+def why_foreign(model: nn.Module, architecture: Architecture) -> str | None:
+    """A plugin's own `forward` may compute what its `Architecture` does not say."""
+    types = {path: type(module) for path, module in model.named_modules()}
+    has_own_code = not all(one.forward.__module__.startswith(_TRUSTED_CODE) for one in types.values())
+    if has_own_code or not {architecture.names.head, architecture.names.embedding} <= types.keys():
+        return "the model has code of its own, or other modules than its plugin describes"
+    return None
 
 
 def examine(model: Any, architecture: Architecture, expected: dict[str, type]) -> tuple[Modules, AdapterWeights]:

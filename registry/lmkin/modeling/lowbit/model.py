@@ -10,12 +10,11 @@ from transformers import PreTrainedModel
 
 from lmkin.architecture import Architecture
 from lmkin.engine import native
-from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.step import NotCovered
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location
 from lmkin.modeling.lowbit import saving
-from lmkin.modeling.lowbit.examination import has_foreign_code, module_types
+from lmkin.modeling.lowbit.examination import module_types
 from lmkin.modeling.lowbit.fast_path import FastDecoder
 
 # The model that this thread is generating with, and its decoder or why it has none. It is checked once for the call.
@@ -102,24 +101,9 @@ def runtime_info(model: Any) -> RuntimeInfo | None:
     )
 
 
-def stepper_of(model: Any) -> NativeDecoder:
-    """The engine, on a low-bit model's own weights. Raises `NotCovered` where the fast path would not run."""
-    decoder = _fast_decoder(model) if isinstance(model, LowBitModel) else "the model is not low-bit, or peft wraps it"
-    if isinstance(decoder, str):
-        raise NotCovered(decoder)
-    if decoder.adapter:
-        raise NotCovered("the model carries an adapter")
-    return decoder.engine
-
-
 def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Architecture | str) -> PreTrainedModel:
-    types = module_types(model)
-    if not isinstance(architecture, str) and (
-        has_foreign_code(model) or not {architecture.names.head, architecture.names.embedding} <= types.keys()
-    ):
-        architecture = "the model has code of its own, or other modules than its plugin describes"
     model.__class__ = _low_bit_class(model.__class__)
-    model._low_bit = _State(origin, architecture, types)
+    model._low_bit = _State(origin, architecture, module_types(model))
     return model
 
 
