@@ -165,7 +165,7 @@ def test_logits_that_are_not_numbers_are_one_clear_error(run_cli, tmp_path, opti
 
 def test_the_command_line_as_people_type_it(run_cli, chat_model):
     ask, text = ("chat", chat_model, "--max-new-tokens", 8), "你好，请介绍一下你自己"
-    assert run_cli(*ask, "--prompt", os.fsdecode(text.encode("gbk")))[:2] == run_cli(*ask, "--prompt", text)[:2]
+    assert "--encoding" in run_cli(*ask, "--prompt", os.fsdecode(text.encode("gbk")))[2]
     assert "lmkin batch" in run_cli(*ask, stdin=b'{"prompt": "a"}\r\n{"prompt": "b"}\r\n')[2]
     assert "Only one --adapter" in run_cli(*ask, "--adapter", "a", "--adapter", "b", stdin=b"Hi")[2]
     replies = [

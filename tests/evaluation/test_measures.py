@@ -158,7 +158,7 @@ def test_a_long_text_is_tokenised_as_a_whole_and_each_token_is_predicted_once(va
     check()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_reads_the_same_in_pieces_however_it_was_saved(encoding, tmp_path, monkeypatch):
     monkeypatch.setattr(textfile, "_CHUNK_BYTES", 101)
     whole = "plain words\n" * 30 + "今天的天气很好，我们一起去公园散步吧。\n" * 30
@@ -180,18 +180,28 @@ def test_memory_does_not_grow_with_the_file(line, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "kind"),
+    "content",
     [
-        ('{"prompt": "a", "completion": "b"}', Examples),
-        ("Question;Answer\na;b", Examples),
-        ("[Verse 1]\nla la la", PlainText),
-        ("{curly} thoughts", PlainText),
-        ("text\nis what this is, and more", PlainText),
+        "Input, output\nA wren is a small bird with a loud song.\n",
+        "Question;Answer\na;b",
+        "[Verse 1]\nla la la",
+        '{"prompt": "a"} is how a record opens',
+        "text\nis what this is, and more",
     ],
 )
-def test_the_content_tells_text_from_examples(content, kind, tmp_path):
-    (tmp_path / "data.txt").write_text(content)
-    assert isinstance(open_corpus(tmp_path / "data.txt"), kind)
+@pytest.mark.parametrize("name", ["notes.txt", "NOTES.TXT", "notes.md"])
+def test_a_text_file_is_prose_whatever_it_looks_like(content, name, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert "".join(open_corpus(tmp_path / name).pieces(1000)) == content
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [('{"prompt": "a", "completion": "b"}', Examples), ("Question;Answer\na;b", Examples), ("import os\n", PlainText)],
+)
+def test_under_another_name_the_content_tells_text_from_examples(content, kind, tmp_path):
+    (tmp_path / "data").write_text(content)
+    assert isinstance(open_corpus(tmp_path / "data"), kind)
 
 
 def test_compressed_plain_text_is_refused_as_such(tmp_path):

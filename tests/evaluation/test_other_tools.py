@@ -49,7 +49,6 @@ def test_llama_perplexity_gives_the_same_figure_for_the_same_tokens(tmp_path):
 
 @pytest.mark.parametrize("variant", ["llama", "chatglm2-6b"])
 def test_the_documented_way_to_lm_eval_scores_a_low_bit_folder_as_we_do(variant, tmp_path):
-    pytest.importorskip("lm_eval")
     source = write_llama(tmp_path / "float") if variant == "llama" else checkpoint(variant)
     AutoModelForCausalLM.from_pretrained(source, load_in_low_bit="iq4_nl").save_low_bit(tmp_path / "out/smol")
     (tmp_path / "task.jsonl").write_text(json.dumps({"start": "the cat", "end": "sat on a mat"}))

@@ -59,9 +59,7 @@ SAVINGS = {
     "empty-lines": lambda text: f"\n \n{text}\n\n".encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "gbk": lambda text: text.encode("gbk"),
 }
 
 
@@ -232,36 +230,34 @@ def test_a_broken_file_names_its_cause(read, content, message):
         ("Это наша река", "cp1251"),
         ("наша река", "cp1251"),
         ("Miłość i żółw", "cp1250"),
+        ("饕餮是一种怪兽", "gbk"),
+        ("Café à l’été; ação", "cp1252"),
+        ("Işığı söndür ve kapıyı kapat", "cp1254"),
+        ("Ąžuolas žaliuoja šalia upės", "cp1257"),
     ],
 )
-def test_another_encoding_is_never_taken_for_gbk(read, text, encoding):
+def test_another_encoding_is_refused_until_it_is_named(read, text, encoding):
     content = f"text\n{text}\n".encode(encoding)
     with pytest.raises(UsageError, match=r"line 2: .*--encoding"):
         read(content)
     assert read(content, encoding=encoding) == [Example(text=text)]
 
 
-@pytest.mark.parametrize(
-    "text", ["你好", "臺北是一座很大的城市，這裡有許多學校。", "温度是 25℃ 左右", "饕餮是一种怪兽"]
-)
-def test_gbk(read, text):
-    assert read(f"text\n{text}\n".encode("gbk")) == [Example(text=text)]
+def test_utf_16_without_its_mark_is_refused_though_it_is_valid_utf_8(read):
+    content = "text\nThe cat\n".encode("utf-16-le")
+    with pytest.raises(UsageError, match=r"line 1: .*--encoding"):
+        read(content)
+    assert read(content, encoding="utf-16-le") == [Example(text="The cat")]
 
 
-@pytest.mark.parametrize("lines", [1, 100, 5000])
-def test_gbk_that_is_nearly_all_ascii(read, lines):
-    content = "text\n" + "The cat sat on a mat and then it ran to the old red barn.\n" * lines + "你好\n"
-    assert read(content.encode("gbk"))[-1] == Example(text="你好")
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_wins_over_the_named_encoding(read, saved_as):
+    assert read("text\n你好\n".encode(saved_as), encoding="gbk") == [Example(text="你好")]
 
 
-def test_utf_8_with_one_damaged_line_is_not_taken_for_windows_1252(read):
-    with pytest.raises(UsageError, match="line 52: damaged"):
-        read(("text\n" + "Café à l’été\n" * 50).encode() + b"caf\xe9\n")
-
-
-def test_windows_1252_is_read_with_a_warning(read, caplog):
-    assert read("text\nCafé à l’été, ação\n".encode("cp1252")) == [Example(text="Café à l’été, ação")]
-    assert "Windows-1252" in caplog.text
+def test_a_damaged_line_is_found_far_into_a_file(read):
+    with pytest.raises(UsageError, match="line 100002: damaged"):
+        read(("text\n" + "Café à l’été\n" * 100_000).encode() + b"caf\xe9\n")
 
 
 def test_fields_that_are_not_trained_on_are_named(read, caplog):

@@ -101,7 +101,7 @@ def test_a_dry_run_needs_no_weights_and_prints_the_same_for_any_spelling(tmp_pat
         {"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(["你好", "it", "a", "the"])
     ]
     (tmp_path / "a.json").write_text(json.dumps([{"conversations": turns}], indent=2), encoding="utf-16")
-    with (tmp_path / "b.CSV").open("w", encoding="gbk", newline="") as file:
+    with (tmp_path / "b.CSV").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows(
             [["Query", "Response", "History"], [], ["a", "the", '[["你好", "it"]]']]
         )

@@ -70,7 +70,7 @@ def tune(
     columns: Annotated[
         str | None, _option(_EXAMPLES, "Rename fields, as in ask=prompt,reply=completion.", metavar="THEIRS=OURS")
     ] = None,
-    encoding: Annotated[str | None, _option(_EXAMPLES, "DATA's encoding.", show_default="detected")] = None,
+    encoding: Annotated[str | None, _option(_EXAMPLES, "DATA's encoding.", show_default="UTF-8")] = None,
     skip_bad: Annotated[bool, _option(_EXAMPLES, "Leave bad records out instead of stopping.", "--skip-bad")] = False,
     dtype: Annotated[
         str | None, _option(_MEMORY, "The base's: float32, bfloat16 or float16.", show_default="the fastest")

@@ -8,17 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmkin.checkpoints.textfile import encoding_of, stream_text
+from lmkin.checkpoints.textfile import stream_text
 from lmkin.data.examples import Example, iter_examples
-from lmkin.data.shapes import is_header
-from lmkin.data.sources import UnknownFormat
+from lmkin.data.sources import RECORD_SUFFIXES, UnknownFormat
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location
 from lmkin.text.encoding import encode_text
 
-_TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
-_BINARY_OPENINGS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
-_JSON_OPENING = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PROSE_SUFFIXES = {".txt", ".text", ".md", ".rst", ".raw"}
 # Where no tokenizer joins what comes before with what comes after, best first.
 _CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\w(?=\W)"))
 _TOKENISED_AT_ONCE = 2**16
@@ -77,32 +74,21 @@ def open_corpus(
 ) -> Corpus:
     """Finds what is wrong with the file, before a model is loaded for it."""
     path = Path(source).expanduser()
-    if columns or not _is_plain_text(path, encoding):
-        read = partial(iter_examples, path, encoding=encoding, columns=columns, splits=splits)
+    suffix = path.suffix.lower()
+    if columns or suffix not in _PROSE_SUFFIXES or not path.is_file():
         try:
-            if path.is_file() and path.stat().st_size > _HELD_BYTES:
-                deque(read(), maxlen=0)
-                return Examples(path, read)
-            held = list(read())
+            return _examples(path, partial(iter_examples, path, encoding=encoding, columns=columns, splits=splits))
         except UnknownFormat as error:
-            raise UsageError(f"{error} Plain text must be a .txt file, neither compressed nor piped.") from None
-        return Examples(path, lambda quiet: iter(held))
-    has_words = False
-    for chunk in stream_text(path, encoding):
-        if "\0" in chunk:
-            raise UsageError(f"{path} is a binary file. Give plain text, or examples as `lmkin tune` reads them.")
-        has_words |= bool(chunk.strip())
-    if not has_words:
+            if columns or suffix in RECORD_SUFFIXES or not path.is_file():
+                raise UsageError(f"{error} Plain text must be a .txt file, neither compressed nor piped.") from None
+    if not sum(not chunk.isspace() for chunk in filter(None, stream_text(path, encoding))):
         raise UsageError(f"{path} holds no text.")
-    return PlainText(path, encoding or encoding_of(path))
+    return PlainText(path, encoding)
 
 
-def _is_plain_text(path: Path, encoding: str | None) -> bool:
-    if not path.is_file() or path.suffix.lower() in _TABLE_SUFFIXES:
-        return False
-    with path.open("rb") as file:
-        if file.read(8).startswith(_BINARY_OPENINGS):
-            return False
-    opening = next(stream_text(path, encoding or encoding_of(path)), "").lstrip()[:4096]
-    names = {name.strip(' "').lower() for name in re.split(r"[,;\t|]", opening.partition("\n")[0])}
-    return not (_JSON_OPENING.match(opening) or (len(names) > 1 and is_header(names - {"text"})))
+def _examples(path: Path, read: Callable[..., Iterator[Example]]) -> Examples:
+    if path.is_file() and path.stat().st_size > _HELD_BYTES:
+        deque(read(), maxlen=0)
+        return Examples(path, read)
+    held = list(read())
+    return Examples(path, lambda quiet: iter(held))

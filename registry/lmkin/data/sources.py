@@ -10,14 +10,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lmkin.checkpoints.textfile import decode_text, stream_text
+from lmkin.checkpoints.textfile import decode_chunks, decode_text, stream_text
 from lmkin.data import tables
 from lmkin.data.records import Record, read_records
 from lmkin.data.shapes import KNOWN_FIELDS, SHAPES
 from lmkin.errors import LmkinError, StorageError, UsageError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
-_FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
+RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
 
 
 class UnknownFormat(UsageError):
@@ -73,8 +73,8 @@ def open_records(
             raise UsageError(f"{path} is an old or encrypted workbook. Save it as .xlsx, without a password.")
         elif opening.startswith(b"\x1f\x8b"):
             with gzip.open(path if piped is None else io.BytesIO(piped)) as unpacked:
-                raw = b"".join(_limited(_pieces(unpacked), path))
-            yield from _text_records([decode_text(raw, str(path), encoding)], path, is_header)
+                text = decode_chunks(_limited(_pieces(unpacked), path), str(path), encoding)
+                yield from _text_records(text, path, is_header)
         else:
             chunks = stream_text(path, encoding) if piped is None else [decode_text(piped, str(path), encoding)]
             yield from _text_records(chunks, path, is_header)
@@ -120,4 +120,4 @@ def _is_dataset(path: Path) -> bool:
     place, _ = tables.split_suffix(path)
     if place.exists():
         return place.is_dir()
-    return bool(_HUB_ID.fullmatch(place.as_posix())) and place.suffix.lower() not in _FILE_SUFFIXES
+    return bool(_HUB_ID.fullmatch(place.as_posix())) and place.suffix.lower() not in {*RECORD_SUFFIXES, ".txt"}
