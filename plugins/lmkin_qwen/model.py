@@ -69,6 +69,8 @@ class QWenLMHeadModel(VendorCalls, DecoderForCausalLM):
     ) -> Exchange:
         config = options.get("generation_config") or self.generation_config
         window = options.pop("max_window_size", None) or getattr(config, "max_window_size", None)
+        if words := [word for word in getattr(config, "stop_words_ids", None) or () if word != [tokenizer.eod_id]]:
+            options["stop_words_ids"] = options.get("stop_words_ids") or words
         messages = as_messages(history, query, system=system)
         if window and tokenizer.chat_template:
             # As the vendor does, keep the latest rounds that fit in the window beside the system message.

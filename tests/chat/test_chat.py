@@ -9,6 +9,7 @@ import tracemalloc
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 import lmkin
 from lmkin.chat import Conversation
@@ -133,6 +134,45 @@ def test_a_stream_gives_the_reply_and_stops_when_it_is_closed(conversation):
     assert conversation.messages[-1] == {"role": "assistant", "content": first} and len(conversation.reply_ids) < 6
     with pytest.raises(ValueError, match="takes 1 to 255"):
         next(conversation.stream("the " * 300))
+
+
+def test_a_stream_that_is_left_open_does_not_hold_up_the_next_reply(conversation):
+    whole = conversation.reply("Hello", max_new_tokens=20)
+    conversation.clear()
+    next(pieces := conversation.stream("Hi", max_new_tokens=20))
+    assert conversation.reply("Hello", max_new_tokens=20).text == whole.text
+    assert list(pieces) == [] and [message["content"] for message in conversation.messages] == ["Hello", whole.text]
+
+
+def test_a_transformers_model_follows_torchs_seed_and_its_present_generation_config(chat_model):
+    model, tokenizer, _ = lmkin.get_model_tokenizer(chat_model)
+    conversation = Conversation(model, tokenizer)
+
+    def reply(seed, **options):
+        conversation.clear()
+        torch.manual_seed(seed)
+        return conversation.reply("Hello", max_new_tokens=8, **options).token_ids
+
+    greedy = reply(0)
+    model.generation_config.do_sample = True
+    assert reply(1) == reply(1) != reply(2) != greedy
+    assert reply(1, generation_config=GenerationConfig(do_sample=False)) == greedy
+    assert reply(1, do_sample=False, stopping_criteria=[lambda *_: torch.tensor([True])]) == greedy[:1]
+    with pytest.raises(ValueError, match="no_such_option"):
+        reply(1, no_such_option=1)
+
+
+def test_a_low_bit_transformers_model_replies_on_the_fast_path_and_keeps_its_cache(chat_model, monkeypatch):
+    from lmkin import lowbit
+    from lmkin.modeling.lowbit import model as inside
+
+    model = lowbit.AutoModelForCausalLM.from_pretrained(chat_model, load_in_4bit=True)
+    conversation = Conversation(model, lmkin.get_model_tokenizer(chat_model, load_model=False)[1])
+    examined, examine = [], inside._fast_decoder
+    monkeypatch.setattr(inside, "_fast_decoder", lambda model: examined.append(1) or examine(model))
+    first = conversation.reply("Hello", max_new_tokens=9)
+    assert len(examined) == 1 and lowbit.runtime_info(model).native_passes == 9
+    assert conversation.reply("More", max_new_tokens=1).reused >= len(first.prompt_ids) - 1
 
 
 def test_stop_strings_seeds_and_template_options(conversation):

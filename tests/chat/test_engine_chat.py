@@ -69,7 +69,7 @@ def test_neither_torch_nor_transformers_is_imported(base, saved, tmp_path, run_c
 
 
 @pytest.mark.parametrize("variant", [one for one in ALL_VARIANTS if one != "chatglm-6b"])
-def test_each_family_starts_light_and_replies_as_through_generate(variant, tmp_path):
+def test_each_family_starts_light_and_replies_as_its_transformers_model(variant, tmp_path):
     folder = quantized(checkpoint(variant), tmp_path / "low")
     light = Conversation.open(folder, dtype="float32")
     assert light.model is None

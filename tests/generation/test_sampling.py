@@ -48,6 +48,68 @@ def test_the_distribution_is_that_of_transformers(seed, size, temperature, top_k
     assert (logits == untouched).all()
 
 
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 2**16),
+    typical_p=st.sampled_from([1.0, 0.2, 0.9]),
+    epsilon=st.sampled_from([0.0, 0.01, 0.9]),
+    eta=st.sampled_from([0.0, 0.02, 0.9]),
+)
+def test_typical_sampling_and_the_cutoffs_are_those_of_transformers(seed, typical_p, epsilon, eta):
+    logits, processors = random_logits(seed, 300, spread=2.0), [transformers.TopKLogitsWarper(50)]
+    processors += [transformers.TypicalLogitsWarper(typical_p)] if typical_p < 1 else []
+    processors += [transformers.EpsilonLogitsWarper(epsilon)] if epsilon else []
+    processors += [transformers.EtaLogitsWarper(eta)] if eta else []
+    expected = transformers.LogitsProcessorList(processors)(torch.tensor([[0]]), torch.tensor(logits)[None])[0]
+    sampling = Sampling(temperature=1.0, top_k=50, typical_p=typical_p, epsilon_cutoff=epsilon, eta_cutoff=eta)
+    assert sorted(Sampler(sampling, []).candidates(logits)[0]) == expected.isfinite().nonzero()[:, 0].tolist()
+
+
+RUNS = st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=3), min_size=1, max_size=2, unique_by=tuple)
+
+
+@settings(max_examples=100)
+@given(
+    prompt=st.lists(st.integers(0, 4), min_size=1, max_size=6),
+    favoured=RUNS,
+    bad=RUNS,
+    tokens=st.lists(st.integers(0, 40), min_size=2, max_size=2),
+    ngram=st.integers(1, 3),
+    shortest=st.integers(1, 6),
+)
+def test_biases_and_bans_are_those_of_transformers(prompt, favoured, bad, tokens, ngram, shortest):
+    bias, ids, bad = [[run, 1.5] for run in favoured], list(prompt), [*bad, [20]]
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.SequenceBiasLogitsProcessor(bias),
+            transformers.RepetitionPenaltyLogitsProcessor(1.2),
+            transformers.NoRepeatNGramLogitsProcessor(ngram),
+            transformers.NoBadWordsLogitsProcessor(bad, 2),
+            transformers.MinNewTokensLengthLogitsProcessor(len(prompt), shortest, 2),
+            transformers.SuppressTokensLogitsProcessor(tokens[:1]),
+            transformers.SuppressTokensAtBeginLogitsProcessor(tokens[1:], len(prompt)),
+        ]
+    )
+    rules = {"sequence_bias": bias, "bad_words_ids": bad, "no_repeat_ngram_size": ngram, "min_new_tokens": shortest}
+    rules |= {"suppress_tokens": tokens[:1], "begin_suppress_tokens": tokens[1:], "repetition_penalty": 1.2}
+    sampler = Sampler(Sampling(temperature=1.0, seed=0, **rules), prompt, [2])
+    for step in range(8):
+        logits = random_logits(step, 30, spread=1.0) + 5 * (np.arange(30) < 5).astype(np.float32)
+        expected = processors(torch.tensor([ids]), torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+        found, (places, weights) = np.zeros(30), sampler.candidates(logits)
+        found[places] = weights / weights.sum()
+        assert found == pytest.approx(expected, abs=1e-6)
+        ids.append(sampler.choose(logits))
+
+
+def test_settings_that_make_no_sense_are_named():
+    for name, value in (("bad_words_ids", [5]), ("suppress_tokens", 5), ("sequence_bias", [[5, 1.0]])):
+        with pytest.raises(UsageError, match=name):
+            Sampler(Sampling(**{name: value}), [])
+    with pytest.raises(UsageError, match="leave no token"):
+        Sampler(Sampling(suppress_tokens=[0, 1]), []).choose(np.zeros(2, np.float32))
+
+
 def test_draws_follow_the_weights_and_the_seed():
     logits = np.log(np.array([0.5, 1e-30, 0.3, 0.2], np.float32))
 

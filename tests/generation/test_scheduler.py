@@ -1,7 +1,9 @@
 """The scheduler, on a toy model whose logits depend on every token in its cache and on how each was turned."""
 
+import copy
 import zlib
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.architecture import Architecture, DynamicNtk, LongRope, Rotary
-from lmkin.generation.drafts import MAX_DRAFT, TOKEN_COST, Drafter
+from lmkin.generation.drafts import MAX_DRAFT, Drafter
 from lmkin.generation.sampling import Sampler, Sampling
 from lmkin.generation.scheduler import Generation, Scheduler
 
@@ -26,24 +28,54 @@ ROTARIES = [
 class ToyCache:
     entries: list = field(default_factory=list)
     length = property(lambda self: len(self.entries))
-    nbytes = length
+    nbytes, needs_snapshots = length, False
+
+    def advance(self, entries, tentative=0):
+        self.entries += entries
+
+    def snapshot(self):
+        pass
+
+    def nearest(self, length):
+        return min(length, self.length)
 
     def go_back(self, length):
-        del self.entries[length:]
+        del self.entries[self.nearest(length) :]
 
     def copy(self):
-        return ToyCache(list(self.entries))
+        return copy.deepcopy(self)
+
+
+class Recurrent(ToyCache):
+    """It goes back only to its start, to its last few snapshots, or to a guess of its latest feed."""
+
+    needs_snapshots = True
+    snapshots = guesses = ()
+
+    def advance(self, entries, tentative=0):
+        super().advance(entries)
+        self.guesses = range(self.length - tentative, self.length)
+
+    def snapshot(self):
+        self.snapshots = (*self.snapshots, self.length)[-8:]
+
+    def nearest(self, length):
+        return max(one for one in (0, self.length, *self.snapshots, *self.guesses) if one <= length)
+
+    def go_back(self, length):
+        super().go_back(length)
+        self.snapshots, self.guesses = tuple(one for one in self.snapshots if one <= self.length), ()
 
 
 class Toy:
-    def __init__(self, rotary=ROTARIES[0], noise=0.5):
+    def __init__(self, rotary=ROTARIES[0], noise=0.5, state=ToyCache):
         sizes = dict.fromkeys(("vocab_size", "hidden_size", "head_dim", "mlp_size"), 8)
         counts = dict.fromkeys(("num_layers", "num_heads", "num_kv_heads"), 1)
         self.architecture = Architecture(**sizes, **counts, norm_eps=0.1, max_positions=9999, positions=rotary)
-        self.noise, self.steps, self.held = noise, [], 0
+        self.noise, self.steps, self.held, self.state = noise, [], 0, state
 
     def new_cache(self, dtype):
-        return ToyCache()
+        return self.state()
 
     def entry(self, token, position, prompt_length, adapter):
         turn = self.architecture.positions.frequencies(prompt_length, max(prompt_length, position + 1))
@@ -62,8 +94,9 @@ class Toy:
             if POISON in feed.tokens:
                 raise MemoryError
             entries = feed.cache.entries
-            for token in feed.tokens:
-                entries.append(self.entry(token, len(entries), feed.prompt_length, feed.adapter))
+            places = enumerate(feed.tokens, len(entries))
+            new = [self.entry(token, place, feed.prompt_length, feed.adapter) for place, token in places]
+            feed.cache.advance(new, feed.tentative)
             ends = range(len(entries) - feed.wanted + 1, len(entries) + 1)
             results.append(np.array([self.logits(entries[:end]) for end in ends]))
         self.held = max(self.held, sum(feed.cache.nbytes for feed in feeds))
@@ -81,6 +114,13 @@ class Toy:
         return tokens[len(generation.prompt) :]
 
 
+def asking(prompt, sampling=None, constraint=None, **fields):
+    sampling = sampling or Sampling()
+    generation = Generation(prompt=prompt, sampler=Sampler(sampling, prompt, (), constraint), **fields)
+    generation.sampling = sampling
+    return generation
+
+
 def finish(scheduler, *generations):
     for generation in generations:
         scheduler.add(generation)
@@ -93,9 +133,10 @@ def counting(length):
     return [place % VOCABULARY for place in range(length)]
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
     rotary=st.sampled_from(ROTARIES),
+    state=st.sampled_from([ToyCache, Recurrent]),
     parallel=st.integers(1, 4),
     kept=st.sampled_from([1, 4]),
     memory=st.sampled_from([45, 70, 10_000]),
@@ -112,13 +153,13 @@ def counting(length):
         max_size=6,
     ),
 )
-def test_each_sequence_gets_what_it_would_get_alone(rotary, parallel, kept, memory, arrivals):
-    toy, generations = Toy(rotary), []
+def test_each_sequence_gets_what_it_would_get_alone(rotary, state, parallel, kept, memory, arrivals):
+    toy, generations = Toy(rotary, state=state), []
     scheduler = Scheduler(toy, max_running=parallel, kept_caches=kept, cache_bytes=memory, token_bytes=1)
     for seed, (length, tail, limit, temperature, adapter, pause) in enumerate(arrivals):
         sampling = Sampling(temperature=temperature, seed=seed, repetition_penalty=1.1)
-        asked = {"max_tokens": limit, "adapter": adapter, "stop_ids": tail[:1]}
-        generations.append(Generation(prompt=counting(length) + tail, sampling=sampling, **asked))
+        asked = {"max_tokens": limit, "adapter": adapter, "stop_ids": tail[:1], "forks": [pause, length - 1]}
+        generations.append(asking(prompt=counting(length) + tail, sampling=sampling, **asked))
         scheduler.add(generations[-1])
         for _ in range(pause):
             scheduler.step()
@@ -131,7 +172,7 @@ def test_each_sequence_gets_what_it_would_get_alone(rotary, parallel, kept, memo
 def test_drafts_save_steps_where_the_text_repeats_and_cost_nothing_where_it_does_not():
     def run(noise, **options):
         toy = Toy(noise=noise)
-        finish(Scheduler(toy, **options), Generation(prompt=counting(12), max_tokens=200))
+        finish(Scheduler(toy, **options), asking(prompt=counting(12), max_tokens=200))
         return len(toy.steps), sum(map(sum, toy.steps))
 
     assert run(0.0, speculate=False) == (200, 211)
@@ -141,7 +182,7 @@ def test_drafts_save_steps_where_the_text_repeats_and_cost_nothing_where_it_does
     for token in np.random.default_rng(0).integers(0, 40, 600).tolist():
         drafted += len(drafter.draft(MAX_DRAFT))
         drafter.add(token)
-    assert drafted * TOKEN_COST < 0.01 * 600
+    assert drafted < 12
 
 
 def test_a_draft_follows_the_longest_match_and_respects_its_room():
@@ -152,17 +193,17 @@ def test_a_draft_follows_the_longest_match_and_respects_its_room():
 
 def test_earlier_turns_and_a_shared_opening_are_not_computed_again():
     scheduler = Scheduler(Toy(), max_running=4, kept_caches=4)
-    (first,) = finish(scheduler, Generation(prompt=counting(50), max_tokens=20))
-    (other,) = finish(scheduler, Generation(prompt=[*counting(30), 0, 0, 0], max_tokens=2))
-    (second,) = finish(scheduler, Generation(prompt=[*first.prompt, *first.tokens, 1, 1], max_tokens=2))
-    (adapted,) = finish(scheduler, Generation(prompt=second.prompt, max_tokens=2, adapter="adapter"))
+    (first,) = finish(scheduler, asking(prompt=counting(50), max_tokens=20))
+    (other,) = finish(scheduler, asking(prompt=[*counting(30), 0, 0, 0], max_tokens=2))
+    (second,) = finish(scheduler, asking(prompt=[*first.prompt, *first.tokens, 1, 1], max_tokens=2))
+    (adapted,) = finish(scheduler, asking(prompt=second.prompt, max_tokens=2, adapter="adapter"))
     assert (first.reused, other.reused, second.reused, adapted.reused) == (0, 31, 69, 0)
 
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
     toy = Toy()
     scheduler = Scheduler(toy, max_running=3, speculate=False)
-    writing, long, short = (Generation(prompt=[n % 5] * n, max_tokens=99) for n in (3, 1001, 9))
+    writing, long, short = (asking(prompt=[n % 5] * n, max_tokens=99) for n in (3, 1001, 9))
     scheduler.add(writing)
     scheduler.step()
     scheduler.add(long)
@@ -176,16 +217,17 @@ def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
 def test_caches_stay_within_their_memory():
     toy = Toy()
     scheduler = Scheduler(toy, max_running=8, kept_caches=8, cache_bytes=100, token_bytes=1, speculate=False)
-    done = finish(scheduler, *(Generation(prompt=[n] * 10, max_tokens=40) for n in range(6)))
+    done = finish(scheduler, *(asking(prompt=[n] * 10, max_tokens=40) for n in range(6)))
     assert all(one.tokens == toy.alone(one) for one in done)
     assert 60 < toy.held <= 100
 
 
-def test_a_failure_or_a_cancellation_harms_no_other_sequence():
-    toy = Toy()
+@pytest.mark.parametrize("state", [ToyCache, Recurrent])
+def test_a_failure_or_a_cancellation_harms_no_other_sequence(state):
+    toy = Toy(state=state)
     scheduler = Scheduler(toy, max_running=4)
     prompts = ([1, 2], [POISON], [NOT_A_NUMBER], [3], [4])
-    good, poisoned, broken, left, waiting = (Generation(prompt=prompt, max_tokens=9) for prompt in prompts)
+    good, poisoned, broken, left, waiting = (asking(prompt=prompt, max_tokens=9) for prompt in prompts)
     for generation in (good, poisoned, broken, left, waiting):
         scheduler.add(generation)
     scheduler.step()
@@ -199,10 +241,61 @@ def test_a_failure_or_a_cancellation_harms_no_other_sequence():
 def test_a_prompt_is_scored_across_its_chunks():
     toy, prompt = Toy(), counting(300)
     scheduler = Scheduler(toy)
-    finish(scheduler, Generation(prompt=prompt, max_tokens=1))
-    (scored,) = finish(scheduler, Generation(prompt=prompt, max_tokens=0, score_prompt=True))
+    finish(scheduler, asking(prompt=prompt, max_tokens=1))
+    (scored,) = finish(scheduler, asking(prompt=prompt, max_tokens=0, score_prompt=True))
     entries = [toy.entry(token, place, 300, None) for place, token in enumerate(prompt)]
     rows = [toy.logits(entries[:end]) for end in range(1, 300)]
     expected = [row[token] - np.log(np.exp(row).sum()) for row, token in zip(rows, prompt[1:], strict=True)]
     assert [score.logprob for score in scored.prompt_scores] == pytest.approx(expected, abs=1e-5)
     assert (scored.tokens, scored.finish) == ([], "length")
+
+
+def test_what_a_failed_step_costs_a_recurrent_state_is_fed_again():
+    toy = Toy(state=Recurrent)
+    scheduler = Scheduler(toy, max_running=2, speculate=False)
+    scheduler.add(good := asking(counting(9), max_tokens=9, forks=[4]))
+    for _ in range(4):
+        scheduler.step()
+    finish(scheduler, poisoned := asking([POISON], max_tokens=1))
+    assert isinstance(poisoned.error, MemoryError) and good.tokens == toy.alone(good)
+    assert [9 + 3 - 4] in toy.steps
+
+
+def test_only_a_state_that_needs_snapshots_has_its_prompt_cut_at_the_forks():
+    for state, steps in ((ToyCache, [[20]]), (Recurrent, [[5], [7], [8]])):
+        finish(Scheduler(toy := Toy(state=state)), asking(counting(20), max_tokens=1, forks=[5, 12]))
+        assert toy.steps == steps
+
+
+def test_a_recurrent_state_takes_a_snapshot_where_two_prompts_have_parted():
+    scheduler = Scheduler(Toy(state=Recurrent), kept_caches=4)
+    asked = [finish(scheduler, asking([*counting(30), n, n, n], max_tokens=1))[0] for n in (2, 3, 4)]
+    assert [one.reused for one in asked] == [0, 0, 30]
+
+
+class Form:
+    """A constraint: each place of the reply has its own choices."""
+
+    def __init__(self, choices):
+        self.left = list(choices)
+
+    def allowed(self):
+        return np.isin(range(VOCABULARY), self.left[0])
+
+    def forced(self):
+        return [choices[0] for choices in takewhile(lambda choices: len(choices) == 1, self.left)]
+
+    def add(self, token):
+        del self.left[0]
+
+
+@pytest.mark.parametrize("state", [ToyCache, Recurrent])
+def test_a_constraint_is_obeyed_and_what_it_forces_takes_one_step(state):
+    choices, replies = [[0, 5], [3], [3], [1], [4], [2, 4], [0], [0], [1, 2]], []
+    for speculate, steps in ((False, 9), (True, 3)):
+        generation = asking([1, 2], Sampling(temperature=2.0, seed=0), Form(choices), max_tokens=9)
+        finish(Scheduler(toy := Toy(state=state), speculate=speculate), generation)
+        assert all(token in allowed for token, allowed in zip(generation.tokens, choices, strict=True))
+        assert len(toy.steps) == steps
+        replies.append(generation.tokens)
+    assert replies[0] == replies[1]

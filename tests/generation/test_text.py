@@ -76,7 +76,7 @@ def test_a_stream_ends_before_the_first_stop_string_and_shows_no_part_of_it(back
     stream = TextStream(backend, stops=stops)
     pieces = [*map(stream.add, backend.encode(text, add_special_tokens=False).ids), stream.finish()]
     found = sorted((text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text)
-    assert "".join(pieces) == stream.text == (text[: found[0][1]] if found else text)
+    assert "".join(pieces) == (text[: found[0][1]] if found else text)
     assert stream.stopped == bool(found)
 
 

@@ -1,14 +1,15 @@
 """Models that the engine does not run get, in a crowd, what `generate` gives them alone."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import transformers
 
-from lmkin.generation.answers import Answer, Answering
+from lmkin.chat import Conversation
+from lmkin.generation.capacity import Capacity
 from lmkin.generation.opening import open_models
-from lmkin.generation.sampling import Sampling
+from lmkin.generation.pipeline import Answer, Pipeline
+from lmkin.generation.request import Request
+from lmkin.text.encoding import encode_text
 from lmkin.generation.transformers_models import text_models
 from lmkin.host.resolve import resolve
 from tests.generation.support import write_adapter
@@ -24,13 +25,13 @@ def generated(module, prompt, count):
 
 def in_a_crowd(models, prompts):
     """They join a step apart and leave at different times, and the last continues the first's text."""
-    answering, answers = Answering(models[0], max_running=4, kept_caches=4), []
+    pipeline, answers = Pipeline(models[0], Capacity.of(4, "1GB")), []
 
     def run(model, prompt, count, steps):
-        answers.append((model, answer := Answer(model, prompt, count, Sampling(), is_reply=False)))
-        answering.add(answer)
-        while answering and steps:
-            answering.step()
+        answers.append((model, answer := Answer(model, Request(text=prompt, max_tokens=count, options={"temperature": 0}))))
+        pipeline.add(answer)
+        while pipeline and steps:
+            pipeline.step()
             steps -= 1
 
     for place, prompt in enumerate(prompts):
@@ -43,7 +44,7 @@ def in_a_crowd(models, prompts):
 def test_families(variant):
     (model,) = open_models(checkpoint(variant), dtype="float32")
     texts = ("Hello", "Hello world, " * 12, "你好吗", "Hello there")
-    prompts = [model.encode_text(text)[-model.context_length + 20 :] for text in texts]
+    prompts = [encode_text(model.tokenizer, text)[-model.context_length + 20 :] for text in texts]
     for _, generation in in_a_crowd([model], prompts):
         assert generation.error is None
         assert generation.tokens == generated(model.module, generation.prompt, generation.max_tokens)
@@ -76,6 +77,13 @@ def test_stock_models(config, tmp_path):
     for _, generation in in_a_crowd(models, [[5, 6, 7], list(range(9, 30)), [5, 6, 8, 9], [40]]):
         assert generation.error is None
         assert generation.tokens == generated(module, generation.prompt, generation.max_tokens)
+    assert generation.reused == (0 if config.model_type in ("mamba", "t5") else 7)
+    penalties = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_length": 4}
+    ids = tokenizer("the cat the dog", return_tensors="pt")["input_ids"]
+    expected = module.generate(ids, max_new_tokens=8, **penalties)[0, 1 if config.is_encoder_decoder else ids.shape[1] :]
+    assert Conversation(module, tokenizer).reply("the cat the dog", max_new_tokens=8, **penalties).token_ids == (
+        expected.tolist()
+    )
 
 
 @pytest.mark.parametrize(("tied", "low_bit"), [(False, None), (True, None), (True, "sym_int8")])
@@ -99,10 +107,10 @@ def test_adapters_share_one_base_and_leave_it_as_it_is(tmp_path, tied, low_bit):
 def test_a_reply_that_outgrows_the_training_length_keeps_its_prompts_frequencies():
     (model,) = open_models(checkpoint("qwen-7b"), dtype="float32")
     prompt = list(range(30, 27 + model.backend.architecture.positions.ntk_length))
-    answering = Answering(model)
-    answering.add(answer := Answer(replace(model, stop_ids=()), prompt, 12, Sampling(), is_reply=False, logprobs=0))
-    while answering:
-        answering.step()
+    pipeline, options = Pipeline(model), {"temperature": 0, "eos_token_id": None}
+    pipeline.add(answer := Answer(model, Request(text=prompt, max_tokens=12, options=options, logprobs=0)))
+    while pipeline:
+        pipeline.step()
     options = {"do_sample": False, "repetition_penalty": 1.0, "output_logits": True, "return_dict_in_generate": True}
     output = model.module.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=None, **options)
     expected = [logits.log_softmax(-1).max().item() for logits in output.logits]

@@ -41,19 +41,21 @@ class Script:
 
     architecture = None
 
-    def __init__(self, tokens, vocabulary):
-        self.tokens, self.vocabulary, self.prompts = tokens, vocabulary, []
+    def __init__(self, tokens, vocabulary, state):
+        self.tokens, self.vocabulary, self.state = tokens, vocabulary, state
+        self.prompts, self.steps = [], []
         self.gate = threading.Event()
         self.gate.set()
 
     def new_cache(self, dtype):
-        return ToyCache()
+        return self.state()
 
     def step(self, feeds):
         self.gate.wait(0.05)
+        self.steps.append([len(feed.tokens) for feed in feeds])
         results = []
         for feed in feeds:
-            feed.cache.entries += feed.tokens
+            feed.cache.advance(feed.tokens, feed.tentative)
             if feed.cache.length == feed.prompt_length:
                 self.prompts.append(list(feed.cache.entries))
             results.append(logits := np.zeros((feed.wanted, self.vocabulary), np.float32))
@@ -63,5 +65,5 @@ class Script:
         return results
 
 
-def scripted(model, tokens, **changes):
-    return replace(model, backend=Script(tokens, model.vocabulary), module=None, adapter=None, **changes)
+def scripted(model, tokens, state=ToyCache, **changes):
+    return replace(model, backend=Script(tokens, model.vocabulary, state), module=None, adapter=None, **changes)

@@ -52,6 +52,16 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(m
         assert eventually(lambda: client.chat.completions.create(**ASK, n=2, max_tokens=1)).usage.completion_tokens == 2
 
 
+def test_replies_to_several_clients_share_their_steps(model):
+    endless = scripted(model, [300])
+    endless.backend.gate.clear()
+    with serving({"base": endless}, speculate=False) as client:
+        streams = [client.chat.completions.create(**ASK, max_tokens=200, stream=True) for _ in range(4)]
+        endless.backend.gate.set()
+        assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["length"] * 4
+    assert endless.backend.steps.count([1, 1, 1, 1]) >= 100
+
+
 def test_nothing_of_a_request_outlives_it_but_a_bounded_number_of_caches(model):
     def count(kind):
         return sum(type(thing) is kind for thing in gc.get_objects())

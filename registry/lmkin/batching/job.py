@@ -4,9 +4,9 @@ import hashlib
 import json
 import logging
 import time
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.examples import report_bad_records
 from lmkin.data.messages import is_blank
-from lmkin.data.prompts import Prompt, read_prompts
+from lmkin.data.prompts import Prompt as Record
+from lmkin.data.prompts import read_prompts
 from lmkin.data.records import as_json
 from lmkin.data.tables import split_suffix
 from lmkin.errors import UsageError
-from lmkin.generation.answers import Answer, Answering, reply_fields
 from lmkin.generation.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
-from lmkin.generation.options import TRANSFORMERS_DEFAULTS, as_sampling, asked_options
+from lmkin.generation.options import asked_options, with_seed_moved
+from lmkin.generation.pipeline import Answer, Pipeline
+from lmkin.generation.prompts import Prompt, check_template_options, prompt_for
+from lmkin.generation.request import Progress, Reply, Request, message_fields
 from lmkin.host.resolve import Location
 from lmkin.progress import progress_bar, shows_bars
 
@@ -80,9 +83,9 @@ def batch(
         raise UsageError(f"The output is plain JSON Lines, so call it {name}.")
     inputs = [split_suffix(path)[0], *(Path(one).expanduser() for one in (model, adapter, model_dir) if one)]
     target = check_target(str(out), overwrite=overwrite, inputs=inputs, folder=False)
-    prompts = read_prompts(path, encoding=encoding, columns=columns)
+    records = read_prompts(path, encoding=encoding, columns=columns)
     added = _FIELD_NAMES.values()
-    taken = [(_place(one), name) for one in prompts for name in added if not is_blank(one.record.get(name))]
+    taken = [(_place(one), name) for one in records for name in added if not is_blank(one.record.get(name))]
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
 
@@ -90,73 +93,76 @@ def batch(
     loading |= {"revision": revision, "model_dir": model_dir}
     choices = [asked, system, max_new_tokens, template_options, loading, *map(_identity, (model, adapter, model_dir))]
     with claim(target.with_name(target.name + ".unfinished")):
-        journal = Journal(target, _digest(choices, prompts), overwrite=overwrite)
+        journal = Journal(target, _digest(choices, records), overwrite=overwrite)
         (opened,) = capacity.fit(open_models(model, [adapter], trust_remote_code=trust_remote_code, **loading))
-        opened.check_options(template_options or {})
-        ids = _encode_all(opened, path, prompts, system, template_options or {})
-        sampling = as_sampling({**TRANSFORMERS_DEFAULTS, **opened.settings, **asked})
-
-        def answer(index: int) -> Answer:
-            own = sampling if seed is None else replace(sampling, seed=seed + index)
-            names = [tool["function"]["name"] for tool in prompts[index].tools or () if "function" in tool]
-            chats = bool(opened.tokenizer.chat_template)
-            return Answer(opened, ids[index].tolist(), max_new_tokens, own, is_reply=chats, tool_names=names)
-
-        left = ((index, answer(index)) for index in range(len(prompts)) if index not in journal.replies)
-        _run(capacity.answering(opened, speculate=speculate), left, journal, len(prompts), parallel)
+        check_template_options(opened, template_options or {})
+        requests = [
+            Request(
+                messages=_with_system(record.messages, system),
+                tools=record.tools or (),
+                template_options={**(template_options or {}), **record.options},
+                max_tokens=max_new_tokens,
+                options=with_seed_moved(asked, index),
+            )
+            for index, record in enumerate(records)
+        ]
+        prompts = _encode_all(opened, path, records, requests)
+        places = (index for index in range(len(records)) if index not in journal.replies)
+        left = ((index, Answer(opened, requests[index], prompts[index])) for index in places)
+        _run(Pipeline(opened, capacity, speculate=speculate), left, journal, len(records), parallel)
         with atomic_file(target, overwrite=overwrite, inputs=inputs) as staging, staging.open("wb") as stream:
-            for index, prompt in enumerate(prompts):
-                line = as_json(prompt.record | journal.replies[index]) + "\n"
+            for index, one in enumerate(records):
+                line = as_json(one.record | journal.replies[index]) + "\n"
                 stream.write(line.encode(errors="backslashreplace"))
         journal.path.unlink()
     return target
 
 
-def _encode_all(
-    model: TextModel, path: Path, prompts: Sequence[Prompt], system: str | None, options: Mapping[str, Any]
-) -> list["array[int]"]:
+def _with_system(messages: Sequence[Mapping[str, Any]], system: str | None) -> Sequence[Mapping[str, Any]]:
+    lacks_one = system and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if lacks_one else messages
+
+
+def _encode_all(model: TextModel, path: Path, records: Sequence[Record], requests: Sequence[Request]) -> list[Prompt]:
     """Every prompt is checked before the first is answered."""
-    encoded, problems = [], []
-    for prompt in progress_bar("Checking", prompts, unit="record"):
-        opening = [{"role": "system", "content": system}] if system and prompt.messages[0]["role"] != "system" else []
+    prompts, problems = [], []
+    for record, request in zip(records, progress_bar("Checking", requests, unit="record"), strict=True):
         try:
-            ids = model.encode([*opening, *prompt.messages], prompt.tools, {**options, **prompt.options})
-            model.check_prompt(ids)
-            encoded.append(array("i", ids))
+            prompts.append(prompt_for(model, request))
         except UsageError as error:
-            problems.append((_place(prompt), str(error)))
+            problems.append((_place(record), str(error)))
     report_bad_records(path, problems, skip=False, way_out="")
-    return encoded
+    return prompts
 
 
-def _run(answering: Answering, left: Iterator[tuple[int, Answer]], journal: Journal, total: int, parallel: int) -> None:
+def _run(pipeline: Pipeline, left: Iterator[tuple[int, Answer]], journal: Journal, total: int, parallel: int) -> None:
     if journal.replies:
         logger.info("Going on after the %d of %d replies in %s.", len(journal.replies), total, journal.path)
-    places: dict[Answer, int] = {}
     cut_short, reported = 0, time.monotonic()
+
+    def hear(index: int, reply: Reply, _: Progress) -> None:
+        nonlocal cut_short
+        if reply.error:
+            raise reply.error
+        if reply.finish:
+            fields = {_FIELD_NAMES[name]: value for name, value in message_fields(reply.parts).items()}
+            journal.add(index, {"reply": ""} | fields)
+            cut_short += reply.cut_short
+            bar.update()
+
     with progress_bar("Answering", total=total, initial=len(journal.replies), unit="record") as bar:
-        while True:
-            while len(places) < parallel and (following := next(left, None)):
-                places[following[1]] = following[0]
-                answering.add(following[1])
-            if not places:
-                break
-            for answer, progress in answering.step():
-                if answer.generation.error:
-                    raise answer.generation.error
-                if progress.finish:
-                    fields = {_FIELD_NAMES[name]: value for name, value in reply_fields(answer.whole.parts).items()}
-                    journal.add(places.pop(answer), {"reply": ""} | fields)
-                    cut_short += progress.finish == "length"
-                    bar.update()
+        while (joining := list(islice(left, parallel - len(pipeline)))) or pipeline:
+            for index, answer in joining:
+                pipeline.add(answer, partial(hear, index, answer.reply))
+            pipeline.step()
             if not shows_bars() and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 logger.info("Answered %d of %d records.", len(journal.replies), total)
                 reported = time.monotonic()
     logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
 
 
-def _place(prompt: Prompt) -> str:
-    return f"{prompt.unit} {prompt.line}"
+def _place(record: Record) -> str:
+    return f"{record.unit} {record.line}"
 
 
 def _identity(location: Location | None) -> Any:
@@ -167,8 +173,8 @@ def _identity(location: Location | None) -> Any:
     return [path.resolve(), *(stamp(file) for file in files if file.name.endswith(_MODEL_FILES))]
 
 
-def _digest(choices: Any, prompts: Sequence[Prompt]) -> str:
+def _digest(choices: Any, records: Sequence[Record]) -> str:
     digest = hashlib.sha256()
-    for part in (choices, *([prompt.messages, prompt.tools, prompt.options] for prompt in prompts)):
+    for part in (choices, *([one.messages, one.tools, one.options] for one in records)):
         digest.update(json.dumps(part, default=str).encode())
     return digest.hexdigest()

@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-from lmkin.chat.engine_writer import EngineWriter
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
+from lmkin.generation.pipeline import Answer, Pipeline
+from lmkin.generation.prompts import check_template_options, prompt_ids
+from lmkin.generation.request import Progress, Reply, Request
 from lmkin.host.resolve import Location
-from lmkin.text.profile import as_ids
-from lmkin.text.streaming import TextStream
+from lmkin.text.profile import as_strings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from lmkin.chat.generate_writer import GenerateWriter
-
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    token_ids: list[int]
-    seconds_to_first_token: float
-    tokens_per_second: float | None
-    """After the first token."""
-    cut_short: bool
-    """It reached the limit of new tokens before the model stopped."""
 
 
 class Conversation:
@@ -53,13 +40,14 @@ class Conversation:
         if system and not tokenizer.chat_template:
             raise UsageError("This model has no chat template, so it cannot take a system message.")
         self._model = model if isinstance(model, TextModel) else _wrapped(model, tokenizer)
-        self._model.check_options(template_options or {})
+        check_template_options(self._model, template_options or {})
         self.model, self.tokenizer = self._model.module, tokenizer
         self.template_options = dict(template_options or {})
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         self.reply_ids: list[int] = []
         """The latest reply's tokens, as far as it has come."""
-        self._writer = _writer(self._model, speculate)
+        self._pipeline = Pipeline(self._model, speculate=speculate)
+        self._latest: Answer | None = None
 
     @classmethod
     def open(
@@ -151,71 +139,55 @@ class Conversation:
         if max_new_tokens < 1:
             raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
         question = {"role": "user", "content": text} if isinstance(text, str) else dict(text)
-        prompt, chats = self._prompt(question, max_new_tokens), bool(self.tokenizer.chat_template)
-        stop_ids, stop_strings = self._stops(options)
-        think_tags = (self._model.chat_format and self._model.chat_format.reasoning) or ()
-        stream = TextStream(self.tokenizer.backend_tokenizer, () if chats else prompt, stop_strings, think_tags)
-        ids: list[int] = []
-        self.reply_ids, times = ids, [time.perf_counter()]
-
-        def take(token: int) -> bool:
-            if closed.is_set():
-                return True
-            ids.append(token)
-            times.append(time.perf_counter())
-            if token not in stop_ids and (piece := stream.add(token)):
-                on_text(piece)
-            return token in stop_ids or stream.stopped or closed.is_set()
-
-        try:
-            self._writer.write(prompt, min(max_new_tokens, self._model.context_length - len(prompt)), options, take)
-            if piece := stream.finish():
-                on_text(piece)
-        finally:
-            if chats and ids:
-                self.messages += [question, {"role": "assistant", "content": stream.text}]
-        first, last = times[min(1, len(ids))], times[-1]
-        speed = (len(ids) - 1) / (last - first) if last > first else None
-        return Reply(stream.text, ids, first - times[0], speed, not stream.stopped and stop_ids.isdisjoint(ids[-1:]))
-
-    def _stops(self, options: dict[str, Any]) -> tuple[set[int], list[str]]:
-        """The caller's, else the model's. lmkin looks for the strings itself, so they are taken out of `options`."""
-        own = self.model.generation_config if self.model is not None else None
-        configs = [config for config in (options.get("generation_config"), own) if config is not None]
-        ids = next(filter(None, (as_ids(config.eos_token_id) for config in configs)), self._model.stop_ids)
-        strings = options.pop("stop_strings", None) or next(filter(None, (one.stop_strings for one in configs)), ())
-        listed = [strings] if isinstance(strings, str) else list(strings)
-        return set(as_ids(options.get("eos_token_id", ids))), listed + self._model.stop_strings
-
-    def _prompt(self, question: dict[str, Any], max_new_tokens: int) -> list[int]:
-        """The prompt's ids. The oldest turns go when the reply would not fit otherwise."""
-        length, forgotten = self._model.context_length, 0
-        kept = [message for message in self.messages if message["role"] == "system"]
-        turns = [message for message in self.messages if message["role"] != "system"]
-        messages = self.messages
-        while True:
-            ids = self._model.encode([*messages, question], options=self.template_options)
-            if len(ids) + min(max_new_tokens, length // 2) <= length or forgotten >= len(turns):
-                break
-            questions = (place for place in range(forgotten + 1, len(turns)) if turns[place]["role"] == "user")
-            forgotten = next(questions, len(turns))
-            messages = [*kept, *turns[forgotten:]]
-        self._model.check_prompt(ids)
-        if forgotten:
+        request = Request(
+            messages=[*self.messages, question],
+            template_options=self.template_options,
+            max_tokens=max_new_tokens,
+            stops=as_strings(options.pop("stop_strings", None)),
+            options=options,
+        )
+        request = self._fitted(request, max_new_tokens)
+        answer = Answer(self._model, request)
+        if forgotten := len(self.messages) + 1 - len(request.messages):
+            length = self.context_length
             logger.warning("To stay within %d tokens, the %d oldest messages were forgotten.", length, forgotten)
-            self.messages = messages
-        return ids
+            self.messages = [dict(message) for message in request.messages[:-1]]
+
+        def hear(progress: Progress) -> None:
+            if progress.text:
+                on_text(progress.text)
+            if closed.is_set():
+                self._pipeline.cancel(answer)
+
+        if self._latest:  # A stream may have been left open.
+            self._pipeline.cancel(self._latest)
+        self._latest, self.reply_ids = answer, answer.reply.token_ids
+        self._pipeline.add(answer, hear)
+        try:
+            while not (answer.generation.finish or closed.is_set()):
+                self._pipeline.step()
+        finally:
+            self._pipeline.cancel(answer)
+            if self.tokenizer.chat_template and answer.reply.token_ids and answer is self._latest:
+                self.messages += [question, {"role": "assistant", "content": answer.reply.text}]
+        if answer.reply.error:
+            raise answer.reply.error
+        return answer.reply
+
+    def _fitted(self, request: Request, max_new_tokens: int) -> Request:
+        """The oldest turns go when the reply would not fit otherwise."""
+        *earlier, question = request.messages
+        kept = [message for message in earlier if message["role"] == "system"]
+        turns = [message for message in earlier if message["role"] != "system"]
+        longest = self.context_length - min(max_new_tokens, self.context_length // 2)
+        while turns and len(prompt_ids(self._model, request)) > longest:
+            questions = (place for place in range(1, len(turns)) if turns[place]["role"] == "user")
+            del turns[: next(questions, len(turns))]
+            request = replace(request, messages=[*kept, *turns, question])
+        return request
 
 
 def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:
     from lmkin.generation.transformers_models import text_models
 
     return text_models([module], [{"tokenizer": tokenizer}], getattr(module, "architecture", None))[0]
-
-
-def _writer(model: TextModel, speculate: bool) -> EngineWriter | GenerateWriter:
-    if model.module is None:
-        return EngineWriter(model, speculate)
-    from lmkin.chat.generate_writer import GenerateWriter
-
-    return GenerateWriter(model)

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 from lmkin.chat.conversation import Conversation
 from lmkin.errors import UsageError
 from lmkin.text.encoding import encode_conversation
-from lmkin.text.profile import as_ids
+from lmkin.text.profile import as_ids, as_strings
+from lmkin.text.streaming import before_stop
 
 Message = Mapping[str, Any]
 Rounds = Sequence[Sequence[str]]
@@ -79,14 +80,17 @@ class Exchange:
         self.conversation = conversation if conversation and is_reusable else Conversation(model, tokenizer)
         self._messages, self._tokenizer = [dict(message) for message in messages], tokenizer
         self._stop_strings, self._skips = stop_strings, skip_special_tokens
-        self._options = options = _as_keywords(options, model.generation_config)
-        own_stops = map(tokenizer.backend_tokenizer.token_to_id, stop_tokens)
-        options["eos_token_id"] = as_ids(options.get("eos_token_id"), list(own_stops), tokenizer.eos_token_id)
-        options.setdefault("stop_strings", list(stop_strings))
+        self._options = options = {name: value for name, value in options.items() if value is not None}
+        config = options.get("generation_config") or model.generation_config
+        own_stops = list(map(tokenizer.backend_tokenizer.token_to_id, stop_tokens))
+        stated = options.get("eos_token_id", config.eos_token_id)
+        options["eos_token_id"] = as_ids(stated, own_stops, tokenizer.eos_token_id)
+        options["stop_strings"] = [*as_strings(options.get("stop_strings")), *stop_strings]
         options.setdefault("pad_token_id", tokenizer.pad_token_id)
-        longest = options.pop("max_length", None)
-        if "max_new_tokens" not in options:
-            options["max_new_tokens"] = self._room(longest)
+        # A caller's max_length goes before the model's own max_new_tokens.
+        stated = None if "max_length" in options and config is model.generation_config else config.max_new_tokens
+        if options.setdefault("max_new_tokens", stated) is None:
+            options["max_new_tokens"] = self._room(options.get("max_length", config.max_length))
 
     def whole(self) -> str:
         self.conversation.messages = self._messages[:-1]
@@ -97,19 +101,16 @@ class Exchange:
         """The reply so far, each time that it has grown. The last is the whole, even if that is empty."""
         self.conversation.messages, shown = self._messages[:-1], None
         for _ in self.conversation.stream(self._messages[-1], **self._options):
-            text = self._text()
-            is_open = text.endswith("\ufffd") or any(
-                text.endswith(stop[:end]) for stop in self._stop_strings for end in range(1, len(stop))
-            )
-            if text != shown and not is_open:
+            if (text := self._text(last=False)) != shown and not text.endswith("\ufffd"):
                 yield (shown := text)
         if (text := self._text()) != shown:
             yield text
 
-    def _text(self) -> str:
+    def _text(self, *, last: bool = True) -> str:
+        """The vendors decode the whole reply each time, with their tokenizer's own clean-up."""
         ids = [index for index in self.conversation.reply_ids if index not in self._options["eos_token_id"]]
         text: str = self._tokenizer.decode(ids, skip_special_tokens=self._skips)
-        return text[: min((text.index(stop) for stop in self._stop_strings if stop in text), default=None)]
+        return text[: before_stop(text, self._stop_strings, last=last)[0]]
 
     def _room(self, max_length: int | None) -> int:
         """A conversation that has outgrown the model itself loses its oldest turns instead."""
@@ -118,18 +119,3 @@ class Exchange:
         if max_length is not None and used >= max_length and max_length < context:
             raise UsageError(f"The prompt has {used} tokens, which leaves no room in max_length={max_length}.")
         return min(max_length or context, context) - used if used < context else context // 2
-
-
-def _as_keywords(options: Mapping[str, Any], own_config: Any) -> dict[str, Any]:
-    """A given generation config as keywords, without the vendor's own keys. Of the model's, only its limits."""
-    from transformers import GenerationConfig
-
-    given = {key: value for key, value in options.items() if value is not None}
-    if (config := given.pop("generation_config", None)) is None:
-        config, keys = own_config, ["max_new_tokens", "max_length", "eos_token_id"]
-    else:
-        keys = [key for key in vars(GenerationConfig()) if not key.startswith(("_", "transformers_"))]
-    stated = {key: value for key in keys if (value := getattr(config, key, None)) is not None}
-    if "max_length" in given and config is own_config:
-        stated.pop("max_new_tokens", None)
-    return stated | given

@@ -1,1 +1,1 @@
-"""From a model's name to streamed text: what chat, serving and batch runs share. It imports torch only if it must."""
+"""From a model's name to its reply. `pipeline` is the way through. torch is imported only if the model needs it."""

@@ -1,13 +1,13 @@
 """How much is worked on at once."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from lmkin.checkpoints.writer import parse_size
 from lmkin.errors import UsageError
-from lmkin.generation.answers import Answering
 from lmkin.generation.model import TextModel
 
 logger = logging.getLogger(__name__)
@@ -20,13 +20,15 @@ DEFAULT_CACHE_SIZE = "4GB"
 class Capacity:
     parallel: int
     cache_bytes: int
+    kept_caches: int
+    """How many outlive their replies."""
 
     @classmethod
     def of(cls, parallel: int, cache_size: int | str) -> Self:
         if parallel < 1:
             raise UsageError(f"parallel must be 1 or more, not {parallel}.")
         try:
-            return cls(parallel, parse_size(cache_size))
+            return cls(parallel, parse_size(cache_size), max(32, 2 * parallel))
         except UsageError:
             raise UsageError(f"The cache size must be like 500MB or 4GB, not {cache_size!r}.") from None
 
@@ -39,6 +41,5 @@ class Capacity:
             logger.info("The context is %s tokens, which is what --cache-size holds.", f"{longest:,}")
         return [replace(model, context_length=min(model.context_length, longest)) for model in models]
 
-    def answering(self, model: TextModel, *, speculate: bool) -> Answering:
-        sizes = {"max_running": self.parallel, "kept_caches": max(32, 2 * self.parallel)}
-        return Answering(model, speculate=speculate, cache_bytes=self.cache_bytes, **sizes)
+
+ONE_CONVERSATION = Capacity(parallel=1, cache_bytes=sys.maxsize, kept_caches=1)

@@ -1,42 +1,72 @@
-"""`generate` options, which are how checkpoints and callers say how to sample."""
+"""`generate` options, which are how checkpoints and callers say how to sample. They are merged here alone."""
 
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from lmkin.generation.model import TextModel
 from lmkin.generation.sampling import Sampling
 
-TRANSFORMERS_DEFAULTS = {"top_k": 50}
-"""What `generate` assumes where a checkpoint is silent, and `Sampling` does not."""
-SAMPLING_OPTIONS = ("do_sample", *(one.name for one in fields(Sampling)))
+SAMPLING_OPTIONS = tuple(one.name for one in fields(Sampling))
 
+_TRANSFORMERS_DEFAULTS = {"top_k": 50}
 _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-# Options that change a reply and that only `generate` implements, each with the value at which it does nothing.
+# Settings that change a reply and that only `generate` implements, each with the value at which it does nothing.
 _ONLY_IN_GENERATE = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "top_h")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing", "remove_invalid_values"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h")),
+    **dict.fromkeys(("force_words_ids", "dola_layers", "watermarking_config", "max_time")),
 }
+KNOWN_OPTIONS = (*SAMPLING_OPTIONS, *_ONLY_IN_GENERATE, "do_sample", "eos_token_id")
+_CHANGE_NO_REPLY = ("generation_config", "pad_token_id", "bos_token_id", "use_cache", "max_length")
 
 
 def asked_options(**asked: Any) -> dict[str, Any]:
-    """What a user gave, to lay over the model's own. Temperature 0 is the plain likeliest token, with no penalty."""
+    """What a user gave, checked. Temperature 0 is the plain likeliest token, with no penalty."""
     given = {name: value for name, value in asked.items() if value is not None}
-    Sampling(**given)
+    if "do_sample" in given:
+        return given
+    Sampling(**{name: given[name] for name in SAMPLING_OPTIONS if name in given})
     if given.get("temperature") == 0:
         kept = {name: value for name, value in given.items() if name not in _ASK_FOR_SAMPLING}
         return {"do_sample": False, "repetition_penalty": 1.0} | kept
     return given if given.keys().isdisjoint(_ASK_FOR_SAMPLING) else {"do_sample": True} | given
 
 
-def as_sampling(options: Mapping[str, Any]) -> Sampling:
-    given = {name: options[name] for name in SAMPLING_OPTIONS if options.get(name) is not None}
-    if given.pop("do_sample", False):
+def settings_for(model: TextModel, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Each of these lies over those before it. As in `generate`, an option that is `None` turns a setting off."""
+    live = _stated(getattr(model.module, "generation_config", None))  # A script may have changed it.
+    return {
+        **_TRANSFORMERS_DEFAULTS,
+        **live,
+        **model.settings,
+        "eos_token_id": live.get("eos_token_id", model.stop_ids),
+        **_stated(options.get("generation_config")),
+        **options,
+        **asked_options(**options),
+    }
+
+
+def as_sampling(settings: Mapping[str, Any]) -> Sampling:
+    given = {name: settings[name] for name in SAMPLING_OPTIONS if settings.get(name) is not None}
+    if settings.get("do_sample"):
         given |= {"temperature": given.get("temperature", 1.0), "top_k": max(given.get("top_k", 0), 0)}
         return Sampling(**given)
     return Sampling(**{name: value for name, value in given.items() if name not in _ASK_FOR_SAMPLING})
 
 
-def only_in_generate(settings: Mapping[str, Any]) -> str:
-    return ", ".join(name for name, idle in _ONLY_IN_GENERATE.items() if settings.get(name) not in (None, idle, []))
+def only_in_generate(settings: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> str:
+    """The names of what the sampler lacks: among `settings`, and any of a caller's `options` that it does not know."""
+    lacking = [name for name, idle in _ONLY_IN_GENERATE.items() if settings.get(name) not in (None, idle, [])]
+    given = (name for name, value in (options or {}).items() if value is not None)
+    return ", ".join([*lacking, *(name for name in given if name not in (*KNOWN_OPTIONS, *_CHANGE_NO_REPLY))])
+
+
+def with_seed_moved(options: Mapping[str, Any], places: int) -> Mapping[str, Any]:
+    """For one of several replies to the same order."""
+    return options if options.get("seed") is None else {**options, "seed": options["seed"] + places}
+
+
+def _stated(config: Any) -> dict[str, Any]:
+    return {} if config is None else {name: value for name, value in vars(config).items() if value is not None}

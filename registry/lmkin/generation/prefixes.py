@@ -53,23 +53,27 @@ class Prefixes:
         while self._kept and sum(prefix.cache.nbytes for prefix in self._kept) > nbytes:
             del self._kept[0]
 
-    def cache_for(self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]) -> SequenceState | None:
-        """A cache of the caller's own that holds the longest known start of `tokens`."""
+    def cache_for(
+        self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]
+    ) -> tuple[SequenceState | None, int]:
+        """A cache of the caller's own with as much of `tokens` as any can go back to, and how many were seen before."""
         wanted = np.asarray(tokens)
         candidates = [prefix for prefix in (*self._kept[::-1], *in_use) if prefix.kind == kind]
-        matches = [(_shared(prefix.tokens, wanted), prefix) for prefix in candidates]
-        shared, best = max(matches, key=lambda match: (match[0], -len(match[1].tokens)), default=(0, None))
-        if best is None or not shared:
-            return None
-        if best in self._kept and (len(best.tokens) - shared <= _MAY_LOSE or self._capacity == 1):
+        shared = {prefix: _shared(prefix.tokens, wanted) for prefix in candidates}
+        matches = [(prefix.cache.nearest(length), prefix) for prefix, length in shared.items()]
+        usable, best = max(matches, key=lambda match: (match[0], -len(match[1].tokens)), default=(0, None))
+        seen = max(shared.values(), default=0)
+        if best is None or not usable:
+            return None, seen
+        if best in self._kept and (len(best.tokens) - usable <= _MAY_LOSE or self._capacity == 1):
             self._kept.remove(best)
             cache = best.cache
-        elif shared > _COPY_COST * len(best.tokens):
+        elif usable > _COPY_COST * len(best.tokens):
             cache = best.cache.copy()
         else:
-            return None
-        cache.go_back(shared)
-        return cache
+            return None, seen
+        cache.go_back(usable)
+        return cache, seen
 
 
 def _shared(first: np.ndarray, second: np.ndarray) -> int:

@@ -2,46 +2,58 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.generation.biases import Biases
 
 NOT_NUMBERS = (
     "The model's logits are NaN or infinite. Its weights or its adapter's are damaged, or it overflows in this dtype: "
     "fetch it again, or try --dtype float32."
 )
+_COUNTS = ("top_k", "no_repeat_ngram_size", "min_length", "min_new_tokens")
 _RANGES = {
-    "temperature": (0, math.inf),
-    "top_k": (0, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
+    **dict.fromkeys(("temperature", *_COUNTS), (0, math.inf)),
+    **dict.fromkeys(("top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), (0, 1)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), (-2, 2)),
     "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The names are those of transformers, or else of OpenAI."""
+
     temperature: float = 0.0
     """0 takes the likeliest token."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
     repetition_penalty: float = 1.0
     """For the tokens of the prompt and of the reply. The other two penalties count the reply's alone."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    sequence_bias: Any = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0
+    min_new_tokens: int = 0
     seed: int | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if not isinstance(value, int if name == "top_k" else int | float) or not low <= value <= min(high, 1e30):
+            if not isinstance(value, int if name in _COUNTS else int | float) or not low <= value <= min(high, 1e30):
                 allowed = f"from {low} up" if high == math.inf else f"from {low} to {high}"
                 raise UsageError(f"{name} must be a number {allowed}, not {value!r}.")
 
@@ -54,12 +66,31 @@ class Score:
     likeliest: list[tuple[int, float]]
 
 
+class Constraint(Protocol):
+    """Which tokens may come next in one reply."""
+
+    def allowed(self) -> np.ndarray | None:
+        """A mask as long as the logits, or `None` while any token may come."""
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that must come next. They are fed as a draft, and so take one step together."""
+
+    def add(self, token: int) -> None: ...
+
+
 class Sampler:
     """One sequence's choices. Each takes one random number, so a seed gives the same reply with or without drafts."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+    def __init__(
+        self,
+        sampling: Sampling,
+        history: Sequence[int],
+        stop_ids: Collection[int] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        self._sampling, self._constraint = sampling, constraint
+        self._biases = Biases(sampling, history, stop_ids)
+        self._seen = set(history) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         seed = None if sampling.seed is None else sampling.seed % 2**64
         self._random = np.random.default_rng(seed) if sampling.temperature else None
@@ -67,18 +98,24 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         """The next token, which from now on counts as part of the reply."""
         if self._random is None:
-            token = _likeliest(self._penalised(logits))
+            token = _likeliest(self._adjusted(logits))
         else:
             tokens, weights = self.candidates(logits)
             totals = weights.cumsum(dtype=np.float64)
             token = int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
         self._seen.add(token)
         self._counts[token] += 1
+        self._biases.add(token)
+        if self._constraint:
+            self._constraint.add(token)
         return token
+
+    def forced(self) -> list[int]:
+        return list(self._constraint.forced()) if self._constraint else []
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and weights in proportion to their chances."""
-        sampling, logits = self._sampling, self._penalised(logits)
+        sampling, logits = self._sampling, self._adjusted(logits)
         best = logits[_likeliest(logits)]
         tokens = _largest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
         with np.errstate(over="ignore"):
@@ -92,16 +129,22 @@ class Sampler:
         if sampling.top_p < 1:
             kept = kept[np.argsort(-weights[kept])]
             kept = kept[: weights[kept].cumsum(dtype=np.float64).searchsorted(sampling.top_p * total) + 1]
+        kept = kept[_plausible(weights[kept], sampling)]
         return kept if tokens is None else tokens[kept], weights[kept]
 
-    def _penalised(self, logits: np.ndarray) -> np.ndarray:
-        sampling = self._sampling
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        sampling, biases = self._sampling, self._biases.for_next()
         counted = sampling.presence_penalty or sampling.frequency_penalty
-        if not (counted or sampling.logit_bias or sampling.repetition_penalty != 1):
+        allowed = self._constraint.allowed() if self._constraint else None
+        if not (counted or biases or sampling.repetition_penalty != 1) and allowed is None:
             return logits
-        logits = logits.copy()
-        if sampling.logit_bias:
-            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        _likeliest(logits)  # A mask must not hide a fault.
+        logits = logits.copy() if allowed is None else np.where(allowed, logits, -np.inf)
+        for tokens, amounts in biases:
+            known = tokens < len(logits)
+            logits[tokens[known]] += amounts[known]
+        if logits.max() == -np.inf:
+            raise UsageError("The generation settings leave no token that may come next.")
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))
             seen = seen[seen < len(logits)]
@@ -110,6 +153,25 @@ class Sampler:
             counts = np.array(list(self._counts.values()))
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         return logits
+
+
+def _plausible(weights: np.ndarray, sampling: Sampling) -> np.ndarray | slice:
+    """The places that typical sampling and the two cutoffs leave."""
+    if sampling.typical_p == 1 and not sampling.epsilon_cutoff and not sampling.eta_cutoff:
+        return slice(None)
+
+    def measured(places: np.ndarray) -> tuple[np.ndarray, float]:
+        chances = weights[places] / weights[places].sum(dtype=np.float64)
+        return chances, -(chances * np.log(chances)).sum()
+
+    chances, entropy = measured(kept := np.flatnonzero(weights))
+    if sampling.typical_p < 1:
+        order = np.argsort(distances := np.abs(np.log(chances) + entropy))
+        last = order[min(int(chances[order].cumsum().searchsorted(sampling.typical_p)), len(order) - 1)]
+        chances, entropy = measured(kept := kept[distances <= distances[last]])
+    chances, entropy = measured(kept := kept[chances >= min(sampling.epsilon_cutoff, chances.max())])
+    eta = min(sampling.eta_cutoff, math.sqrt(sampling.eta_cutoff) * math.exp(-entropy))
+    return kept[chances >= min(eta, chances.max())]
 
 
 def score(logits: np.ndarray, token: int, alternatives: int) -> Score:

@@ -2,8 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from lmkin.architecture import Architecture
 from lmkin.engine.step import Feed, SequenceState
 from lmkin.errors import LmkinError
-from lmkin.generation.drafts import Drafter
+from lmkin.generation.drafts import MAX_DRAFT, Drafter
 from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
-from lmkin.generation.sampling import Sampler, Sampling, Score, score
+from lmkin.generation.sampling import Sampler, Score, score
 
 _PREFILL_ALONE = 256
 _PREFILL_BESIDE_DECODING = 128
@@ -35,9 +35,13 @@ class Generation:
     """What is asked for, and what has come of it so far."""
 
     prompt: Sequence[int]
+    forks: Sequence[int] = ()
+    """The lengths at which later prompts are likely to part from this one."""
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampler: Sampler
     stop_ids: Collection[int] = ()
+    read: Callable[[int], bool] = lambda token: False
+    """Gets each token but a stop token, and says whether the reply ends with it."""
     adapter: object | None = None
     logprobs: int | None = None
     """Score each token, with this many alternatives."""
@@ -54,15 +58,22 @@ class Generation:
     """`stop`, `length`, `cancelled` or `error`."""
     error: Exception | None = None
 
+    def take(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.stop_ids or self.read(token):
+            self.finish = "stop"
+        elif len(self.tokens) == self.max_tokens:
+            self.finish = "length"
+
 
 class _Sequence:
     def __init__(self, generation: Generation, speculate: bool) -> None:
         self.generation = generation
         self.tokens = list(generation.prompt)
         self.prompt_length = len(self.tokens)
-        self.sampler = Sampler(generation.sampling, self.tokens)
         self.drafter = Drafter(self.tokens) if speculate else None
         self.cache: SequenceState | None = None
+        self.forks = set(generation.forks)
         self.peak_bytes = 0
 
     @property
@@ -168,20 +179,28 @@ class Scheduler:
         assert sequence.cache is not None
         generation = sequence.generation
         room = min(generation.max_tokens - len(generation.tokens) - 1, self._room_before_new_frequencies(sequence))
-        tokens = sequence.tokens[-1:] + (sequence.drafter.draft(int(room), neighbours) if sequence.drafter else [])
+        tokens = sequence.tokens[-1:]
+        if sequence.drafter:
+            room = int(min(room, MAX_DRAFT))
+            tokens += generation.sampler.forced()[:room] or sequence.drafter.draft(room, neighbours)
         return Feed(sequence.cache, tokens, len(tokens), generation.adapter, sequence.prompt_length, len(tokens) - 1)
 
     def _prefill(self, sequence: _Sequence, budget: int) -> Feed:
         generation = sequence.generation
         scoring = generation.score_prompt and not generation.tokens
-        if sequence.cache is None:
+        if sequence.cache is None and not scoring:
             in_use = [self._as_prefix(other, other.cache) for other in self._running if other.cache]
-            known = None if scoring else self._prefixes.cache_for(self._kind(sequence), sequence.tokens[:-1], in_use)
-            sequence.cache = known or self._backend.new_cache(self._cache_dtype)
+            sequence.cache, seen = self._prefixes.cache_for(self._kind(sequence), sequence.tokens[:-1], in_use)
+            sequence.forks.add(seen)  # Where two prompts have parted, a third may.
+            if sequence.cache and not generation.tokens:
+                generation.reused = sequence.cache.length
+        if sequence.cache is None:
+            sequence.cache = self._backend.new_cache(self._cache_dtype)
             if not generation.tokens:
-                generation.reused, generation.prompt_scores = sequence.cache.length, []
+                generation.reused, generation.prompt_scores = 0, []
         start = sequence.cache.length
-        tokens = sequence.tokens[start : start + budget]
+        forks = [fork for fork in sequence.forks if fork > start] if sequence.cache.needs_snapshots else []
+        tokens = sequence.tokens[start : min([start + budget, *forks])]
         wanted = len(tokens) if scoring else int(len(tokens) == sequence.unfed)
         return Feed(sequence.cache, tokens, wanted, generation.adapter, sequence.prompt_length)
 
@@ -195,10 +214,14 @@ class Scheduler:
                 if len(planned) == 1:
                     self._end(sequence, "error", error)
                 else:
-                    feed.cache.go_back(start)
-                    self._run({sequence: feed})
+                    if feed.cache.length > start:
+                        feed.cache.go_back(start)
+                    lost = sequence.tokens[feed.cache.length : start]
+                    self._run({sequence: replace(feed, tokens=[*lost, *feed.tokens])})
             return
         for (sequence, feed), start, logits in zip(planned.items(), starts, results, strict=True):
+            if feed.cache.length in sequence.forks and not feed.tentative:
+                feed.cache.snapshot()
             try:
                 self._take(sequence, feed, start + len(feed.tokens) - len(logits) + 1, logits)
             except LmkinError as error:
@@ -206,36 +229,34 @@ class Scheduler:
 
     def _take(self, sequence: _Sequence, feed: Feed, first: int, logits: np.ndarray) -> None:
         """Row i of `logits` is for the token at `first + i`. A draft holds for as long as the choices agree with it."""
-        generation, finish = sequence.generation, None
+        generation = sequence.generation
         for place, row in enumerate(logits, first):
             if place < len(sequence.tokens):
                 generation.prompt_scores.append(score(row, sequence.tokens[place], generation.logprobs or 0))
                 continue
             if not generation.max_tokens:
-                finish = "length"
+                generation.finish = "length"
                 break
-            token = sequence.sampler.choose(row)
+            token = generation.sampler.choose(row)
             if generation.logprobs is not None:
                 generation.scores.append(score(row, token, generation.logprobs))
             sequence.tokens.append(token)
-            generation.tokens.append(token)
+            generation.take(token)
             if sequence.drafter:
                 sequence.drafter.add(token)
-            if token in generation.stop_ids or len(generation.tokens) == generation.max_tokens:
-                finish = "stop" if token in generation.stop_ids else "length"
             rows_left = first + len(logits) - place - 1
-            if finish or (rows_left and token != feed.tokens[-rows_left]):
+            if rows_left and (generation.finish or token != feed.tokens[-rows_left]):
                 feed.cache.go_back(place)
                 break
-        if finish:
-            self._end(sequence, finish)
+        if generation.finish:
+            self._end(sequence, generation.finish)
 
     def _end(self, sequence: _Sequence, finish: str, error: Exception | None = None) -> None:
         (self._running if sequence in self._running else self._waiting).remove(sequence)
         sequence.generation.finish, sequence.generation.error = finish, error
         if sequence.cache is not None and error is None:
-            # An interruption can leave drafted tokens behind the last choice.
-            sequence.cache.go_back(min(sequence.cache.length, len(sequence.tokens) - 1))
+            if sequence.unfed < 1:  # An interruption can leave drafted tokens behind the last choice.
+                sequence.cache.go_back(len(sequence.tokens) - 1)
             self._prefixes.keep(self._as_prefix(sequence, sequence.cache))
 
     def _kind(self, sequence: _Sequence) -> Hashable:

@@ -8,27 +8,37 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch.nn.functional import pad
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from lmkin.architecture import Architecture
 from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
 from lmkin.generation.prefixes import rotaries_of
+from lmkin.modeling.lowbit.model import settled_path
 
-_Layers = list[tuple[torch.Tensor, torch.Tensor]]
+_ONE_STEP: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+_ONE_STEP |= dict.fromkeys(("max_length", "stop_strings", "cache_implementation"))
+_ONE_STEP |= {"output_logits": True, "return_dict_in_generate": True}
 
 
 class _Cache:
-    """A sequence's tokens, and what has been computed of them. What is missing is computed when logits are wanted."""
+    """A `SequenceState`: a sequence's tokens, and what has been computed of them.
+
+    Plain keys and values can be cut anywhere. Any other cache only goes back to its start, since transformers cannot be
+    relied on to continue a recurrent state with several tokens at once.
+    """
+
+    needs_snapshots = False
 
     def __init__(self, token_bytes: int) -> None:
         self.tokens: list[int] = []
         self.computed = 0
-        self.layers: _Layers = []
-        """Plain keys and values, unless they are in a `_Stack` just now."""
+        self.past: Any = None
+        """transformers' cache, unless that is part of a `_Stack` just now."""
+        self.is_plain = True
         self.stack: _Stack | None = None
-        self.opaque: Any = None
-        """Any other model's cache, which can be neither cut nor shared."""
+        self.per_reply: Any = None
+        """What need not be worked out at each step: an encoder's output, or the path that a low-bit model takes."""
         self._token_bytes = token_bytes
 
     @property
@@ -40,32 +50,37 @@ class _Cache:
         return self.computed * self._token_bytes
 
     def snapshot(self) -> None:
-        """Every length is one already."""
+        """It keeps none."""
 
     def nearest(self, length: int) -> int:
-        return min(self.length, length)
+        return min(self.computed, length) if self.is_plain else 0
 
     def go_back(self, length: int) -> None:
-        del self.tokens[length:]
+        length = self.nearest(length)
         if length < self.computed:
-            self.layers = [(keys[..., :length, :], values[..., :length, :]) for keys, values in self.own_layers()]
-            self.computed, self.opaque = length if self.layers else 0, None
+            self.past, self.computed = self._cut(length), length
+        del self.tokens[length:]
 
     def copy(self) -> Self:
-        twin = type(self)(self._token_bytes)
-        # transformers joins new keys to a copy of the old ones, so these can be shared.
-        twin.tokens, twin.layers = list(self.tokens), self.own_layers()
-        twin.computed = self.computed if twin.layers else 0
+        twin, length = type(self)(self._token_bytes), self.nearest(self.length)
+        twin.tokens, twin.computed, twin.past = self.tokens[:length], length, self._cut(length)
         return twin
 
-    def forget(self) -> None:
-        self.own_layers()
-        self.computed, self.layers, self.opaque = 0, [], None
-
-    def own_layers(self) -> _Layers:
+    def layers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         if self.stack:
             self.stack.dissolve()
-        return self.layers
+        return [(layer.keys, layer.values) for layer in self.past.layers]
+
+    def hand_over(self) -> Any:
+        """The cache, for a pass to extend. If that fails, some layers have grown and others not, so it is forgotten."""
+        if self.stack:
+            self.stack.dissolve()
+        past, self.past, self.computed = self.past, None, 0
+        return past
+
+    def _cut(self, length: int) -> DynamicCache | None:
+        layers = self.layers() if length or self.stack else []
+        return DynamicCache((k[..., :length, :], v[..., :length, :]) for k, v in layers) if length else None
 
 
 class _Stack:
@@ -77,44 +92,49 @@ class _Stack:
         def stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
             return torch.cat([pad(tensor, (0, 0, self.width - tensor.shape[-2], 0)) for tensor in tensors])
 
-        layers = zip(*(member.own_layers() for member in members), strict=True)
+        layers = zip(*(member.layers() for member in members), strict=True)
         self.cache = DynamicCache(tuple(map(stacked, zip(*pairs, strict=True))) for pairs in layers)
         for member in members:
-            member.layers, member.stack = [], self
+            member.past, member.stack = None, self
 
     def dissolve(self) -> None:
         for row, member in enumerate(self.members):
             own = (slice(row, row + 1), slice(None), slice(self.width - member.computed, self.width))
-            member.layers = [(layer.keys[own].clone(), layer.values[own].clone()) for layer in self.cache.layers]
+            member.past = DynamicCache((layer.keys[own], layer.values[own]) for layer in self.cache.layers)
             member.stack = None
         self.members, self.cache = [], None
 
 
 class TransformersBackend:
-    """With `stacks`, sequences of one model decode in one batch. Otherwise each takes its turn through `generate`."""
+    """With `stacks`, sequences of one model decode in one batch. Otherwise each takes its turn."""
 
     def __init__(self, architecture: Architecture | None, token_bytes: int, *, stacks: bool) -> None:
         self.architecture, self._token_bytes = architecture, token_bytes
-        self._stacked_length = _steady_length(architecture) if architecture and stacks else 0
+        self._steady_length, self._may_stack = _steady_length(architecture) if architecture else 0, stacks
         self._stacks: list[_Stack] = []
 
     def new_cache(self, dtype: str = "") -> _Cache:
         """It is in the model's own dtype."""
         return _Cache(self._token_bytes)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
         results: dict[int, torch.Tensor] = {}
         together: dict[Any, dict[int, _Cache]] = defaultdict(dict)
         for place, feed in enumerate(feeds):
             cache: Any = feed.cache
             cache.tokens += feed.tokens
-            if max(cache.length, feed.prompt_length) > self._stacked_length:
-                results[place] = _alone(feed.adapter, cache, feed.wanted, feed.prompt_length)
-            elif feed.wanted == 1 and cache.length - 1 == cache.computed > 0:
+            is_steady = max(cache.length, feed.prompt_length) <= self._steady_length
+            if is_steady and self._may_stack and feed.wanted == 1 and cache.length - 1 == cache.computed > 0:
                 together[feed.adapter][place] = cache
+            elif is_steady:
+                results[place] = _forward(feed, cache)
+            elif not feed.wanted:  # Any other prompt is read in one pass, as its end may change its start.
+                results[place] = torch.empty(0, 0)
+            elif feed.wanted > 1 or not 0 < feed.prompt_length <= cache.length:
+                results[place] = _scores(feed, cache)
             else:
-                results[place] = _prefill(feed.adapter, cache, feed.wanted)
+                results[place] = _forward(feed, cache) if self.architecture else _through_generate(feed, cache)
         for model, caches in together.items():
             results |= zip(caches, self._decode(model, list(caches.values())), strict=True)
         for stack in self._stacks:
@@ -143,45 +163,49 @@ class TransformersBackend:
         return output.logits
 
 
-def _prefill(model: Any, cache: _Cache, wanted: int) -> torch.Tensor:
-    past = DynamicCache(cache.own_layers())
+def _forward(feed: Feed, cache: _Cache) -> torch.Tensor:
+    model: Any = feed.adapter
     ids = torch.tensor([cache.tokens[cache.computed :]], device=model.device)
-    logits = model(input_ids=ids, cache=past, use_cache=True, logits_to_keep=max(wanted, 1)).logits[0]
-    cache.layers, cache.computed = [(layer.keys, layer.values) for layer in past.layers], cache.length
-    return logits[len(logits) - wanted :]
+    if cache.per_reply is None or cache.length <= feed.prompt_length:
+        cache.per_reply = settled_path(model)
+    past = cache.hand_over()
+    past = DynamicCache() if past is None else past
+    past.prompt_lengths = (feed.prompt_length,)  # By this the shared decoder keeps the prompt's frequencies.
+    output = cache.per_reply.run(model, input_ids=ids, cache=past, use_cache=True, logits_to_keep=max(feed.wanted, 1))
+    cache.past, cache.computed = past, cache.length
+    return output.logits[0, output.logits.shape[1] - feed.wanted :]
 
 
-def _alone(model: Any, cache: _Cache, wanted: int, prompt_length: int) -> torch.Tensor:
-    """`generate` knows each model's inputs. A prompt goes whole and afresh, as it need not be read in order."""
-    if not wanted:
-        return torch.empty(0, 0)
-    ids, has_encoder = torch.tensor([cache.tokens], device=model.device), model.config.is_encoder_decoder
-    if cache.length <= prompt_length:
-        cache.forget()
-    if wanted > 1 or cache.length < prompt_length:
-        if has_encoder or (prompt_length and not getattr(model, "causal_prompt", True)):
-            raise UsageError("This model reads its prompt as a whole, so it cannot score the prompt's tokens.")
-        return model(input_ids=ids, use_cache=False).logits[0, -wanted:]
-    past = cache.opaque
-    if layers := cache.own_layers():
-        past = DynamicCache(layers)
-        past.prompt_lengths = (prompt_length,)  # The shared decoder keeps the frequencies that these were turned with.
+def _scores(feed: Feed, cache: _Cache) -> torch.Tensor:
+    model: Any = feed.adapter
+    if model.config.is_encoder_decoder or (feed.prompt_length and not getattr(model, "causal_prompt", True)):
+        raise UsageError("This model reads its prompt as a whole, so it cannot score the prompt's tokens.")
+    return model(input_ids=torch.tensor([cache.tokens], device=model.device), use_cache=False).logits[0, -feed.wanted :]
+
+
+def _through_generate(feed: Feed, cache: _Cache) -> torch.Tensor:
+    """One step of a model that no plugin describes. `generate` knows each model's inputs."""
+    model: Any = feed.adapter
+    ids, past = torch.tensor([cache.tokens], device=model.device), cache.hand_over()
     inputs = {"input_ids": ids} if past is None else {"input_ids": ids, "cache": past}
-    if has_encoder and cache.length > prompt_length:
-        inputs |= {"input_ids": ids[:, :prompt_length], "decoder_input_ids": ids[:, prompt_length:]}
-    cache.forget()
-    output = model.generate(
-        **inputs,
-        attention_mask=torch.ones_like(inputs["input_ids"]),
-        max_new_tokens=1,
-        do_sample=False,
-        num_beams=1,
-        stop_strings=None,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    cache.opaque, cache.computed = output.cache, cache.length
+    if model.config.is_encoder_decoder:
+        inputs["input_ids"], written = ids.tensor_split([feed.prompt_length], dim=1)
+        if past is None:
+            cache.per_reply = model.get_encoder()(input_ids=inputs["input_ids"], return_dict=True)
+        inputs |= {"encoder_outputs": cache.per_reply} | ({"decoder_input_ids": written} if written.numel() else {})
+    output = model.generate(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), **_ONE_STEP)
+    cache.past, cache.computed = output.cache, cache.length
+    cache.is_plain = _is_plain(model, output.cache, cache.length)
     return output.logits[0]
+
+
+def _is_plain(model: Any, past: Any, length: int) -> bool:
+    """Whether it holds every token's keys, and they depend on nothing that came later."""
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    looks_ahead = not getattr(model, "causal_prompt", True) or "dynamic" in rope or "longrope" in rope
+    if looks_ahead or type(past) is not DynamicCache:
+        return False
+    return all(type(layer) is DynamicLayer and layer.get_seq_length() == length for layer in past.layers)
 
 
 def _steady_length(architecture: Architecture) -> float:

@@ -1,1 +1,1 @@
-"""Many requests at once: behind OpenAI's protocol (`server`), or from a file (`batch`)."""
+"""Many requests at once, behind OpenAI's protocol."""

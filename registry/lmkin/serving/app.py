@@ -13,10 +13,10 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from lmkin.generation.answers import Answer
+from lmkin.generation.pipeline import Answer
 from lmkin.generation.model import TextModel
 from lmkin.serving.orders import chat_answers, completion_answers
-from lmkin.serving.protocol import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Refusal, parse
+from lmkin.serving.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody, Refusal, parse
 from lmkin.serving.responses import ChatResponder, CompletionResponder, Json, Responder
 from lmkin.serving.worker import Job, Worker
 
@@ -59,7 +59,7 @@ def build_app(models: Mapping[str, TextModel], worker: Worker, api_key: str | No
         watcher.add_done_callback(watchers.discard)
         answers = await run_in_threadpool(order, request, models[name])
         worker.start(job, answers)
-        responder = shape(request, name, models[name], answers)
+        responder = shape(request, name, models[name], [answer.reply for answer in answers])
         if request.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(job, responder), media_type="text/event-stream", headers=headers)
@@ -79,12 +79,12 @@ def build_app(models: Mapping[str, TextModel], worker: Worker, api_key: str | No
 
     @routes.post("/chat/completions")
     async def chat(http: Request) -> Response:
-        request = parse(ChatRequest, await _body(http))
+        request = parse(ChatBody, await _body(http))
         return await respond(http, request, request.n, chat_answers, ChatResponder)
 
     @routes.post("/completions")
     async def complete(http: Request) -> Response:
-        request = parse(CompletionRequest, await _body(http))
+        request = parse(CompletionBody, await _body(http))
         return await respond(http, request, request.n * len(request.prompt), completion_answers, CompletionResponder)
 
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _refuse))

@@ -101,7 +101,7 @@ class _TextFormat(_Strict):
     type: Literal["text"]
 
 
-class Request(_Strict):
+class Body(_Strict):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -128,7 +128,7 @@ class Request(_Strict):
     """This and its like below are labels, which ask for nothing."""
 
     @model_validator(mode="after")
-    def _has_one_limit(self) -> "Request":
+    def _has_one_limit(self) -> "Body":
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ; give one")
         return self
@@ -138,7 +138,7 @@ class Request(_Strict):
         return self.max_completion_tokens or self.max_tokens
 
 
-class ChatRequest(Request):
+class ChatBody(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
@@ -163,7 +163,7 @@ class ChatRequest(Request):
         return self.chat_template_kwargs | named
 
 
-class CompletionRequest(Request):
+class CompletionBody(Body):
     prompt: Annotated[list[str | list[int]], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_listed)]
     max_tokens: int | None = Field(None, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
@@ -172,7 +172,7 @@ class CompletionRequest(Request):
     suffix: Literal[""] = ""
 
 
-_Kind = TypeVar("_Kind", bound=Request)
+_Kind = TypeVar("_Kind", bound=Body)
 
 
 def parse(kind: type[_Kind], body: bytes) -> _Kind:

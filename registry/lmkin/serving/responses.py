@@ -1,14 +1,14 @@
-"""Answers in OpenAI's shapes, whole and in chunks."""
+"""Replies in OpenAI's shapes, whole and in chunks."""
 
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lmkin.generation.answers import Answer, Progress, reply_fields
+from lmkin.generation.request import Progress, Reply, message_fields
 from lmkin.generation.model import TextModel
 from lmkin.generation.sampling import Score
-from lmkin.serving.protocol import ChatRequest, CompletionRequest
+from lmkin.serving.protocol import ChatBody, CompletionBody
 from lmkin.text.streaming import token_bytes
 
 Json = dict[str, Any]
@@ -19,21 +19,21 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 class Responder:
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: Any, name: str, model: TextModel, answers: Sequence[Answer]) -> None:
-        self._request, self._answers, self._tokenizer = request, answers, model.tokenizer.backend_tokenizer
+    def __init__(self, request: Any, name: str, model: TextModel, replies: Sequence[Reply]) -> None:
+        self._request, self._replies, self._tokenizer = request, replies, model.tokenizer.backend_tokenizer
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self._sent = [0] * len(answers)
+        self._sent = [0] * len(replies)
         """For each choice, how far its stream has come, in whatever the shape counts."""
 
     def whole(self) -> Json:
-        choices = [self._choice(index, answer.whole, whole=True) for index, answer in enumerate(self._answers)]
+        choices = [self._choice(index, reply, whole=True) for index, reply in enumerate(self._replies)]
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def first_chunks(self) -> Iterator[Json]:
         return iter(())
 
     def chunks(self, index: int, progress: Progress) -> Iterator[Json]:
-        if progress != Progress():
+        if progress != Progress(progress.text):
             yield self._chunk(self._choice(index, progress, whole=False))
 
     def last_chunks(self) -> Iterator[Json]:
@@ -48,14 +48,14 @@ class Responder:
         return {**self._head, "object": self.chunk_kind, "choices": list(choices), **usage}
 
     def _usage(self) -> Json:
-        asked = [answer.generation for answer in self._answers[:: self._request.n]]
-        prompt = sum(len(generation.prompt) for generation in asked)
-        completion = sum(answer.token_count for answer in self._answers)
+        asked = self._replies[:: self._request.n]
+        prompt = sum(len(reply.prompt_ids) for reply in asked)
+        completion = sum(len(reply.token_ids) for reply in self._replies)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(generation.reused for generation in asked)},
+            "prompt_tokens_details": {"cached_tokens": sum(reply.reused for reply in asked)},
         }
 
     def _token(self, token: int, logprob: float) -> Json:
@@ -69,15 +69,15 @@ class Responder:
 
 class ChatResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _request: ChatRequest
+    _request: ChatBody
 
     def first_chunks(self) -> Iterator[Json]:
-        for index in range(len(self._answers)):
+        for index in range(len(self._replies)):
             delta = {"role": "assistant", "content": ""}
             yield self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
 
     def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
-        message = reply_fields(progress.parts)
+        message = message_fields(progress.parts)
         if "reasoning_content" in message:  # Clients are divided over its name.
             message["reasoning"] = message["reasoning_content"]
         if whole:
@@ -95,22 +95,22 @@ class ChatResponder(Responder):
 
 
 class CompletionResponder(Responder):
-    _request: CompletionRequest
+    _request: CompletionBody
 
-    def __init__(self, request: CompletionRequest, name: str, model: TextModel, answers: Sequence[Answer]) -> None:
-        super().__init__(request, name, model, answers)
+    def __init__(self, request: CompletionBody, name: str, model: TextModel, replies: Sequence[Reply]) -> None:
+        super().__init__(request, name, model, replies)
         self._begun: set[int] = set()
 
     def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
-        request, generation, echo = self._request, self._answers[index].generation, ""
+        request, reply, echo = self._request, self._replies[index], ""
         scores: list[tuple[int, Score | None]] = [*progress.scores]
         if request.echo and index not in self._begun:
             given = request.prompt[index // request.n]
             echo = given if isinstance(given, str) else self._tokenizer.decode(given, skip_special_tokens=False)
-            scores[:0] = zip(generation.prompt, [None, *generation.prompt_scores], strict=False)
+            scores[:0] = zip(reply.prompt_ids, [None, *reply.prompt_scores], strict=False)
             if request.logprobs is not None:
                 # Counted back from the prompt's end, as a start token and its space are not in the text.
-                spelt = (token_bytes(self._tokenizer, token) for token in generation.prompt)
+                spelt = (token_bytes(self._tokenizer, token) for token in reply.prompt_ids)
                 self._sent[index] = len(echo) - sum(map(_characters_begun, spelt))
         self._begun.add(index)
         logprobs = None if request.logprobs is None else self._logprobs(index, scores)

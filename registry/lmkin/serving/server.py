@@ -16,6 +16,7 @@ from lmkin.errors import LmkinError, UsageError
 from lmkin.generation.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
+from lmkin.generation.pipeline import Pipeline
 from lmkin.host.resolve import Location
 from lmkin.serving.app import build_app
 from lmkin.serving.protocol import Refusal
@@ -101,8 +102,8 @@ class Server:
         max_queue: int = 256,
         speculate: bool = True,
     ) -> None:
-        answering = capacity.answering(next(iter(models.values())), speculate=speculate)
-        self._worker, self._listener = Worker(answering, capacity.parallel + max_queue), listener
+        pipeline = Pipeline(next(iter(models.values())), capacity, speculate=speculate)
+        self._worker, self._listener = Worker(pipeline, capacity.parallel + max_queue), listener
         config = uvicorn.Config(
             build_app(models, self._worker, api_key),
             log_config=None,

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from lmkin.errors import LmkinError, UsageError
-from lmkin.generation.answers import Answer, Answering, Progress
+from lmkin.generation.pipeline import Answer, Pipeline
+from lmkin.generation.request import Progress
 from lmkin.serving.protocol import Refusal
 
 logger = logging.getLogger(__name__)
@@ -40,11 +42,12 @@ class Job:
 class Worker:
     """`open`, `start` and `close` are for the event loop, and `work` for the thread that runs the model."""
 
-    def __init__(self, answering: Answering, places: int) -> None:
-        self._answering, self._places = answering, places
+    def __init__(self, pipeline: Pipeline, places: int) -> None:
+        self._pipeline, self._places = pipeline, places
         self._open: set[Job] = set()
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._owners: dict[Answer, tuple[Job, int]] = {}
+        self._started: set[Job] = set()
+        self._mail: list[tuple[Job, News | Refusal]] = []
 
     def open(self, places: int) -> Job:
         if places > self._places:
@@ -70,38 +73,38 @@ class Worker:
 
     def work(self) -> None:
         """Take the orders that have come, waiting for one if there is nothing else to do, and run a step."""
-        if not self._answering:
+        if not self._pipeline:
             with suppress(Empty):  # On Windows, Ctrl-C cannot interrupt a wait.
                 self._orders.get(timeout=0.5)()
         while not self._orders.empty():
             self._orders.get()()
         try:
-            stepped = self._answering.step()
-        except Exception as error:  # The scheduler keeps a sequence's faults to itself, so this one is nobody's.
+            self._pipeline.step()
+        except Exception as error:  # The pipeline keeps a reply's faults to itself, so this one is nobody's.
             self.refuse_all(_as_refusal(error))
-            return
-        mail: list[tuple[Job, News | Refusal]] = []
-        for answer, progress in stepped:
-            job, index = self._owners.pop(answer) if progress.finish else self._owners[answer]
-            failure = answer.generation.error
-            mail.append((job, _as_refusal(failure) if failure else (index, progress)))
+        mail, self._mail = self._mail, []
         _post(mail)
 
     def refuse_all(self, refusal: Refusal) -> None:
-        jobs = {job for job, _ in self._owners.values()}
+        jobs = list(self._started)
         for job in jobs:
             self._drop(job)
-        _post([(job, refusal) for job in jobs])
+        mail, self._mail = self._mail, []
+        _post([*mail, *((job, refusal) for job in jobs)])
 
     def _add(self, job: Job) -> None:
+        self._started.add(job)
         for index, answer in enumerate(job.answers):
-            self._owners[answer] = job, index
-            self._answering.add(answer)
+            self._pipeline.add(answer, partial(self._hear, job, index))
+
+    def _hear(self, job: Job, index: int, progress: Progress) -> None:
+        failure = job.answers[index].reply.error
+        self._mail.append((job, _as_refusal(failure) if failure else (index, progress)))
 
     def _drop(self, job: Job) -> None:
+        self._started.discard(job)
         for answer in job.answers:
-            self._owners.pop(answer, None)
-            self._answering.cancel(answer)
+            self._pipeline.cancel(answer)
 
 
 def _post(mail: Sequence[tuple[Job, News | Refusal]]) -> None:

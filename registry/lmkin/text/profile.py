@@ -4,6 +4,7 @@ The template is the tokenizer's. `overlay` decides between a base's files and an
 fills in what those leave open.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,3 +62,8 @@ def as_ids(*values: Any) -> list[int]:
     """Each id once. As in a config's `eos_token_id`, each value may be one id, several or none."""
     listed = (token for value in values for token in (value if isinstance(value, list | tuple) else [value]))
     return list(dict.fromkeys(token for token in listed if isinstance(token, int)))
+
+
+def as_strings(value: str | Sequence[str] | None) -> list[str]:
+    """As in a config's `stop_strings`, there may be one, several or none."""
+    return [value] if isinstance(value, str) else list(value or ())

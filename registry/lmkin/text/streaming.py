@@ -20,7 +20,6 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: Sequence[str] = (), markers: Sequence[str] = ()
     ) -> None:
-        self.text = ""
         self.stopped = False
         """A stop string has come. It is not part of the text."""
         self._tokenizer, self._stops, self._opens_reply = tokenizer, stops, not context
@@ -66,12 +65,16 @@ class TextStream:
             piece = piece.lstrip("\n ")
             self._opens_reply = not piece
         piece = self._unsure + piece
-        found = [(place + len(stop), place) for stop in self._stops if (place := piece.find(stop)) >= 0]
-        self.stopped = bool(found)
-        sure = min(found)[1] if found else len(piece) if last else sure_length(piece, self._stops)
+        sure, self.stopped = before_stop(piece, self._stops, last=last)
         piece, self._unsure = piece[:sure], piece[sure:]
-        self.text += piece
         return piece
+
+
+def before_stop(text: str, stops: Sequence[str], *, last: bool) -> tuple[int, bool]:
+    """How much of `text` surely comes before any stop string, and whether one has come. With `last`, none will."""
+    if found := [(place + len(stop), place) for stop in stops if (place := text.find(stop)) >= 0]:
+        return min(found)[1], True
+    return len(text) if last else sure_length(text, stops), False
 
 
 def sure_length(text: str, markers: Iterable[str]) -> int:

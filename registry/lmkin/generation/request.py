@@ -1,0 +1,90 @@
+"""What is asked of a model and what comes back, in no protocol's shape."""
+
+import secrets
+import string
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lmkin.errors import UsageError
+from lmkin.generation.sampling import Constraint, Score
+from lmkin.text.reply_parts import Parts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    messages: Sequence[Mapping[str, Any]] = ()
+    """In OpenAI's shape. A model without a chat template continues a single user message."""
+    text: str | Sequence[int] | None = None
+    """In place of messages: a text to continue, or its ids."""
+    tools: Sequence[Any] = ()
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    max_tokens: int | None = None
+    """The end of the context is a limit too."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Under the names of `generate` and `Sampling`. They lie over the model's own settings."""
+    stops: Sequence[str] = ()
+    """Besides the model's own."""
+    one_call: bool = False
+    logprobs: int | None = None
+    """Score each token, with this many alternatives."""
+    score_prompt: bool = False
+    constraint: Callable[[], Constraint] | None = None
+    """Called once for each reply."""
+
+
+class RequestError(UsageError):
+    """`about` is the field of the `Request`, or the option, at fault, so that a protocol can give its own name."""
+
+    def __init__(self, message: str, about: str = "", *, too_long: bool = False) -> None:
+        super().__init__(message)
+        self.about, self.too_long = about, too_long
+
+
+@dataclass
+class Progress:
+    """What one step added to a reply."""
+
+    text: str = ""
+    """As the model wrote it, with the markup of reasoning and calls."""
+    parts: Parts = field(default_factory=Parts)
+    scores: list[tuple[int, Score]] = field(default_factory=list)
+    finish: str | None = None
+    """`stop`, `length`, `tool_calls` or `error`."""
+
+
+@dataclass
+class Reply(Progress):
+    """All of it so far."""
+
+    token_ids: list[int] = field(default_factory=list)
+    """With the stop token, if one came."""
+    prompt_ids: Sequence[int] = field(default=(), repr=False)
+    prompt_scores: list[Score] = field(default_factory=list)
+    """From the prompt's second token on."""
+    reused: int = 0
+    """How many of the prompt's tokens were in a cache already."""
+    seconds_to_first_token: float = 0.0
+    tokens_per_second: float | None = None
+    """After the first token."""
+    error: Exception | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """It reached the limit of new tokens before the model stopped."""
+        return self.finish == "length"
+
+
+def message_fields(parts: Parts) -> dict[str, Any]:
+    """Those of an assistant's message that are not empty."""
+    calls = [
+        {"id": _call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in parts.calls
+    ]
+    fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call_id() -> str:
+    """Nine letters and digits, since some templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
