@@ -98,19 +98,19 @@ def test_a_vendors_chat_gives_the_servers_reply():
         check()
 
 
-@pytest.mark.parametrize("own", [OWN_SETTINGS[2] | {"stop_strings": None}, {"num_beams": 3}], ids=["bans", "beams"])
+@pytest.mark.parametrize("own", [OWN_SETTINGS[2] | {"stop_strings": None}, {"num_beams": 8}], ids=["bans", "beams"])
 def test_a_checkpoints_settings_give_what_generate_gives_through_every_caller(base, tmp_path, own):
     folder = with_settings(base, tmp_path / "model", own)
     (model,) = open_models(folder)
-    reply = Conversation(model, model.tokenizer).reply("Hello", max_new_tokens=8)
-    expected = model.module.generate(torch.tensor([reply.prompt_ids]), max_new_tokens=8)[0, len(reply.prompt_ids) :]
-    assert reply.token_ids == expected.tolist() != Conversation.open(base).reply("Hello", max_new_tokens=8).token_ids
-    assert batched(folder, HELLO, tmp_path, max_new_tokens=8) == reply.text
+    reply = Conversation(model, model.tokenizer).reply("Hello", max_new_tokens=20)
+    expected = model.module.generate(torch.tensor([reply.prompt_ids]), max_new_tokens=20)[0, len(reply.prompt_ids) :]
+    assert reply.token_ids == expected.tolist() != Conversation.open(base).reply("Hello", max_new_tokens=20).token_ids
+    assert batched(folder, HELLO, tmp_path, max_new_tokens=20) == reply.text
     with serving({"base": model}) as client:
-        assert served(client, HELLO, 8) == reply.text
+        assert served(client, HELLO, 20) == reply.text
         if "num_beams" in own:
             with pytest.raises(openai.BadRequestError, match="logprobs cannot be combined with num_beams"):
-                served(client, HELLO, 8, logprobs=True)
+                served(client, HELLO, 20, logprobs=True)
 
 
 def test_a_model_that_samples_and_names_no_top_k_has_fifty(base):

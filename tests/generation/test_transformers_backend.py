@@ -9,9 +9,10 @@ from lmkin.generation.capacity import Capacity
 from lmkin.generation.opening import open_models
 from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.request import Request
-from lmkin.text.encoding import encode_text
 from lmkin.generation.transformers_models import text_models
 from lmkin.host.resolve import resolve
+from lmkin.loading.entry import load_for_inference
+from lmkin.text.encoding import encode_text
 from tests.generation.support import write_adapter
 from tests.support import checkpoint, load_for_inference, write_llama
 
@@ -28,7 +29,9 @@ def in_a_crowd(models, prompts):
     pipeline, answers = Pipeline(models[0], Capacity.of(4, "1GB")), []
 
     def run(model, prompt, count, steps):
-        answers.append((model, answer := Answer(model, Request(text=prompt, max_tokens=count, options={"temperature": 0}))))
+        answers.append(
+            (model, answer := Answer(model, Request(text=prompt, max_tokens=count, options={"temperature": 0})))
+        )
         pipeline.add(answer)
         while pipeline and steps:
             pipeline.step()
@@ -80,7 +83,9 @@ def test_stock_models(config, tmp_path):
     assert generation.reused == (0 if config.model_type in ("mamba", "t5") else 7)
     penalties = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_length": 4}
     ids = tokenizer("the cat the dog", return_tensors="pt")["input_ids"]
-    expected = module.generate(ids, max_new_tokens=8, **penalties)[0, 1 if config.is_encoder_decoder else ids.shape[1] :]
+    expected = module.generate(ids, max_new_tokens=8, **penalties)[
+        0, 1 if config.is_encoder_decoder else ids.shape[1] :
+    ]
     assert Conversation(module, tokenizer).reply("the cat the dog", max_new_tokens=8, **penalties).token_ids == (
         expected.tolist()
     )

@@ -189,5 +189,7 @@ class Conversation:
 
 def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:
     from lmkin.generation.transformers_models import text_models
+    from lmkin.modeling.lowbit.model import described_as
 
-    return text_models([module], [{"tokenizer": tokenizer}], getattr(module, "architecture", None))[0]
+    architecture = getattr(module, "architecture", None) or described_as(module)
+    return text_models([module], [{"tokenizer": tokenizer}], architecture)[0]

@@ -23,6 +23,8 @@ def capacity_for(past: int, new_tokens: int) -> int:
 class NativeCache:
     """A `SequenceState`. It keeps the tokens that have left a window too, so it can be cropped to any length."""
 
+    needs_snapshots = False
+
     def __init__(self, architecture: Architecture, dtype: str) -> None:
         self.architecture, self.dtype = architecture, parse_dtype(dtype) or "float16"
         self.length = self.capacity = 0

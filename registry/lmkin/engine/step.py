@@ -27,6 +27,10 @@ class SequenceState(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def needs_snapshots(self) -> bool:
+        """False if it keeps every token's keys."""
+
     def snapshot(self) -> None:
         """Make the present length one to go back to. Of many snapshots, some may be dropped."""
 

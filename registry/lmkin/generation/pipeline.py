@@ -29,12 +29,13 @@ class Answer:
         self.through_generate: Callable[[Generation, Callable[[], object]], None] | None = None
         """Writes the reply in place of the scheduler."""
         if model.module is not None:
-            from lmkin.generation import transformers_generate as torch_side
+            from lmkin.generation.transformers_backend import decoder_start
+            from lmkin.generation.transformers_generate import seeded, writer
 
-            self.through_generate = torch_side.writer(model.module, request, settings)
-            sampling = torch_side.seeded(sampling)
+            self.through_generate = writer(model.module, request, settings)
+            sampling = seeded(sampling)
             if model.module.config.is_encoder_decoder:  # Its penalties look only at what the decoder has read.
-                history = [settings.get("decoder_start_token_id") or 0]
+                history = [decoder_start(model.module)]
         elif lacking := only_in_generate(settings, request.options):
             raise RequestError(f"The engine has no option {lacking!r}. Only a transformers model takes that.")
         self.generation = Generation(

@@ -189,14 +189,20 @@ def _through_generate(feed: Feed, cache: _Cache) -> torch.Tensor:
     ids, past = torch.tensor([cache.tokens], device=model.device), cache.hand_over()
     inputs = {"input_ids": ids} if past is None else {"input_ids": ids, "cache": past}
     if model.config.is_encoder_decoder:
-        inputs["input_ids"], written = ids.tensor_split([feed.prompt_length], dim=1)
+        prompt, written = ids[:, : feed.prompt_length], cache.tokens[feed.prompt_length :]
         if past is None:
-            cache.per_reply = model.get_encoder()(input_ids=inputs["input_ids"], return_dict=True)
-        inputs |= {"encoder_outputs": cache.per_reply} | ({"decoder_input_ids": written} if written.numel() else {})
+            cache.per_reply = model.get_encoder()(input_ids=prompt, return_dict=True)
+        decoded = torch.tensor([[decoder_start(model), *written]], device=model.device)
+        inputs |= {"input_ids": prompt, "encoder_outputs": cache.per_reply, "decoder_input_ids": decoded}
     output = model.generate(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), **_ONE_STEP)
     cache.past, cache.computed = output.cache, cache.length
     cache.is_plain = _is_plain(model, output.cache, cache.length)
     return output.logits[0]
+
+
+def decoder_start(model: Any) -> int:
+    own = model.generation_config
+    return int(own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id)
 
 
 def _is_plain(model: Any, past: Any, length: int) -> bool:

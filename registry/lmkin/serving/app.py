@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from lmkin.generation.pipeline import Answer
 from lmkin.generation.model import TextModel
+from lmkin.generation.pipeline import Answer
 from lmkin.serving.orders import chat_answers, completion_answers
 from lmkin.serving.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody, Refusal, parse
 from lmkin.serving.responses import ChatResponder, CompletionResponder, Json, Responder

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lmkin.generation.request import Progress, Reply, message_fields
 from lmkin.generation.model import TextModel
+from lmkin.generation.request import Progress, Reply, message_fields
 from lmkin.generation.sampling import Score
 from lmkin.serving.protocol import ChatBody, CompletionBody
 from lmkin.text.streaming import token_bytes

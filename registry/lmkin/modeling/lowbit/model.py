@@ -1,7 +1,7 @@
 """What a low-bit model has beyond its transformers class: `save_low_bit` and the fast path."""
 
 import functools
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,8 +86,7 @@ class RuntimeInfo:
 
 def runtime_info(model: Any) -> RuntimeInfo | None:
     """How a low-bit model runs, also from inside a peft model. None for any other model."""
-    model = next((module for module in model.modules() if isinstance(module, LowBitModel)), None)
-    if model is None:
+    if (model := _inside(model)) is None:
         return None
     state, decoder = model._low_bit, _fast_decoder(model)
     return RuntimeInfo(
@@ -105,6 +104,24 @@ def make_low_bit(model: PreTrainedModel, origin: saving.Origin, architecture: Ar
     model.__class__ = _low_bit_class(model.__class__)
     model._low_bit = _State(origin, architecture, module_types(model))
     return model
+
+
+def described_as(model: Any) -> Architecture | None:
+    """The network that a low-bit model's fast path runs."""
+    described = (inner := _inside(model)) and inner._low_bit.architecture
+    return described if isinstance(described, Architecture) else None
+
+
+def settled_path(model: Any) -> Context:
+    """A context in which a low-bit model is not examined again at each pass. It must not change meanwhile."""
+    context = copy_context()
+    if (inner := _inside(model)) is not None:
+        context.run(_generating.set, (inner, _fast_decoder(inner)))
+    return context
+
+
+def _inside(model: Any) -> Any:
+    return next((module for module in model.modules() if isinstance(module, LowBitModel)), None)
 
 
 def _fast_decoder(model: Any) -> FastDecoder | str:
@@ -148,11 +165,7 @@ def _low_bit_class(base: Any) -> Any:
 
         @functools.wraps(base.generate)
         def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            token = _generating.set((self, _fast_decoder(self)))
-            try:
-                return base.generate(self, *args, **kwargs)
-            finally:
-                _generating.reset(token)
+            return settled_path(self).run(base.generate, self, *args, **kwargs)
 
         members["generate"] = generate
     return type(base.__name__, (LowBitModel, base), members)
