@@ -182,7 +182,7 @@ def test_drafts_save_steps_where_the_text_repeats_and_cost_nothing_where_it_does
     for token in np.random.default_rng(0).integers(0, 40, 600).tolist():
         drafted += len(drafter.draft(MAX_DRAFT))
         drafter.add(token)
-    assert drafted < 12
+    assert drafted < 10
 
 
 def test_a_draft_follows_the_longest_match_and_respects_its_room():

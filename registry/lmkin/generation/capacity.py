@@ -22,6 +22,8 @@ class Capacity:
     cache_bytes: int
     kept_caches: int
     """How many outlive their replies."""
+    prefill: int = 256
+    """The most tokens of prompts in a step, which nobody can join or leave."""
 
     @classmethod
     def of(cls, parallel: int, cache_size: int | str) -> Self:
@@ -42,4 +44,4 @@ class Capacity:
         return [replace(model, context_length=min(model.context_length, longest)) for model in models]
 
 
-ONE_CONVERSATION = Capacity(parallel=1, cache_bytes=sys.maxsize, kept_caches=1)
+ONE_CONVERSATION = Capacity(parallel=1, cache_bytes=sys.maxsize, kept_caches=1, prefill=4096)

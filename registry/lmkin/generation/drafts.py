@@ -36,6 +36,9 @@ class Drafter:
             kind = _kind(self._matched)
             self._trials[kind] = min(self._trials[kind] + 1, _MEMORY)
             self._chances[kind] += (hit - self._chances[kind]) / self._trials[kind]
+            # Matches of three are too rare to learn from in free text, so until one comes they follow those of two.
+            if self._trials[3] == _PRIOR_WEIGHT:
+                self._chances[3] = _PRIORS[3] * min(1.0, self._chances[2] / _PRIORS[2])
         self._text += chr(token)
         if hit:
             self._next, self._matched = self._next + 1, self._matched + 1

@@ -102,6 +102,7 @@ class Pipeline:
             speculate=speculate and model.module is None,
             max_running=capacity.parallel,
             kept_caches=capacity.kept_caches,
+            prefill=capacity.prefill,
             cache_bytes=capacity.cache_bytes,
             token_bytes=model.token_bytes,
             cache_dtype=model.cache_dtype,

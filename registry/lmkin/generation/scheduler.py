@@ -15,7 +15,6 @@ from lmkin.generation.drafts import MAX_DRAFT, Drafter
 from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
 from lmkin.generation.sampling import Sampler, Score, score
 
-_PREFILL_ALONE = 256
 _PREFILL_BESIDE_DECODING = 128
 
 
@@ -99,13 +98,14 @@ class Scheduler:
         speculate: bool = True,
         max_running: int = 1,
         kept_caches: int = 1,
+        prefill: int = 256,
         cache_bytes: float = math.inf,
         token_bytes: int = 0,
         cache_dtype: str = "float16",
     ) -> None:
         self._backend, self._speculate, self._max_running = backend, speculate, max_running
         self._cache_bytes, self._token_bytes, self._cache_dtype = cache_bytes, token_bytes, cache_dtype
-        self._rotaries = rotaries_of(backend.architecture)
+        self._prefill_alone, self._rotaries = prefill, rotaries_of(backend.architecture)
         self._prefixes = Prefixes(kept_caches)
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
@@ -159,7 +159,7 @@ class Scheduler:
         if not prefilling:
             return planned
         # Short prompts go first, so that a long one holds up nobody. A share is kept for the oldest, lest it starve.
-        budget, oldest = _PREFILL_BESIDE_DECODING if decoding else _PREFILL_ALONE, prefilling[0]
+        budget, oldest = _PREFILL_BESIDE_DECODING if decoding else self._prefill_alone, prefilling[0]
         reserved = budget // 4
         for sequence in sorted(prefilling, key=lambda sequence: sequence.unfed):
             if sequence is oldest:

@@ -194,6 +194,7 @@ def _through_generate(feed: Feed, cache: _Cache) -> torch.Tensor:
             cache.per_reply = model.get_encoder()(input_ids=prompt, return_dict=True)
         decoded = torch.tensor([[decoder_start(model), *written]], device=model.device)
         inputs |= {"input_ids": prompt, "encoder_outputs": cache.per_reply, "decoder_input_ids": decoded}
+        inputs["decoder_attention_mask"] = torch.ones_like(decoded)  # Or else it would feed them all again.
     output = model.generate(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), **_ONE_STEP)
     cache.past, cache.computed = output.cache, cache.length
     cache.is_plain = _is_plain(model, output.cache, cache.length)
