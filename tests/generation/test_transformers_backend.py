@@ -11,7 +11,6 @@ from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.request import Request
 from lmkin.generation.transformers_models import text_models
 from lmkin.host.resolve import resolve
-from lmkin.loading.entry import load_for_inference
 from lmkin.text.encoding import encode_text
 from tests.generation.support import write_adapter
 from tests.support import checkpoint, load_for_inference, write_llama
