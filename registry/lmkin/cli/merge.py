@@ -4,12 +4,13 @@ import atexit
 import gc
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from lmkin.cli.console import HubOption, ModelDirOption, RevisionOption
+from lmkin.cli.flags import flags_of
 from lmkin.errors import UsageError
+from lmkin.merging import merge_adapter
 
 _SCRIPTS = "Flags of PaddleNLP's merge script"
 _TRUTH = {"true": True, "t": True, "yes": True, "y": True, "1": True}
@@ -18,6 +19,7 @@ _TRUTH |= {"false": False, "f": False, "no": False, "n": False, "0": False}
 logger = logging.getLogger(__name__)
 
 
+@flags_of(merge_adapter)
 def merge(
     base: Annotated[str | None, typer.Argument(metavar="BASE", help="A name, a hub id or a folder.")] = None,
     adapter: Annotated[str | None, typer.Argument(metavar="ADAPTER", help="A folder or a hub id.")] = None,
@@ -26,25 +28,7 @@ def merge(
     add: Annotated[
         list[str] | None, typer.Option(help="One more adapter, and its weight. Can be repeated.", metavar="ADAPTER[=W]")
     ] = None,
-    max_shard_size: Annotated[str, typer.Option(help="Such as 500MB.", metavar="SIZE")] = "2GB",
-    dtype: Annotated[
-        str | None, typer.Option(help="float32, float16 or bfloat16.", show_default="the base's", metavar="TYPE")
-    ] = None,
-    base_quant: Annotated[
-        str, typer.Option(help="The base in training: auto, none, nf4, fp4 or int8.", metavar="METHOD")
-    ] = "auto",
-    safe_serialization: Annotated[
-        bool, typer.Option(help="Write safetensors, or else .bin or .pdparams.", rich_help_panel="Format")
-    ] = True,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
-    verify: Annotated[bool, typer.Option("--verify", help="Compare outputs with the live adapter's.")] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the model in OUT, and keep other files.")
-    ] = False,
     is_clip: Annotated[bool, typer.Option("--is-clip", help="Not needed: CLIP is recognised from its files.")] = False,
-    hub: HubOption = None,
-    revision: RevisionOption = None,
-    model_dir: ModelDirOption = None,
     base_flag: Annotated[
         str | None, typer.Option("--model_name_or_path", metavar="BASE", rich_help_panel=_SCRIPTS)
     ] = None,
@@ -55,6 +39,7 @@ def merge(
     safe_flag: Annotated[
         str | None, typer.Option("--safe_serialization", metavar="True|False", rich_help_panel=_SCRIPTS)
     ] = None,
+    **options: Any,
 ) -> None:
     """Merge one or more LoRA adapters, of peft, ms-swift or PaddleNLP, into their base."""
     # Positional values fill whichever of the three places the flags leave open.
@@ -72,9 +57,9 @@ def merge(
     if safe_flag is not None:
         if safe_flag.lower() not in _TRUTH:
             raise UsageError(f"--safe_serialization must be True or False, not {safe_flag!r}")
-        if _TRUTH[safe_flag.lower()] and not safe_serialization:
+        if _TRUTH[safe_flag.lower()] and options.get("safe_serialization") is False:
             raise UsageError("--safe_serialization True contradicts --no-safe-serialization")
-        safe_serialization = _TRUTH[safe_flag.lower()]
+        options["safe_serialization"] = _TRUTH[safe_flag.lower()]
 
     adapters = {adapter: weight}
     for name, its_weight in map(_with_weight, add or ()):
@@ -84,23 +69,7 @@ def merge(
 
     # Python's last collection walks all of torch, which takes a tenth as long as merging a small model.
     atexit.register(gc.freeze)
-    from lmkin.merging import merge_adapter
-
-    report = merge_adapter(
-        base,
-        adapters,
-        out,
-        max_shard_size=max_shard_size,
-        safe_serialization=safe_serialization,
-        device=device,
-        dtype=dtype,
-        base_quant=base_quant,
-        overwrite=overwrite,
-        verify=verify,
-        hub=hub,
-        revision=revision,
-        model_dir=model_dir,
-    )
+    report = merge_adapter(base, adapters, out, **options)
     if is_clip and not any(report.folder.glob("*processor_config.json")):
         logger.warning("--is-clip was given, but neither the base nor the adapter has an image processor to copy")
     print(report)

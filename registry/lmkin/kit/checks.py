@@ -17,6 +17,7 @@ from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel, resolve
 from lmkin.kit.reference import Reference
 from lmkin.loading.model import load_model
+from lmkin.merging import merge_adapter
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.progress import transformers_bars
 from lmkin.text.encoding import encode_conversation
@@ -226,8 +227,6 @@ def merge(subject: Subject) -> None:
     subject.require_float()
     import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
-
-    from lmkin.merging.merge import merge_adapter
 
     targets = subject.resolved.lora_targets() or "all-linear"
     with torch.random.fork_rng(devices=[]):

@@ -4,7 +4,7 @@ An adapter and a base become a `MergePlan` from their headers alone: one `Recipe
 engine then streams the recipes to disk. Everything that can be refused is refused while planning.
 """
 
-from lmkin.merging.merge import merge_adapter
+from lmkin.merging.job import merge_adapter
 from lmkin.merging.report import MergeReport
 
 __all__ = ["MergeReport", "merge_adapter"]

@@ -14,6 +14,7 @@ from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import AdapterRecord, BaseQuantization, read_record
 from lmkin.adapters.swift import config_folder
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.hubs import fetch_adapter
 from lmkin.merging.paddle import adapter as paddle_adapter
 from lmkin.merging.paddle.adapter import PaddleAdapter
 from lmkin.weights.encoding import Weights
@@ -29,6 +30,10 @@ class WeightedAdapter:
     weight: float
     record: AdapterRecord | None
 
+    @property
+    def is_paddle(self) -> bool:
+        return isinstance(self.adapter, PaddleAdapter)
+
 
 def parse_weights(adapters: AdapterName | Mapping[AdapterName, float]) -> dict[AdapterName, float]:
     if isinstance(adapters, str | os.PathLike):
@@ -41,7 +46,8 @@ def parse_weights(adapters: AdapterName | Mapping[AdapterName, float]) -> dict[A
     return {name: float(weight) for name, weight in adapters.items()}
 
 
-def open_adapters(folders: Sequence[tuple[Path, float]]) -> list[WeightedAdapter]:
+def open_adapters(weights: Mapping[AdapterName, float], hub: str | None) -> list[WeightedAdapter]:
+    folders = [(fetch_adapter(name, hub=hub), weight) for name, weight in weights.items()]
     seen: set[Path] = set()
     for folder, _ in folders:
         if folder.resolve() in seen:

@@ -2,12 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from lmkin.adapters.record import BaseQuantization
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.errors import CheckpointError
@@ -186,17 +188,25 @@ class MergePlan:
     """The transformers class that the adapter was trained on, where it had to be worked out."""
     tied: dict[str, str] = field(default_factory=dict)
     """Tensors that are not written, each with the written one that it is tied to."""
+    quantization: BaseQuantization = field(default_factory=BaseQuantization)
+    """What bitsandbytes did to the base of a peft adapter."""
 
     @property
     def size(self) -> int:
         return sum(byte_count(recipe.source.shape, recipe.dtype) for recipe in self.recipes.values())
 
-    def main_dtype(self, changed_only: bool = False) -> str:
-        sizes: dict[str, int] = {}
-        for recipe in self.recipes.values():
-            if recipe.source.is_float and (recipe.changed or not changed_only):
-                sizes[recipe.dtype] = sizes.get(recipe.dtype, 0) + math.prod(recipe.source.shape)
-        return max(sizes, key=sizes.__getitem__, default="float32")
+    @property
+    def changed_dtype(self) -> str:
+        return main_dtype(recipe for recipe in self.recipes.values() if recipe.changed)
+
+
+def main_dtype(recipes: Iterable[Recipe]) -> str:
+    """That of most of their float values."""
+    sizes: Counter[str] = Counter()
+    for recipe in recipes:
+        if recipe.source.is_float:
+            sizes[recipe.dtype] += math.prod(recipe.source.shape)
+    return max(sizes, key=sizes.__getitem__, default="float32")
 
 
 def principal_factors(matrix: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:

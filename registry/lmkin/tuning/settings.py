@@ -4,9 +4,12 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.errors import UsageError
+from lmkin.flags import Flag
 
 ALL_LINEAR = "all-linear"
 FAMILY_TARGETS = "family"
@@ -14,45 +17,66 @@ QUANTIZATIONS = ("nf4", "fp4", "int8")
 SCHEDULES = ("cosine", "linear", "constant")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adafactor", "sgd")
 
+_File = str | os.PathLike[str] | None
+_adapter = partial(Flag, panel="Adapter")
+_optimiser = partial(Flag, panel="Optimiser")
+_examples = partial(Flag, panel="Examples")
+_memory = partial(Flag, panel="Memory and devices")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TuneSettings:
-    """Each field is the `lmkin tune` flag of the same name, and docs/tuning.md describes them."""
+    """The keywords of `lmkin.tune`, and the flags of its command."""
 
-    from_adapter: str | os.PathLike[str] | None = None
-    qlora: bool = False
-    quant: str | None = None
-    rank: int = 16
-    alpha: float | None = None
-    dropout: float = 0.0
-    targets: str | Sequence[str] = ALL_LINEAR
-    control_tokens: bool | None = None
+    save_steps: Annotated[int | None, Flag("Steps between checkpoints.", unset="a tenth of the run, 10 to 500")] = None
+    report_to: Annotated[
+        str | Sequence[str] | None,
+        Flag("Also log to this tracker, such as tensorboard or wandb.", metavar="NAME", repeats=True),
+    ] = None
 
-    learning_rate: float = 2e-4
-    epochs: float = 3.0
-    max_steps: int | None = None
-    batch_size: int = 8
-    optimizer: str = "adamw"
-    schedule: str = "cosine"
-    warmup: float = 0.05
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
+    from_adapter: Annotated[_File, _adapter("Start from this adapter, with its rank and targets.", metavar="DIR")] = (
+        None
+    )
+    qlora: Annotated[bool, _adapter("Train on a base quantised to NF4.")] = False
+    quant: Annotated[str | None, _adapter("QLoRA with this type: nf4, fp4 or int8.")] = None
+    rank: Annotated[int, _adapter("LoRA rank.", also="--lora-rank")] = 16
+    alpha: Annotated[float | None, _adapter("LoRA alpha.", also="--lora-alpha", unset="twice the rank")] = None
+    dropout: Annotated[float, _adapter("LoRA dropout.", also="--lora-dropout")] = 0.0
+    targets: Annotated[
+        str | Sequence[str], _adapter("all-linear, family (the plugin's), or module names with commas.")
+    ] = ALL_LINEAR
+    control_tokens: Annotated[
+        bool | None, _adapter("Train the rows of the chat format's tokens.", unset="on base models")
+    ] = None
 
-    max_length: int | None = None
-    held_out: float = 0.0
-    validation: str | os.PathLike[str] | None = None
-    keep_best: bool = False
-    columns: str | Mapping[str, str] | None = None
-    encoding: str | None = None
-    skip_bad: bool = False
+    learning_rate: Annotated[float, _optimiser("The peak rate.")] = 2e-4
+    epochs: Annotated[float, _optimiser("Passes over the examples.")] = 3.0
+    max_steps: Annotated[int | None, _optimiser("Make this many steps, whatever --epochs says.")] = None
+    batch_size: Annotated[int, _optimiser("Examples in a step, over all devices.")] = 8
+    optimizer: Annotated[str, _optimiser("adamw, adamw-8bit, adafactor or sgd.")] = "adamw"
+    schedule: Annotated[str, _optimiser("cosine, linear or constant.")] = "cosine"
+    warmup: Annotated[float, _optimiser("Share of the steps in which the rate rises.")] = 0.05
+    weight_decay: Annotated[float, _optimiser("Weight decay.")] = 0.0
+    max_grad_norm: Annotated[float, _optimiser("Clip gradients; 0 for never.")] = 1.0
+    seed: Annotated[int, _optimiser("For the adapter's start, the order and the split.")] = 0
 
-    dtype: str | None = None
-    micro_batch_tokens: int = 2048
-    gradient_checkpointing: bool = False
-    fsdp: bool = False
-    save_steps: int | None = None
-    report_to: str | Sequence[str] | None = None
+    max_length: Annotated[
+        int | None, _examples("Cut examples to this many tokens.", unset="the model's, up to 4096")
+    ] = None
+    held_out: Annotated[float, _examples("Share of examples only to measure on.")] = 0.0
+    validation: Annotated[_File, _examples("Other examples, only to measure on.", metavar="FILE")] = None
+    keep_best: Annotated[bool, _examples("Save the checkpoint with the lowest validation loss.")] = False
+    columns: Annotated[
+        str | Mapping[str, str] | None,
+        _examples("Rename fields, as in ask=prompt,reply=completion.", metavar="THEIRS=OURS"),
+    ] = None
+    encoding: Annotated[str | None, _examples("DATA's encoding.", unset="UTF-8")] = None
+    skip_bad: Annotated[bool, _examples("Leave bad records out instead of stopping.")] = False
+
+    dtype: Annotated[str | None, _memory("The base's: float32, bfloat16 or float16.", unset="the fastest")] = None
+    micro_batch_tokens: Annotated[int, _memory("Most tokens in one forward pass; gradients accumulate.")] = 2048
+    gradient_checkpointing: Annotated[bool, _memory("Recompute activations: far less memory, slower.")] = False
+    fsdp: Annotated[bool, _memory("Under a launcher, shard the base with FSDP2.")] = False
 
     def __post_init__(self) -> None:
         for name in ("rank", "max_steps", "batch_size", "max_length", "micro_batch_tokens", "save_steps"):

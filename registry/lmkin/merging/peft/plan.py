@@ -18,7 +18,7 @@ from lmkin.merging.completeness import refuse_missing
 from lmkin.merging.peft.rounding import round_trip
 from lmkin.merging.peft.skeleton import Skeleton, Slot
 from lmkin.merging.peft.updates import Misfit, bias_update, expert_rows, expert_update, in_window, lora_update, residual
-from lmkin.merging.recipe import MergePlan, Recipe, same_values
+from lmkin.merging.recipe import MergePlan, Recipe, main_dtype, same_values
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import LazyTensor, resized, transposed, zeros
 
@@ -32,7 +32,7 @@ class PeftPlanner:
         self.slots = {**skeleton.legacy, **skeleton.slots}
         self.recipes = {name: Recipe.of(base.tensors[slot.stored]) for name, slot in self.slots.items() if slot.stored}
         """By live name. A stack of experts has none; its parts are among the legacy slots."""
-        self.dtype = MergePlan(self.recipes, {}).main_dtype()
+        self.dtype = main_dtype(self.recipes.values())
         self.shared: dict[str, list[str]] = {}
         """The names that really are one tensor in the live model."""
         self.adapted: set[str] = set()

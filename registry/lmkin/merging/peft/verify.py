@@ -18,7 +18,7 @@ from lmkin.host.resolve import ResolvedModel, resolve
 from lmkin.loading.model import load_model
 from lmkin.loading.packed import load_packed
 from lmkin.merging.peft.transformers_skeleton import candidate_classes, config_for, is_known, parse_config
-from lmkin.merging.recipe import MergePlan, Recipe
+from lmkin.merging.recipe import MergePlan, Recipe, main_dtype
 from lmkin.merging.report import Verification
 from lmkin.modeling.bnb import bnb_config
 from lmkin.modeling.live_adapter import attach_together
@@ -35,12 +35,7 @@ _OUTPUTS = ("logits", "start_logits", "text_embeds", "image_embeds", "last_hidde
 
 
 def verify_merge(
-    base: ResolvedModel,
-    adapters: Sequence[tuple[LoraAdapter, float]],
-    plan: MergePlan,
-    quantization: BaseQuantization,
-    merged: Path,
-    unrounded: Path,
+    base: ResolvedModel, adapters: Sequence[tuple[LoraAdapter, float]], plan: MergePlan, merged: Path, unrounded: Path
 ) -> Verification:
     """Raise unless the folder `merged`, and the same merge in float32, `unrounded`, give the live adapter's outputs.
 
@@ -61,11 +56,9 @@ def verify_merge(
             # Frees the weights now, whatever cycles hold on to the model.
             model.to_empty(device="meta")
 
-        stored_dtype = MergePlan(
-            {name: Recipe.of(recipe.source) for name, recipe in plan.recipes.items()}, {}
-        ).main_dtype()
-        load_dtype = quantization.dtype or base.dtype or stored_dtype
-        quantized = None if plan.base_quant == "none" else replace(quantization, dtype=load_dtype)
+        stored_dtype = main_dtype(Recipe.of(recipe.source) for recipe in plan.recipes.values())
+        load_dtype = plan.quantization.dtype or base.dtype or stored_dtype
+        quantized = None if plan.base_quant == "none" else replace(plan.quantization, dtype=load_dtype)
         model = _load(base, plan, quantized)
         if plan.vocabulary and model.get_input_embeddings().num_embeddings != plan.vocabulary:
             model.resize_token_embeddings(plan.vocabulary, mean_resizing=False)
@@ -78,7 +71,7 @@ def verify_merge(
     # The live model also has its norms and embeddings rounded to the dtype that it was loaded in.
     tolerance = TOLERANCES[load_dtype if quantized and load_dtype != stored_dtype else "float32"]
     tolerance = INT8_TOLERANCE if getattr(model, "is_loaded_in_8bit", False) else tolerance
-    written = plan.main_dtype(changed_only=True)
+    written = plan.changed_dtype
     loose = max(tolerance, TOLERANCES[written], result.without_adapter)
     for dtype, error, limit in (("float32", result.unrounded, tolerance), (written, result.as_written, loose)):
         if not error <= limit:

@@ -1,0 +1,100 @@
+"""From a plan to a merged folder, which appears whole or not at all."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.checkpoints.atomic import atomic_folder, check_room
+from lmkin.checkpoints.writer import CheckpointWriter
+from lmkin.merging.companions import choose_companions
+from lmkin.merging.inputs import WeightedAdapter
+from lmkin.merging.recipe import MergePlan
+from lmkin.merging.report import MergeReport
+from lmkin.merging.streaming import Tally, write_plan
+from lmkin.weights.encoding import Weights
+from lmkin.weights.tensor import check_finite
+
+LARGE_ROUNDING_LOSS = 0.1
+
+logger = logging.getLogger(__name__)
+
+
+def write_merge(
+    base: Weights,
+    adapters: list[WeightedAdapter],
+    plan: MergePlan,
+    target: str,
+    *,
+    shard_size: int,
+    safe_serialization: bool,
+    device: torch.device | None,
+    overwrite: bool,
+    verify: bool,
+) -> MergeReport:
+    resolved, folders = base.resolved, [one.adapter.folder for one in adapters]
+    replacing = overwrite and Path(target).expanduser().exists()
+    companions = choose_companions(resolved, folders, plan, same_framework=base.is_paddle == adapters[0].is_paddle)
+    unrounded = _in_float32(plan) if verify else plan
+    check_room(target, plan.size + companions.size + (0 if unrounded is plan else unrounded.size + companions.size))
+    check_finite(tensor for one in adapters for tensor in one.adapter.tensors.values())
+
+    if device is None:
+        is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
+        device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
+    unsafe_name = "model_state.pdparams" if base.is_paddle else "pytorch_model.bin"
+
+    def write(plan: MergePlan, place: Path) -> Tally:
+        with CheckpointWriter(
+            place,
+            {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()},
+            max_shard_size=shard_size,
+            name="model.safetensors" if safe_serialization else unsafe_name,
+            metadata={"format": "np" if base.is_paddle else "pt"},
+            write_through=replacing,
+        ) as writer:
+            tally = write_plan(plan, writer, device)
+        companions.write(place)
+        return tally
+
+    # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
+    with atomic_folder(target, overwrite=overwrite, inputs=(resolved.folder, *folders), sync=replacing) as staging:
+        tally, verification = write(plan, staging), None
+        if verify:
+            from lmkin.merging.peft.verify import verify_merge
+
+            with tempfile.TemporaryDirectory(dir=staging) as scratch:
+                twin = staging if unrounded is plan else Path(scratch)
+                if twin != staging:
+                    write(unrounded, twin)
+                live = [(one.adapter, one.weight) for one in adapters if isinstance(one.adapter, LoraAdapter)]
+                verification = verify_merge(resolved, live, plan, staging, twin)
+
+    report = MergeReport(
+        folder=Path(target).expanduser(),
+        tensors=len(plan.recipes),
+        changed=tally.changed,
+        dtype=plan.changed_dtype,
+        rounded_away=tally.rounded_away,
+        base_quant=plan.base_quant,
+        verification=verification,
+    )
+    if not tally.update and not any(recipe.is_new for recipe in plan.recipes.values()):
+        logger.warning("The adapter changes nothing: its update is zero, as it is before training")
+    if report.rounded_away > LARGE_ROUNDING_LOSS:
+        wider = "--dtype float16 or --dtype float32" if report.dtype == "bfloat16" else "--dtype float32"
+        logger.warning(
+            "The update is small for %s: %.0f%% of it was rounded away. Pass %s to keep it",
+            *(report.dtype, 100 * report.rounded_away, wider),
+        )
+    return report
+
+
+def _in_float32(plan: MergePlan) -> MergePlan:
+    """`plan` itself if it rounds nothing."""
+    narrow = {name: recipe for name, recipe in plan.recipes.items() if recipe.dtype in ("float16", "bfloat16")}
+    widened = {name: dataclasses.replace(recipe, dtype="float32") for name, recipe in narrow.items()}
+    return dataclasses.replace(plan, recipes=plan.recipes | widened) if narrow else plan
