@@ -80,7 +80,7 @@ def test_blocks_hold_the_same_values(name, caplog):
     info = lowbit.runtime_info(model)
     assert (info.low_bit, info.path, caplog.text) == (wanted, "fast", "")
     for path, layer in exact.named_modules():
-        if isinstance(layer, packed.UnpackingLinear):
+        if isinstance(layer, packed.LowBitLinear):
             assert torch.equal(model.get_submodule(path).matrix.floats(), layer.weight.expanded())
 
 

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
-__all__ = ["Checkpoint", "TensorInfo", "mapped_rows", "read_header", "row_chunks"]
-
 
 class Checkpoint:
     """The weights in `folder`. Opening checks every header and reads no data; `read` is safe from several threads.

@@ -17,15 +17,7 @@ LIGHT_TOKENIZER_FILES = ("lmkin_tokenizer.json", "lmkin_chat.json")
 _NOT_SIDE_FILES = (
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data"),
     *("*.gguf", "*.ggml", "*.tflite", "*.mlmodel", "*.pdparams", "*.pdiparams", "*.pdopt", "*.index.json"),
-    *(
-        "adapter_*",
-        "lora_*",
-        "peft_*",
-        "lmkin_adapter.json",
-        *LIGHT_TOKENIZER_FILES,
-        "quantize_config.json",
-        "quant_config.json",
-    ),
+    *("adapter_*", "lora_*", "peft_*", "lmkin_adapter.json", "quantize_config.json", "quant_config.json"),
     *("trainer_state.json", "*_results.json", "events.out.*", "*.incomplete", ".*"),
     *LIGHT_TOKENIZER_FILES,
 )

@@ -15,10 +15,11 @@ from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.build import Build
 from lmkin.modeling.devices import stays_on_cpu
+from lmkin.modeling.lowbit.exact import HeldMatrix
 from lmkin.modeling.lowbit.experts import LowBitExperts
+from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of
-from lmkin.modeling.unpacking import HeldMatrix, UnpackingLinear
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import open_weights
 from lmkin.weights.tensor import LazyTensor
@@ -66,7 +67,7 @@ def _with_packed_weights(build: Build, weights: Weights, dtype: torch.dtype) -> 
                 setattr(module, name, filled[stand_in])
         contents = [content_of(parameter) for parameter in module.parameters(recurse=False)]
         if type(module) in (nn.Linear, Conv1D) and any(isinstance(one, HeldMatrix) for one in contents):
-            layer = UnpackingLinear(module.weight, module.bias, transposed=isinstance(module, Conv1D))
+            layer = LowBitLinear(module.weight, module.bias, transposed=isinstance(module, Conv1D))
             model.set_submodule(path, layer.eval())
         elif any(isinstance(one, Stack) for one in contents):
             model.set_submodule(path, LowBitExperts(module.gate_up_proj, module.down_proj, module.act_fn).eval())
@@ -80,9 +81,8 @@ def _with_packed_weights(build: Build, weights: Weights, dtype: torch.dtype) -> 
 
 def _parameter(stand_in: CompactWeight) -> nn.Parameter:
     tensor = content_of(stand_in)
-    if isinstance(tensor, Stack) and all(part.form for part in tensor.by_stored_name().values()):
-        held = dataclasses.replace(tensor, parts=[tuple(map(HeldMatrix, expert)) for expert in tensor.parts])
-        return compact_parameter(held, stand_in.shape, stand_in.dtype)
+    if isinstance(tensor, Stack) and all(part.form for part in tensor.matrices):
+        return compact_parameter(tensor.mapped(HeldMatrix), stand_in.shape, stand_in.dtype)
     if not isinstance(tensor, LazyTensor):
         return nn.Parameter(stand_in.expanded(), requires_grad=stand_in.requires_grad)
     if tensor.form:
@@ -105,7 +105,7 @@ def _saving_floats(base: Any) -> Any:
         plain = {id(one): one.expanded() for one in given.values() if isinstance(one, CompactWeight)}
         state = {name: plain.get(id(one), one).detach() for name, one in given.items()}
         for path, module in self.named_modules():
-            if isinstance(module, UnpackingLinear) and module.transposed and f"{path}.weight" in state:
+            if isinstance(module, LowBitLinear) and module.transposed and f"{path}.weight" in state:
                 state[f"{path}.weight"] = state[f"{path}.weight"].T.contiguous()
         return base.save_pretrained(self, *args, state_dict=state, **options)
 

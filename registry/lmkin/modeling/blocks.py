@@ -16,7 +16,8 @@ from lmkin.architecture import Architecture, Experts
 from lmkin.compat.transformers import attention_implementation, eager_attention_forward
 from lmkin.errors import PluginError
 from lmkin.modeling.config import DecoderConfig
-from lmkin.modeling.layers import OffsetRMSNorm, PackedLinear, RMSNorm
+from lmkin.modeling.layers import OffsetRMSNorm, RMSNorm
+from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.positions import Rotation
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -65,7 +66,7 @@ def _place_layers(parent: nn.Module, prefix: str, architecture: Architecture, *r
         if layer.columns is None:
             module = make_norm(architecture, layer.rows)
         elif architecture.packed_bits:
-            module = PackedLinear(layer.columns, layer.rows, layer.bias, architecture.packed_bits)
+            module = LowBitLinear.row_scaled(layer.columns, layer.rows, layer.bias, architecture.packed_bits)
         else:
             module = nn.Linear(layer.columns, layer.rows, layer.bias)
         placed.append(place(parent, layer.path.removeprefix(f"{prefix}."), module))

@@ -23,7 +23,8 @@ from lmkin.errors import PluginError, UsageError
 from lmkin.modeling import positions
 from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, common_parent, make_norm, place
 from lmkin.modeling.config import DecoderConfig, layer_type
-from lmkin.modeling.layers import NormalizedHead, OffsetRMSNorm, PackedLinear
+from lmkin.modeling.layers import NormalizedHead, OffsetRMSNorm
+from lmkin.modeling.lowbit.layers import LowBitLinear
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class _DecoderPreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, OffsetRMSNorm):
             initialization.zeros_(module.weight)
-        elif not isinstance(module, PackedLinear):
+        elif not isinstance(module, LowBitLinear):
             super()._init_weights(module)
 
 

@@ -1,12 +1,8 @@
 """The decoder's layers that torch does not have."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.nn import functional
-
-from lmkin.weights import row_scaled
 
 
 class RMSNorm(nn.Module):
@@ -59,42 +55,3 @@ class NormalizedHead(nn.Linear):
     def forget_norms(self) -> None:
         """Called at the start of each sequence: the norms cost as much as the product, so decode steps reuse them."""
         self._norms = None
-
-
-def unpack(packed: torch.Tensor, scale: torch.Tensor, bits: int, dtype: torch.dtype) -> torch.Tensor:
-    return row_scaled.unpack(packed, bits).to(dtype) * scale.to(dtype)[:, None]
-
-
-class _PackedProduct(torch.autograd.Function):
-    """Unpacks again for the backward pass, where plain autograd would keep every layer's float weight."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, packed: torch.Tensor, scale: torch.Tensor, bits: int) -> torch.Tensor:
-        ctx.save_for_backward(packed, scale)
-        ctx.bits = bits
-        return functional.linear(hidden, unpack(packed, scale, bits, hidden.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        packed, scale = ctx.saved_tensors
-        return gradients[0] @ unpack(packed, scale, ctx.bits, gradients[0].dtype), None, None, None
-
-
-class PackedLinear(nn.Linear):
-    """A linear layer that stays in the form that `Architecture.packed_bits` describes."""
-
-    def __init__(self, in_features: int, out_features: int, bias: bool, bits: int) -> None:
-        super().__init__(in_features, out_features, bias, device="meta")
-        self.bits = bits
-        packed = torch.zeros(out_features, in_features * bits // 8, dtype=torch.int8)
-        self.weight = nn.Parameter(packed, requires_grad=False)
-        self.weight_scale = nn.Buffer(torch.ones(out_features))
-        if bias:
-            self.bias = nn.Parameter(torch.zeros(out_features))
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        product: torch.Tensor = _PackedProduct.apply(hidden, self.weight, self.weight_scale, self.bits)
-        return product if self.bias is None else product + self.bias
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bits={self.bits}"

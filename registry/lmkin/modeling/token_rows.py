@@ -17,7 +17,7 @@ _SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 def can_replace_rows(model: Any, layer: nn.Module) -> bool:
     """peft's trainable tokens bypass a linear layer's own `forward`, so a normalised head would be wrong."""
-    if isinstance(layer, LowBitLinear):
+    if isinstance(layer, LowBitLinear) and not layer.is_exact:
         return not getattr(getattr(model, "architecture", None), "normalized_head", False)
     return isinstance(layer, nn.Embedding) or type(layer).forward is nn.Linear.forward
 

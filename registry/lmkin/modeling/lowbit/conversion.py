@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lmkin.compat.transformers import is_plain_experts
+from lmkin.engine.matrix import Arena, TiledMatrix, row_runs
 from lmkin.errors import CheckpointError
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.lowbit import formats
 from lmkin.modeling.lowbit.experts import LowBitExperts, as_stacks
 from lmkin.modeling.lowbit.layers import LowBitLinear, give_plain_state
-from lmkin.modeling.lowbit.matrix import Arena, PackedMatrix, row_runs
+from lmkin.modeling.lowbit.matrix import PackedMatrix
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.modeling.lowbit.weight import CompactWeight, compact_parameter, content_of, is_packed
 from lmkin.progress import progress_bar
@@ -60,7 +61,7 @@ def convert(model: nn.Module, types: BlockTypes, dtype: torch.dtype, on_packed: 
     """Read every matrix, into the block type that `types` gives it or else into floats."""
     types.warn_of_rounding()
     jobs, mixtures = _plan(model, types), _plan_experts(model, types)
-    arena = Arena(sum(PackedMatrix.size(one.form, *one.rows.shape) for one in (*jobs, *_experts_in(mixtures))))
+    arena = Arena(sum(TiledMatrix.size(one.form, *one.rows.shape) for one in (*jobs, *_experts_in(mixtures))))
 
     def pack(job: _Job) -> PackedMatrix:
         matrix = PackedMatrix(job.form, job.rows.shape[0], job.rows.shape[1], arena)

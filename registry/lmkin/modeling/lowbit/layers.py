@@ -1,13 +1,14 @@
-"""The low-bit linear layer."""
+"""The one linear layer for quantised weights, whatever form they are held in."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lmkin.errors import UsageError
-from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.exact import HeldMatrix, RowScaledMatrix
+from lmkin.modeling.lowbit.matrix import CompactMatrix, PackedMatrix
 from lmkin.modeling.lowbit.weight import CompactWeight, content_of
 
 
@@ -15,7 +16,7 @@ class _PackedProduct(torch.autograd.Function):
     """Keeps nothing for the backward pass, which dequantises a few rows at a time."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, matrix: CompactMatrix, bias: Tensor | None) -> Tensor:
         ctx.matrix = matrix
         return matrix.multiply(inputs, bias)
 
@@ -25,11 +26,11 @@ class _PackedProduct(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             for_inputs = gradient.new_zeros(len(gradient), matrix.columns)
             for run in matrix.runs():
-                for_inputs.addmm_(gradient[:, run], matrix.float_rows(run))
+                for_inputs.addmm_(gradient[:, run], matrix.float_rows(run).to(gradient.dtype))
         return for_inputs, None, gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
 
 
-def packed_product(tokens: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
+def packed_product(tokens: Tensor, matrix: CompactMatrix, bias: Tensor | None = None) -> Tensor:
     """`matrix.multiply`, with a gradient for the tokens and the bias."""
     return _PackedProduct.apply(tokens, matrix, bias) if torch.is_grad_enabled() else matrix.multiply(tokens, bias)
 
@@ -40,6 +41,8 @@ class LowBitLinear(nn.Linear):
     `transposed` says that the layer it replaces held its weight as `[in, out]`.
     """
 
+    packed_bits: int | None = None
+
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, *, transposed: bool = False) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
@@ -47,15 +50,31 @@ class LowBitLinear(nn.Linear):
         self.register_parameter("bias", bias)
         give_plain_state(self)
 
+    @classmethod
+    def row_scaled(cls, in_features: int, out_features: int, bias: bool, bits: int) -> Self:
+        """With the plain tensors of `Architecture.packed_bits`, which transformers loads, moves and saves."""
+        integers = torch.zeros(out_features, in_features * bits // 8, dtype=torch.int8)
+        layer = cls(nn.Parameter(integers, False), nn.Parameter(torch.zeros(out_features)) if bias else None)
+        layer.in_features, layer.packed_bits = in_features, bits
+        layer.weight_scale = nn.Buffer(torch.ones(out_features))
+        return layer
+
     @property
     def matrix(self) -> PackedMatrix | None:
-        """None once something has written to the weight, which makes it float."""
+        """Its blocks. None for another tool's form, and once something has written to the weight, making it float."""
         content = content_of(self.weight)
         return content if isinstance(content, PackedMatrix) else None
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether its weight is still as another tool packed it."""
+        return bool(self.packed_bits) or isinstance(content_of(self.weight), HeldMatrix)
+
     def forward(self, input: Tensor) -> Tensor:
-        matrix, bias = self.matrix, self.bias
-        if matrix is None or (self.weight.requires_grad and torch.is_grad_enabled()):
+        matrix, bias = content_of(self.weight), self.bias
+        if self.packed_bits:
+            matrix = RowScaledMatrix(self.weight, self.get_buffer("weight_scale"), self.packed_bits, input.dtype)
+        if isinstance(matrix, Tensor) or (self.weight.requires_grad and torch.is_grad_enabled()):
             return nn.functional.linear(input.to(self.weight.dtype), self.weight, bias).to(input.dtype)
         if input.shape[-1] != matrix.columns:
             raise ValueError(f"the input has {input.shape[-1]} features, but this layer takes {matrix.columns}")
@@ -63,7 +82,8 @@ class LowBitLinear(nn.Linear):
         return packed_product(tokens, matrix, bias).view(*input.shape[:-1], matrix.rows).to(input.dtype)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, low_bit={self.matrix and self.matrix.form.name}"
+        held_as = self.matrix.form.name if self.matrix else self.packed_bits
+        return super().extra_repr() + (f", low_bit={held_as}" if held_as else "")
 
 
 def give_plain_state(module: nn.Module) -> None:
@@ -75,7 +95,8 @@ def give_plain_state(module: nn.Module) -> None:
 def _to_plain_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     if not isinstance(state[prefix + "weight"], nn.Parameter):  # Unless keep_vars asked for the parameters.
         content = content_of(state[prefix + "weight"])
-        state[prefix + "weight"] = content.data if isinstance(content, PackedMatrix) else content
+        if isinstance(content, PackedMatrix | Tensor):
+            state[prefix + "weight"] = content.data
 
 
 def _from_plain_state(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -11,8 +11,6 @@ from lmkin.engine.matrix import Arena, FloatMatrix, TiledMatrix, multiply, row_r
 from lmkin.modeling.lowbit import reference
 from lmkin.weights.block_formats import BlockFormat
 
-__all__ = ["Arena", "PackedMatrix", "as_float_matrix", "as_floats", "row_runs"]
-
 
 def as_floats(tensor: Tensor | None) -> Any:
     """A tensor as the kernels read it: a buffer of contiguous float32."""
@@ -28,23 +26,42 @@ def as_float_matrix(tensor: Tensor) -> FloatMatrix:
     return FloatMatrix((tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy())
 
 
-class PackedMatrix:
-    """`[rows, columns]` in blocks. `data` holds them in tiles, or as rows without the kernels."""
+class CompactMatrix:
+    """`[rows, columns]` in any form that is smaller than floats."""
 
-    size = staticmethod(TiledMatrix.size)
+    rows: int
+    columns: int
+    nbytes: int
+
+    def float_rows(self, run: slice) -> Tensor:
+        raise NotImplementedError
+
+    def runs(self) -> Iterator[slice]:
+        return row_runs(self.rows, self.columns)
+
+    def floats(self) -> Tensor:
+        return self.float_rows(slice(0, self.rows))
+
+    def multiply(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`inputs @ self.T + bias` in float32, a few megabytes of rows at a time."""
+        inputs, out = inputs.float(), torch.empty(len(inputs), self.rows, dtype=torch.float32)
+        for run in self.runs():
+            out[:, run] = inputs @ self.float_rows(run).T
+        return out if bias is None else out + bias.float()
+
+
+class PackedMatrix(CompactMatrix):
+    """`[rows, columns]` in blocks. `data` holds them in tiles, or as rows without the kernels."""
 
     def __init__(self, form: BlockFormat, rows: int, columns: int, arena: Arena | None = None) -> None:
         self.form, self.rows, self.columns = form, rows, columns
         self.data = torch.from_numpy(TiledMatrix.empty(form, rows, columns, arena).data)
+        self.nbytes = self.data.nbytes
 
     @property
     def tiled(self) -> TiledMatrix:
         """The same memory, as the engine takes it."""
         return TiledMatrix(self.form, self.rows, self.columns, self.data.numpy())
-
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes
 
     def share_memory_(self) -> None:
         if not self.is_shared():  # A copy, since a running engine may be reading the old memory.
@@ -52,9 +69,6 @@ class PackedMatrix:
 
     def is_shared(self) -> bool:
         return self.data.is_shared()
-
-    def runs(self) -> Iterator[slice]:
-        return row_runs(self.rows, self.columns)
 
     def write(self, run: slice, blocks: Tensor) -> None:
         """Store GGML blocks as one of `runs`."""
@@ -81,15 +95,8 @@ class PackedMatrix:
     def float_rows(self, run: slice) -> Tensor:
         return self.lookup(torch.arange(run.start, run.stop))
 
-    def floats(self) -> Tensor:
-        return self.float_rows(slice(0, self.rows))
-
     def multiply(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`inputs @ self.T + bias` in float32, with the inputs, `[tokens, columns]`, rounded to 8 bits."""
+        """With the inputs, `[tokens, columns]`, rounded to 8 bits."""
         if native.instruction_set() != native.REFERENCE:
             return torch.from_numpy(multiply(self.tiled, as_floats(inputs), as_floats(bias), torch.get_num_threads()))
-        out = torch.empty(len(inputs), self.rows, dtype=torch.float32)
-        rounded = reference.round_inputs(inputs.float())
-        for run in self.runs():
-            out[:, run] = rounded @ reference.dequantize(self.blocks(run), self.form)[:, : self.columns].T
-        return out if bias is None else out + bias.float()
+        return super().multiply(reference.round_inputs(inputs.float()), bias)

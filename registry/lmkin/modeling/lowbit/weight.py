@@ -12,14 +12,14 @@ from torch import Tensor
 
 from lmkin.compat.torch import NO_TORCH_FUNCTION, operator_arguments, set_tensor_data, tensor_without_storage
 from lmkin.errors import UsageError
-from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.matrix import CompactMatrix, PackedMatrix
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.weights.tensor import LazyTensor
 
 aten = torch.ops.aten
 
 
-Expandable = PackedMatrix | Stack | LazyTensor
+Expandable = CompactMatrix | Stack | LazyTensor
 
 
 @dataclass
