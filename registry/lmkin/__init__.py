@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from lmkin.host.resolve import lora_targets
     from lmkin.loading.entry import get_model_tokenizer
     from lmkin.merging import merge_adapter
+    from lmkin.quantizing import quantize
     from lmkin.serving.server import serve
     from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
     from lmkin.tuning.job import tune
@@ -41,6 +42,7 @@ _LAZY = {
     "get_model_tokenizer": "lmkin.loading.entry",
     "lora_targets": "lmkin.host.resolve",
     "merge_adapter": "lmkin.merging",
+    "quantize": "lmkin.quantizing",
     "register_auto_classes": "lmkin.auto_classes",
     "serve": "lmkin.serving.server",
     "tune": "lmkin.tuning.job",
@@ -67,6 +69,7 @@ __all__ = [
     "list_models",
     "lora_targets",
     "merge_adapter",
+    "quantize",
     "register_auto_classes",
     "register_plugin",
     "serve",

@@ -1,6 +1,7 @@
 """An option is written once: as a keyword of a job's function, annotated with what its command-line flag adds."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,7 @@ class Flag:
     also: str | None = None
     """A second name."""
     repeats: bool = False
+
+
+ShardSize = Annotated[int | str, Flag("The largest weight file, such as 500MB.", metavar="SIZE")]
+Overwrite = Annotated[bool, Flag("Replace the model in OUT, and keep other files.")]

@@ -108,8 +108,8 @@ def test_sentencepiece(variant, tmp_path):
 
 def test_tiktoken(tmp_path):
     source, file = checkpoint("qwen-7b") / "qwen.tiktoken", tmp_path / "qwen.tiktoken"
-    count = len(source.read_bytes().splitlines())
-    for data in mutations(source.read_bytes(), ROUNDS):
+    count, opened = len(source.read_bytes().splitlines()), 0
+    for data in [source.read_bytes(), *mutations(source.read_bytes(), ROUNDS)]:
         file.write_bytes(data)
         try:
             tokenizer = convert_tiktoken(file, r"\s?\S+", ["<|end|>"], rank_count=count)
@@ -117,6 +117,8 @@ def test_tiktoken(tmp_path):
             assert file.name in str(error)
             continue
         assert tokenizer.token_to_id("<|end|>") == count and tokenizer.decode(tokenizer.encode(TEXT).ids) == TEXT
+        opened += 1
+    assert 0 < opened < ROUNDS
 
 
 @pytest.mark.parametrize("form", ["safetensors", "zip", "legacy", "paddle 3", "paddle 4"])

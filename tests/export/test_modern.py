@@ -74,7 +74,9 @@ def test_stock_export_keeps_the_class(name, tmp_path):
     config = {key: value for key, value in read(out / "config.json").items() if key != "rope_parameters"}
     assert resolve(out).entry.ask("describe_decoder", config=config) == resolve(folder).architecture
     (out,) = lmkin.export_model(quantized(folder), tmp_path / "decoded", "transformers")
-    assert (stock_logits(out) - stock_logits(folder)).std(dim=-1).median() < 0.1 * stock_logits(folder).std()
+    found, wanted = (AutoModelForCausalLM.from_pretrained(one).state_dict() for one in (out, folder))
+    for key, weight in wanted.items():  # Within one step of 8 bits.
+        assert (found[key] - weight).abs().max() <= weight.abs().max() / 127, key
 
 
 @pytest.mark.parametrize(

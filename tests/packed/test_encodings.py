@@ -79,9 +79,10 @@ def test_blocks_hold_the_same_values(name, caplog):
     exact, model = load(folder_of(name)), lowbit.AutoModelForCausalLM.from_pretrained(folder_of(name))
     info = lowbit.runtime_info(model)
     assert (info.low_bit, info.path, caplog.text) == (wanted, "fast", "")
-    for path, layer in exact.named_modules():
-        if isinstance(layer, packed.LowBitLinear):
-            assert torch.equal(model.get_submodule(path).matrix.floats(), layer.weight.expanded())
+    held = {path: layer for path, layer in exact.named_modules() if isinstance(layer, packed.LowBitLinear)}
+    assert len(held) == sum(bool(one.packing) for one in open_weights(resolve(folder_of(name))).tensors.values()) > 0
+    for path, layer in held.items():
+        assert torch.equal(model.get_submodule(path).matrix.floats(), layer.weight.expanded())
 
 
 def test_every_type_that_claims_to_hold_a_layer_does():

@@ -36,7 +36,7 @@ _ACTIVATION_BYTES = 7 * 2**28
 
 @torch.no_grad()
 def load_calibrated(
-    resolved: ResolvedModel, low_bit: str | BlockFormat, corpus: Corpus | None = None, **options: Any
+    resolved: ResolvedModel, low_bit: BlockFormat | None, corpus: Corpus | None = None, **options: Any
 ) -> PreTrainedModel:
     """As `load_quantized`, whose options it takes. With no `corpus` the model writes its own text."""
     if is_low_bit(resolved):

@@ -1,13 +1,13 @@
 """`export_model`: check what can be checked cheaply, then hand over to the format's writer."""
 
 from pathlib import Path
+from typing import Annotated
 
-from lmkin.checkpoints.atomic import check_target
-from lmkin.checkpoints.writer import parse_size
-from lmkin.data.corpus import open_corpus
+from lmkin.calibration.options import Calibrate, CalibrationData, Encoding
 from lmkin.errors import UsageError
+from lmkin.flags import Flag, Overwrite, ShardSize
 from lmkin.host.resolve import Location, resolve
-from lmkin.weights.block_formats import block_format
+from lmkin.weights.block_formats import FORMATS, block_format
 
 
 def export_model(
@@ -15,11 +15,12 @@ def export_model(
     out: Location,
     to: str,
     *,
-    low_bit: str | None = None,
-    calibrate: bool = False,
-    calibration_data: Location | None = None,
-    max_shard_size: int | str = "2GB",
-    overwrite: bool = False,
+    low_bit: Annotated[str | None, Flag(f"For GGUF: {', '.join(FORMATS)}.", metavar="TYPE", unset="16 bits")] = None,
+    calibrate: Calibrate = False,
+    calibration_data: CalibrationData = None,
+    encoding: Encoding = None,
+    max_shard_size: ShardSize = "2GB",
+    overwrite: Overwrite = False,
     model_dir: Location | None = None,
     hub: str | None = None,
     revision: str | None = None,
@@ -30,12 +31,11 @@ def export_model(
         model: A registered name, a hub id or a folder, which may be a low-bit one.
         out: A folder for `"transformers"`, a file for `"gguf"`.
         to: `"transformers"` for one of its own architectures, or `"gguf"`, which puts an Ollama Modelfile beside `out`.
-        low_bit: For GGUF, one of the low-bit types instead of 16 bits.
-        calibrate: With `low_bit`, round by what the layers do to text that the model writes.
-        calibration_data: Calibrate on this file instead: plain text, or examples as `tune` reads them.
-        max_shard_size: For transformers, the largest weight file.
-        overwrite: Replace `out` if it is there.
     """
+    from lmkin.checkpoints.atomic import check_target
+    from lmkin.checkpoints.writer import parse_size
+    from lmkin.data.corpus import open_corpus
+
     to = to.strip().lower()
     if to not in ("transformers", "gguf"):
         raise UsageError(f"Cannot export to {to!r}. Choose transformers or gguf.")
@@ -48,7 +48,7 @@ def export_model(
         )
     form, shard_size = block_format(low_bit) if low_bit else None, parse_size(max_shard_size)
     check_target(Path(out), overwrite=overwrite, folder=to != "gguf")
-    corpus = None if calibration_data is None else open_corpus(calibration_data)
+    corpus = None if calibration_data is None else open_corpus(calibration_data, encoding=encoding)
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, ownerless_ids=False)
     target = check_target(Path(out), overwrite=overwrite, inputs=[resolved.folder], folder=to != "gguf")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from lmkin.errors import UsageError
-from lmkin.flags import Flag
+from lmkin.flags import Flag, Overwrite, ShardSize
 from lmkin.merging.report import MergeReport
 
 if TYPE_CHECKING:
@@ -18,14 +18,14 @@ def merge_adapter(
     adapter: str | os.PathLike[str] | Mapping[Any, float],
     save_dir: str | os.PathLike[str],
     *,
-    max_shard_size: Annotated[int | str, Flag("Such as 500MB.", metavar="SIZE")] = "2GB",
+    max_shard_size: ShardSize = "2GB",
     safe_serialization: Annotated[bool, Flag("Write safetensors, or else .bin or .pdparams.", panel="Format")] = True,
     device: Annotated["torch.device | str", Flag("auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
     dtype: Annotated[
         "torch.dtype | str | None", Flag("float32, float16 or bfloat16.", metavar="TYPE", unset="the base's")
     ] = None,
     base_quant: Annotated[str, Flag("The base in training: auto, none, nf4, fp4 or int8.", metavar="METHOD")] = "auto",
-    overwrite: Annotated[bool, Flag("Replace the model in OUT, and keep other files.")] = False,
+    overwrite: Overwrite = False,
     verify: Annotated[bool, Flag("Compare outputs with the live adapter's.")] = False,
     hub: str | None = None,
     revision: str | None = None,
