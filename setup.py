@@ -25,7 +25,7 @@ class BuildKernels(build_ext):
 kernels = Extension(
     "lmkin.engine._kernels",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
     extra_compile_args=["-std=gnu11", "-O3", "-g0", "-fno-math-errno", "-fvisibility=hidden"],
     libraries=["m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

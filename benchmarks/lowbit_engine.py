@@ -48,9 +48,11 @@ def bytes_per_step(weights: Weights, cached_tokens: int, cache_item_bytes: int) 
     shape = weights.architecture
     stored = DecoderWeights(weights, shape)
     total = 0.0
-    for role, tensor in (pair for block in (stored.outer, *stored.blocks) for pair in block.items()):
-        if tensor.form and role != "embedding.weight":
-            share = shape.experts.chosen / shape.experts.count if role.count(".") == 2 else 1
-            total += share * tensor.shape[0] * tensor.form.row_bytes(tensor.shape[1])
-    seen = sum(min(cached_tokens, shape.window(index) or cached_tokens) for index in range(shape.num_layers))
-    return int(total) + 2 * seen * shape.num_kv_heads * shape.head_dim * cache_item_bytes
+    for index, block in enumerate((*stored.blocks, stored.outer)):
+        for role, tensor in block.items():
+            if tensor.form and role != "embedding.weight":
+                experts = shape.mixtures[index].experts if role.count(".") == 2 else None
+                share = experts.chosen / experts.count if experts else 1
+                total += share * tensor.shape[0] * tensor.form.row_bytes(tensor.shape[1])
+    seen = (one.state_size(min(cached_tokens, one.window or cached_tokens)) for one in shape.attentions.values())
+    return int(total) + sum(seen) * cache_item_bytes

@@ -65,14 +65,12 @@ def write_random_low_bit(folder: Path, shape: str, low_bit: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     config_file.write_text(json.dumps(CONFIGS[shape]))
     network, form = resolve(folder).architecture, FORMATS[low_bit]
-    layers = {layer.path: layer for layer in network.outer_layers()[: 2 if network.tied_head else 3]}
-    for index in range(network.num_layers):
-        layers |= {f"{network.names.blocks}.{index}.{layer.path}": layer for layer in network.block_layers()}
+    layers = {path: layer for path, layer in network.layers() if not (network.tied_head and layer.role == "head")}
     special = {"embedding": TIED_FORMAT if network.tied_head else None, "router": None}
     plan, manifest = {}, {}
     for path, layer in layers.items():
         plan[f"{path}.weight"] = layer.shapes["weight"], "float16"
-        if layer.columns and (own := special.get(next(iter(layer.roles)), form)):
+        if layer.columns and (own := special.get(layer.role, form)):
             plan[f"{path}.weight"] = (layer.rows, own.row_bytes(layer.columns)), "uint8"
             manifest[f"{path}.weight"] = {"type": own.name, "shape": [layer.rows, layer.columns]}
 

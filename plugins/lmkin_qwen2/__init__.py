@@ -1,11 +1,12 @@
 """Qwen 1.5 to 3 on transformers' own classes: biases or norms on the attention's inputs, and mixtures of experts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
-from lmkin.architecture import Architecture, Experts, llama_style, require, size
+from lmkin.architecture import Architecture, Experts, llama_style, size
 from lmkin.checkpoints.side_files import own_template
 
 _GENERIC = {
@@ -81,10 +82,9 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
         return llama_style({**_DEFAULTS, "max_window_layers": 28, **config}, qkv_bias=True, out_bias=False)
     if config["model_type"] == "qwen3":
         return llama_style({**_DEFAULTS, "max_window_layers": 28, "head_dim": 128, **config}, qk_norms=True)
-    require(config, decoder_sparse_step=1, mlp_only_layers=[])
     experts = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
     config = {**_DEFAULTS, **experts, "num_key_value_heads": 4, **config}
-    return llama_style(
+    network = llama_style(
         {**config, "max_window_layers": 0},  # A mixture that has a window has it in every block.
         known=(*experts, "num_local_experts", "norm_topk_prob", "use_qk_norm"),
         qk_norms=True,
@@ -95,6 +95,12 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
             renormalized=bool(config.get("norm_topk_prob")),
         ),
     )
+    blocks, step = list(network.blocks), size({"decoder_sparse_step": 1, **config}, "decoder_sparse_step")
+    for index, mixture in network.mixtures.items():
+        if (index + 1) % step or index in (config.get("mlp_only_layers") or ()):
+            dense = replace(mixture.mlp, mlp_size=size({"intermediate_size": 6144, **config}, "intermediate_size"))
+            blocks[index] = replace(blocks[index], feed_forward=dense)
+    return replace(network, own_blocks=blocks)
 
 
 @hookimpl

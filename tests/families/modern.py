@@ -3,6 +3,11 @@
 Their windows are 16 tokens and their original lengths 32, so 48 tokens are past both.
 """
 
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+
 from lmkin.testing import write_tiny_checkpoint
 
 SIZES = {
@@ -47,3 +52,27 @@ CONFIGS = {
 
 def write_modern(folder, name, **changes):
     return write_tiny_checkpoint(folder, CONFIGS[name] | changes)
+
+
+def make_routing_decisive(folder):
+    """No rounding can then tip a choice between experts, so every token can be compared. Other models stay as they are.
+
+    The first dimensions of each token's embedding rank the experts in wide steps. No layer writes to them, and each
+    router reads only them, in an order of its own.
+    """
+    tensors, random = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    routers = [tensor for name, tensor in tensors.items() if re.search(r"\.gate\.weight|router", name)]
+    if not routers:
+        return folder
+    count = len(routers[0])
+    for router in routers:
+        router.copy_(3 * torch.eye(*router.shape)[torch.randperm(count, generator=random)])
+    for name, tensor in tensors.items():
+        if "embed_tokens" in name:
+            tensor[:, :count] = torch.rand(len(tensor), count, generator=random).argsort() / count - 0.5
+        elif name.endswith("post_attention_layernorm.weight"):
+            tensor[:count] = 1
+        elif re.search(r"\.(o_proj|down_proj|w2|output_linear)\b", name):
+            tensor[..., :count, :] = 0
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -117,10 +117,10 @@ def test_a_saved_folder_records_the_check_until_its_config_changes(tmp_path):
 
 
 def test_an_unknown_switch_still_loads_on_the_ordinary_path(tmp_path):
-    folder = write_modern(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    folder = write_modern(tmp_path, "qwen3_moe", router_scale=2)
     assert type(lmkin.get_model_tokenizer(folder)[0]).__name__ == "Qwen3MoeForCausalLM"
     model = lowbit.AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
-    assert "mlp_only_layers" in lowbit.runtime_info(model).reason
+    assert "router_scale" in lowbit.runtime_info(model).reason
 
 
 @given(

@@ -9,7 +9,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.host import dispatch
 from lmkin.host.resolve import resolve
-from tests.families.modern import CONFIGS, write_modern
+from tests.families.modern import CONFIGS, make_routing_decisive, write_modern
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -61,7 +61,8 @@ def test_names_and_ids(name, huggingface, modelscope):
 
 @pytest.mark.parametrize(("name", "prompt"), [*((name, 40) for name in CONFIGS), ("phi3", 28), ("gemma3_text", 12)])
 def test_the_fast_path_gives_the_classs_logits_past_the_window_and_the_original_length(name, prompt, tmp_path):
-    fast = lowbit.AutoModelForCausalLM.from_pretrained(write_modern(tmp_path / "float", name), load_in_4bit=True)
+    folder = make_routing_decisive(write_modern(tmp_path / "float", name))
+    fast = lowbit.AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     fast.save_low_bit(tmp_path / "low")
     # With the same rounded weights in the class, only the rounding of the activations is left.
     (decoded,) = lmkin.export_model(tmp_path / "low", tmp_path / "stock", "transformers")
@@ -73,8 +74,7 @@ def test_the_fast_path_gives_the_classs_logits_past_the_window_and_the_original_
     with torch.no_grad():
         wanted = torch.cat([stock(output.sequences[:, :end]).logits[:, -1] for end in range(prompt, 48)])
     errors = (torch.cat(output.logits) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-    # Rounding may tip a close choice between experts.
-    assert errors.quantile(0.8 if "experts" in str(CONFIGS[name]) else 1.0) < 0.06
+    assert errors.max() < 0.06
 
 
 @pytest.mark.parametrize("fault", ["Missing", "Misshapen"])

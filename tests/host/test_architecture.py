@@ -1,12 +1,15 @@
 """`llama_style` and the rotary frequencies, against transformers' own."""
 
+from dataclasses import dataclass, replace
+
 import pytest
 import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from lmkin.architecture import llama_style
-from lmkin.errors import UnknownSwitch
+from lmkin.architecture import Mixer, llama_style
+from lmkin.engine.coverage import why_not_covered
+from lmkin.errors import CheckpointError, UnknownSwitch
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 256, "rope_theta": 5e5}
@@ -50,3 +53,36 @@ def test_a_field_that_is_set_is_a_feature_that_a_back_end_must_list():
     assert llama_style(SIZES).features() == set()
     architecture = llama_style(SIZES | {"sliding_window": 8, "mlp_bias": True}, logit_scale=0.5)
     assert architecture.unimplemented(["mlp_bias"]) == "logit_scale, windows"
+
+
+def test_blocks_that_are_all_the_usual_ones_are_the_short_description():
+    usual = llama_style(SIZES)
+    assert replace(usual, own_blocks=list(usual.blocks)) == usual
+    assert all(block.mixer.qk_norms for block in replace(usual, qk_norms=True).blocks)
+
+
+def test_a_field_of_one_block_and_a_new_kind_of_part_are_features():
+    @dataclass(frozen=True)
+    class Echo(Mixer):
+        kind = "echo"
+
+        def layers(self, network):
+            return []
+
+        def state_size(self, length):
+            return 7
+
+    first, second = (usual := llama_style(SIZES)).blocks
+    capped = replace(first, mixer=replace(first.mixer, attention_softcap=2.0))
+    network = replace(usual, own_blocks=[capped, replace(second, mixer=Echo())])
+    assert network.features() == {"own_blocks", "attention_softcap", "echo"}
+    assert why_not_covered(network) == "the kernels do not implement echo"
+    assert network.state_size(10) == 2 * 128 * 10 + 7
+
+
+def test_sizes_past_the_limits_are_refused():
+    with pytest.raises(CheckpointError, match="1 blocks do not fit 2 layers"):
+        llama_style(SIZES, own_blocks=llama_style(SIZES).blocks[:1])
+    with pytest.raises(CheckpointError, match="limit is 10,000"):
+        llama_style(SIZES | {"num_hidden_layers": 2**30})
+    assert "mlp.gate_proj has more than" in why_not_covered(llama_style(SIZES, mlp_size=2**26 + 1))

@@ -7,11 +7,23 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lmkin.architecture import Alibi, Architecture, DynamicNtk, Experts, LongRope, ModuleNames, Rotary
+from lmkin.architecture import (
+    Alibi,
+    Architecture,
+    Attention,
+    Block,
+    DynamicNtk,
+    Experts,
+    LongRope,
+    Mixture,
+    Mlp,
+    ModuleNames,
+    Rotary,
+)
 from lmkin.engine.adapter import AdapterWeights, TokenRows, Update
 from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.matrix import TiledMatrix
-from lmkin.engine.network import Part
+from lmkin.engine.network import Parameters
 from lmkin.modeling.lowbit.matrix import as_float_matrix
 from lmkin.modeling.lowbit.reference import round_inputs
 from tests.lowbit.support import TYPES, assert_same_logits, pack
@@ -30,6 +42,25 @@ _PLAIN = Architecture(
 )
 _FUSED = ModuleNames(qkv=("qkv",), gate_up=("gate_up",))
 _LONG_ROPE = LongRope(length=200, short=(1.5,) * 16, long=(3.0,) * 16)
+_UNLIKE = (
+    Block(
+        mixer=Attention(num_heads=3, num_kv_heads=1, head_dim=16, positions=Rotary(dims=16, logn_length=9), window=9),
+        feed_forward=Mixture(experts=Experts(count=3, chosen=2), mlp=Mlp(mlp_size=40, activation="gelu")),
+    ),
+    Block(
+        mixer=Attention(num_heads=4, num_kv_heads=4, head_dim=72, positions=Alibi(), qk_norms=True, qkv_bias=True),
+        feed_forward=Mlp(mlp_size=130, ungated_mlp=True),
+        post_norms=True,
+    ),
+    Block(
+        mixer=Attention(num_heads=10, num_kv_heads=2, head_dim=32, positions=Rotary(dims=8, interleaved=True)),
+        feed_forward=Mixture(experts=Experts(count=17, chosen=1, renormalized=False), mlp=Mlp(mlp_size=33)),
+    ),
+    Block(
+        mixer=Attention(num_heads=2, num_kv_heads=1, head_dim=40, positions=Rotary(dims=40, base=70.0)),
+        feed_forward=Mlp(mlp_size=32, mlp_bias=True),
+    ),
+)
 ARCHITECTURES = {
     name: replace(_PLAIN, **changes)
     for name, changes in {
@@ -62,6 +93,7 @@ ARCHITECTURES = {
         },
         "experts": {"experts": Experts(count=5, chosen=3), "windows": (1, 5)},
         "many experts": {"experts": Experts(count=35, chosen=2, renormalized=False), "num_layers": 1},
+        "unlike blocks": {"num_layers": 4, "own_blocks": _UNLIKE},
     }.items()
 }
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -74,7 +106,7 @@ class Network:
         torch.manual_seed(0)
         self.architecture, self._made = (shape := ARCHITECTURES[name]), list(ARCHITECTURES).index(name)
         self.outer = self._parts(shape.outer_layers())
-        self.blocks = [self._parts(shape.block_layers()) for _ in range(shape.num_layers)]
+        self.blocks = [self._parts(shape.block_layers(index)) for index in range(shape.num_layers)]
 
     def decoder(self, threads=1):
         return NativeDecoder(self.architecture, self.outer, self.blocks, threads)
@@ -104,7 +136,7 @@ class Network:
             return pack(values, kind).tiled if kind in TYPES else as_float_matrix(values.to(kind))
 
         return {
-            next(iter(layer.roles)): Part(weight(layer), torch.randn(layer.rows).numpy() / 3 if layer.bias else None)
+            layer.role: Parameters(weight(layer), torch.randn(layer.rows).numpy() / 3 if layer.bias else None)
             for layer in layers
         }
 
@@ -116,7 +148,7 @@ class Network:
             """By role, the outputs of those layers that have an input."""
             outputs = {}
             for layer in layers:
-                if (role := next(iter(layer.roles))) in inputs:
+                if (role := layer.role) in inputs:
                     found = _linear(parts[role], inputs[role], adapter, prefix + layer.path)
                     outputs |= {name: found[:, rows] for name, rows in layer.row_numbers().items()}
             return outputs
@@ -127,13 +159,13 @@ class Network:
         hidden = hidden[tokens] * shape.embedding_scale
         for index, block in enumerate(self.blocks):
 
-            def linear(roles, inputs, block=block, prefix=f"{shape.names.blocks}.{index}."):
-                return run(block, shape.block_layers(), prefix, dict.fromkeys(roles, inputs))
+            def linear(roles, inputs, block=block, index=index):
+                return run(block, shape.block_layers(index), shape.block_prefix(index), dict.fromkeys(roles, inputs))
 
             qkv = linear("qkv", self._norm(block, "attention_norm", hidden))
             attended = linear(["out"], self._attend(index, qkv, cache, prompt_length))["out"]
             hidden = hidden + shape.residual_scale * self._norm(block, "attention_post_norm", attended)
-            mixed = self._mixture(linear, self._norm(block, "mlp_norm", hidden))
+            mixed = self._feed_forward(shape.blocks[index].feed_forward, linear, self._norm(block, "mlp_norm", hidden))
             hidden = hidden + shape.residual_scale * self._norm(block, "mlp_post_norm", mixed)
         normed = self._norm(self.outer, "final_norm", hidden) * shape.logit_scale
         return _capped(run(self.outer, shape.outer_layers(), "", {"head": normed})["head"], shape.logit_softcap)
@@ -147,7 +179,8 @@ class Network:
         return functional.rms_norm(inputs, weight.shape, weight, shape.norm_eps)
 
     def _attend(self, index, qkv, cache, prompt_length):
-        shape, scheme = self.architecture, self.architecture.positions_in(index)
+        shape = self.architecture.blocks[index].mixer
+        scheme, state = shape.positions, cache.mixers[index]
         query, key, value = (qkv[role].unflatten(1, (-1, shape.head_dim)).transpose(0, 1) for role in "qkv")
         query, key = self._norm(self.blocks[index], "q_norm", query), self._norm(self.blocks[index], "k_norm", key)
         places = torch.arange(query.shape[1])
@@ -163,9 +196,9 @@ class Network:
                 query = query * ((places + 1).log() / math.log(scheme.logn_length)).clamp_min(1)[:, None]
         group = shape.num_heads // shape.num_kv_heads
         dtype, heads, size = getattr(torch, cache.dtype), shape.num_kv_heads, shape.head_dim
-        keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in cache.buffers[2 * index : 2 * index + 2])
+        keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in state.buffers)
         keys = keys.view(heads, -1, size, 32).mT.flatten(1, 2)[:, : cache.length].float()
-        values = values.view(heads, -1, cache.capacity, 32).transpose(1, 2).flatten(2)[:, : cache.length, :size].float()
+        values = values.view(heads, -1, state.capacity, 32).transpose(1, 2).flatten(2)[:, : cache.length, :size].float()
         for cached, own in ((keys, key), (values, value)):
             beyond_rounding = ((cached - own).abs() - own.abs() * torch.finfo(dtype).eps / 2).clamp_min(0)
             assert_same_logits((own + beyond_rounding).transpose(0, 1).flatten(1), own.transpose(0, 1).flatten(1))
@@ -174,11 +207,11 @@ class Network:
         distances = places[:, None] - places
         if isinstance(scheme, Alibi):
             scores -= torch.tensor(scheme.slopes(shape.num_heads))[:, None, None] * distances
-        scores.masked_fill_((distances < 0) | (distances >= (shape.window(index) or math.inf)), -math.inf)
+        scores.masked_fill_((distances < 0) | (distances >= (shape.window or math.inf)), -math.inf)
         return (scores.softmax(-1) @ value).transpose(0, 1).flatten(1)
 
-    def _mixture(self, linear, inputs):
-        shape, experts = self.architecture, self.architecture.experts
+    def _feed_forward(self, part, linear, inputs):
+        shape, experts = (part.mlp, part.experts) if isinstance(part, Mixture) else (part, None)
 
         def activate(values):
             if shape.activation == "silu":

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM as Stock
 from lmkin.errors import CheckpointError
 from lmkin.lowbit import AutoModelForCausalLM
 from lmkin.testing import write_tiny_checkpoint
-from tests.families.modern import CONFIGS, SIZES
+from tests.families.modern import CONFIGS, SIZES, make_routing_decisive
 
 IDS = torch.randint(256, (2, 24), generator=torch.Generator().manual_seed(0))
 _SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
@@ -24,8 +24,11 @@ MIXTURES = {
 
 
 def write(folder, name, **saving):
-    write_tiny_checkpoint(folder, MIXTURES[name])
-    Stock.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder, **saving)
+    make_routing_decisive(write_tiny_checkpoint(folder, MIXTURES[name]))
+    model = Stock.from_pretrained(folder, dtype=torch.bfloat16)
+    for layer in model.model.layers:  # Sharp random attention would magnify the rounding, and hide the experts'.
+        getattr(layer.self_attn, "q_norm", layer.self_attn.q_proj).weight.data /= 4
+    model.save_pretrained(folder, **saving)
     return folder
 
 
@@ -34,9 +37,8 @@ def logits(model):
         return model(IDS, use_cache=False).logits
 
 
-def typical_error(found, wanted):
-    """The median over tokens, since rounding may tip a close choice between experts."""
-    return ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()
+def worst_error(found, wanted):
+    return ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max()
 
 
 def size(folder):
@@ -47,7 +49,7 @@ def size(folder):
 def test_experts_are_quantised_saved_and_reloaded(name, as_stacks, tmp_path):
     folder = write(tmp_path / "float", name, save_original_format=not as_stacks)
     model = AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit="sym_int8")
-    assert typical_error(logits(model), logits(Stock.from_pretrained(folder, dtype=torch.float32))) < 0.04
+    assert worst_error(logits(model), logits(Stock.from_pretrained(folder, dtype=torch.float32))) < 0.04
     model.save_low_bit(tmp_path / "saved")
     assert size(tmp_path / "saved") < 0.7 * size(folder)
     assert torch.equal(logits(AutoModelForCausalLM.load_low_bit(tmp_path / "saved")), logits(model))
@@ -69,7 +71,7 @@ def test_gradients_pass_through_the_experts(tmp_path):
         hidden = torch.randn(1, 24, 64, generator=torch.Generator().manual_seed(0)).requires_grad_()
         model.model.layers[0].mlp(hidden).square().sum().backward()
         gradients.append(hidden.grad)
-    assert typical_error(*gradients) < 0.04
+    assert worst_error(*gradients) < 0.04
 
 
 @pytest.mark.parametrize(

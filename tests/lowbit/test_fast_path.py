@@ -151,7 +151,7 @@ def test_a_conversation_continues_on_its_cache(load, variant):
 
 
 def test_the_cache_grows_and_passes_between_the_paths(load, monkeypatch):
-    monkeypatch.setattr("lmkin.engine.cache._SPARE_TOKENS", 1)
+    monkeypatch.setattr("lmkin.engine.pages._SPARE_TOKENS", 1)
     model, ids, cache = load("baichuan-13b"), random_ids(2, 70), DynamicCache()
     expected, steps = model(ids).logits, []
     for index in range(70):

@@ -88,9 +88,9 @@ def random_tokens(count, seed=0):
 def test_decoder_steps_match_torch(number, name, instruction_set):
     network, tokens, cache_type = Network(name), random_tokens(96), FLOAT_TYPES[number % 3]
     decoder = network.decoder(threads=1 + number % 4)
-    for weights in (None, network.adapter(rank=(8, 3, 17, 16, 4, 1)[number])):
+    for weights in (None, network.adapter(rank=(8, 3, 17, 16, 4, 1, 5)[number])):
         cache, adapter = decoder.new_cache(cache_type), weights and decoder.adapt(weights)
-        cache.make_room(len(tokens))
+        cache.prepare(len(tokens))
         for buffer in cache.buffers:
             buffer.fill(255)  # NaN, which would show if anything read a slot that was never written.
         found = [
@@ -114,7 +114,7 @@ def test_logits_depend_on_neither_neighbours_nor_chunks_nor_threads(name, instru
         for cache, text, adapter in zip(new_caches(), texts, adapters, strict=True)
     ]
     monkeypatch.setattr("lmkin.engine.decoder._TOKENS_PER_CALL", 100)
-    monkeypatch.setattr("lmkin.engine.cache._SPARE_TOKENS", 1)
+    monkeypatch.setattr("lmkin.engine.pages._SPARE_TOKENS", 1)
     caches = new_caches()
     for turn in range(12):
         decoder.threads, feeds, rows = 1 + turn % 3, [], random.permutation(len(texts))
@@ -131,19 +131,23 @@ def test_padding_is_not_seen(instruction_set):
     decoder, tokens = Network("alibi").decoder(), random_tokens(60)
     real, cache = np.ones(60, bool), decoder.new_cache("float32")
     real[:35] = real[50:53] = False
-    cache.make_room(60)
-    span = Span(0, 60, 60, cache.capacity, cache.dtype, cache.buffers, (real.cumsum() * real).astype(np.float32))
-    padded = decoder.run([span], decoder.embed(tokens), [None, None], None)
+    cache.prepare(60)
+    span = Span(0, 60, 60, cache.dtype, cache.buffers, (real.cumsum() * real).astype(np.float32))
+    padded = decoder.run([span], decoder.embed(tokens), [])
     (alone,) = decoder.step([Feed(decoder.new_cache("float32"), np.array(tokens)[real], int(real.sum()))])
     assert np.isfinite(padded).all()
     assert_same_logits(torch.from_numpy(padded[real]), torch.from_numpy(alone))
 
 
 def spoiled(value):
-    """Copies of nested arguments, each with one buffer cut short or one size made negative or huge."""
+    """Copies of nested arguments, each with an unknown field, a buffer cut short, or a negative or huge size."""
     if isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from ((*value[:index], other, *value[index + 1 :]) for other in spoiled(item))
+    elif isinstance(value, dict):
+        yield value | {"something_new": 1}
+        for key, item in value.items():
+            yield from (value | {key: other} for other in spoiled(item))
     elif hasattr(value, "reshape"):
         yield value.reshape(-1)[:-1]
     elif type(value) is int:
@@ -164,7 +168,7 @@ class Recorder:
         return call
 
 
-@pytest.mark.parametrize("name", ["windows", "experts"])
+@pytest.mark.parametrize("name", ["windows", "unlike blocks"])
 def test_no_size_reaches_a_kernel_unchecked(name, monkeypatch):
     monkeypatch.setattr(native, "kernels", recorder := Recorder(native.kernels))
     network, matrix = Network(name), pack(torch.randn(50, 72), "sym_int5")
@@ -178,10 +182,10 @@ def test_no_size_reaches_a_kernel_unchecked(name, monkeypatch):
             with pytest.raises((ValueError, OverflowError)):
                 function(*wrong)
     cache = decoder.new_cache()
-    cache.make_room(1)
+    cache.prepare(1)
     with pytest.raises(ValueError, match="cache is too small"):
-        span = Span(cache.capacity, 1, 1, cache.capacity, cache.dtype, cache.buffers)
-        decoder.run([span], decoder.embed([1]), [None, None], None)
+        span = Span(cache.mixers[0].capacity, 1, 1, cache.dtype, cache.buffers)
+        decoder.run([span], decoder.embed([1]), [])
     with pytest.raises(ValueError, match="another decoder's"):
         network.decoder().step([Feed(cache, [1], 1, adapter)])
     for row in (-1, 50):

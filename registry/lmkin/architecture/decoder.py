@@ -1,67 +1,31 @@
-"""`Architecture`: a decoder's sizes, its layers by role, and the features that it uses."""
+"""`Architecture`: a decoder as a list of blocks, with its layers by role and the features that it uses."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
+from lmkin.architecture.layers import Layer
 from lmkin.architecture.names import ModuleNames
+from lmkin.architecture.parts import Attention, Block, Experts, Mixture, Mlp, Part, changed_fields, check_numbers
 from lmkin.architecture.positions import Alibi, Rotary
 from lmkin.errors import CheckpointError
 
-ACTIVATIONS = ("silu", "gelu_tanh", "gelu")
 TRAINING_ONLY = ("attention_dropout", "embedding_dropout", "residual_dropout", "z_loss_weight")
 """The features that a back end for inference can ignore."""
-_NUMBERS = (
-    *TRAINING_ONLY,
-    *("norm_eps", "embedding_scale", "residual_scale", "logit_scale"),
-    *("attention_softcap", "logit_softcap"),
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts:
-    """A softmax over the router's outputs weighs the `chosen` likeliest of `count` MLPs, each `mlp_size` wide."""
-
-    count: int
-    chosen: int
-    renormalized: bool = True
-    """The chosen weights are scaled to add up to 1."""
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A module that has a weight: a norm if it has no `columns`, else a matrix `[rows, columns]`."""
-
-    path: str
-    roles: Mapping[str, int]
-    """How many rows each of its roles has, in order. A fused layer has several. Expert 3's up is `up.3`."""
-    columns: int | None = None
-    bias: bool = False
-    groups: int = 1
-    """The rows come in this many groups, each of which holds its share of every role."""
-
-    @property
-    def rows(self) -> int:
-        return sum(self.roles.values())
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        weight = (self.rows,) if self.columns is None else (self.rows, self.columns)
-        return {"weight": weight, "bias": (self.rows,)} if self.bias else {"weight": weight}
-
-    def row_numbers(self) -> dict[str, Any]:
-        """For each role, its rows as an array."""
-        import numpy as np
-
-        ends = np.cumsum(list(self.roles.values()))[:-1] // self.groups
-        parts = np.split(np.arange(self.rows).reshape(self.groups, -1), ends, axis=1)
-        return {role: part.flatten() for role, part in zip(self.roles, parts, strict=True)}
+MAX_BLOCKS = 10_000
+_NUMBERS = (*TRAINING_ONLY, "norm_eps", "embedding_scale", "residual_scale", "logit_scale", "logit_softcap")
+_Record = TypeVar("_Record", Attention, Mlp, Block)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A causal decoder of pre-norm blocks. With every option at its default, it is a Llama."""
+    """A causal decoder. With every option at its default, it is a Llama.
+
+    A field that `Attention`, `Mlp` or `Block` has too, and explains, says once what all blocks are like. `own_blocks`
+    describes them one by one instead. Either way, a back end reads `blocks`.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -85,29 +49,23 @@ class Architecture:
     offset_norms: bool = False
     """Norms multiply by 1 + their stored weight."""
     qk_norms: bool = False
-    """Each head of q and of k is normed before it is turned."""
     post_norms: bool = False
-    """The outputs of attention and of the MLP are normed before they join the residual."""
 
     grouped_qkv: bool = False
-    """The fused layer holds, for each key/value head in turn, its query heads, its key and its value."""
     attention_scale: float | None = None
-    """Multiplies the scores, instead of `head_dim ** -0.5`."""
     attention_softcap: float = 0.0
-    """Scaled scores become `cap * tanh(score / cap)`."""
     windows: tuple[int | None, ...] = ()
-    """For each block, how many of the latest tokens a query sees, itself included. `None` is all."""
+    """Each block's `Attention.window`."""
     window_positions: Rotary | None = None
     """For the blocks that have a window, if theirs differ."""
 
     activation: str = "silu"
     ungated_mlp: bool = False
-    """The MLP is `down(activation(up(x)))`."""
     experts: Experts | None = None
 
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
-    """Multiplies the outputs of attention and of the MLP as they join the residual."""
+    """Multiplies the parts' outputs as they join the residual."""
     logit_scale: float = 1.0
     """Multiplies the head's input."""
     logit_softcap: float = 0.0
@@ -121,139 +79,132 @@ class Architecture:
     attention_dropout: float = 0.0
     embedding_dropout: float = 0.0
     residual_dropout: float = 0.0
-    """On the outputs of attention and of the MLP, before they join the residual."""
+    """On the parts' outputs, before they join the residual."""
     z_loss_weight: float = 0.0
     """The loss gains this times the mean squared largest logit."""
 
+    own_blocks: Sequence[Block] = field(default=(), repr=False)
+    """Every block, in the place of those that the other fields describe."""
+
     def __post_init__(self) -> None:
-        numbers = {name: getattr(self, name) for name in _NUMBERS}
-        for rotary in self._rotaries():
-            numbers |= {"rotary base": rotary.base, "rotary scaling": rotary.position_divisor}
-            if rotary.dims not in range(2, self.head_dim + 1, 2):
-                raise CheckpointError(f"Rotary pairs cannot cover {rotary.dims} of a head's {self.head_dim} dims.")
-            if rotary.long_rope and {len(rotary.long_rope.short), len(rotary.long_rope.long)} != {rotary.dims // 2}:
-                raise CheckpointError(f"Long-rope needs two factors for each of {rotary.dims // 2} pairs.")
-        for name, value in numbers.items():
-            if not isinstance(value, int | float) or not 0 <= value < math.inf:
-                raise CheckpointError(f"config.json gives {value!r} for the {name}, which must be a number from 0 up.")
-        if self.num_heads % self.num_kv_heads:
-            raise CheckpointError(f"{self.num_heads} heads cannot share {self.num_kv_heads} key/value heads evenly.")
+        check_numbers(**{name: getattr(self, name) for name in _NUMBERS})
         if self.packed_bits not in (None, 4, 8):
             raise CheckpointError(f"Weights packed in {self.packed_bits} bits are not supported, only in 4 or 8.")
-        if self.activation not in ACTIVATIONS:
-            raise CheckpointError(f"The activation {self.activation!r} is none of {', '.join(ACTIVATIONS)}.")
-        if len(self.windows) not in (0, self.num_layers):
-            raise CheckpointError(f"{len(self.windows)} attention windows do not fit {self.num_layers} layers.")
-        if self.experts and not 0 < self.experts.chosen <= self.experts.count:
-            raise CheckpointError(f"A token cannot choose {self.experts.chosen} of {self.experts.count} experts.")
+        if self.num_layers > MAX_BLOCKS:
+            raise CheckpointError(f"config.json asks for {self.num_layers:,} layers. The limit is {MAX_BLOCKS:,}.")
+        for name, each in (("attention windows", self.windows), ("blocks", self.own_blocks)):
+            if len(each) not in (0, self.num_layers):
+                raise CheckpointError(f"{len(each)} {name} do not fit {self.num_layers} layers.")
+        own = tuple(self.own_blocks)
+        object.__setattr__(self, "own_blocks", () if own == self._usual_blocks else own)
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.own_blocks or self._usual_blocks
+
+    @cached_property
+    def attentions(self) -> dict[int, Attention]:
+        """By the numbers of the blocks that have them."""
+        return {index: block.mixer for index, block in enumerate(self.blocks) if isinstance(block.mixer, Attention)}
+
+    @cached_property
+    def mixtures(self) -> dict[int, Mixture]:
+        """By the numbers of the blocks that have them."""
+        parts = (block.feed_forward for block in self.blocks)
+        return {index: part for index, part in enumerate(parts) if isinstance(part, Mixture)}
+
+    @cached_property
+    def rotaries(self) -> tuple[Rotary, ...]:
+        """Each that some block uses, once."""
+        return tuple(dict.fromkeys(one.rotary for one in self.attentions.values() if one.rotary))
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:
-        """How many rows q, k and v have."""
-        return self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        """How many rows q, k and v have in the usual block."""
+        return self._usual(Attention).qkv_sizes
 
-    def window(self, block: int) -> int | None:
-        return self.windows[block] if self.windows else None
+    def with_attentions(self, change: Callable[[Attention], Attention]) -> "Architecture":
+        blocks = list(self.blocks)
+        for index, attention in self.attentions.items():
+            blocks[index] = replace(blocks[index], mixer=change(attention))
+        return replace(self, own_blocks=blocks)
 
-    def positions_in(self, block: int) -> Rotary | Alibi:
-        return (self.window(block) and self.window_positions) or self.positions
+    def state_size(self, length: int) -> int:
+        """How many numbers the mixers hold, at most, for a sequence of `length` tokens."""
+        return sum(block.mixer.state_size(length) for block in self.blocks)
+
+    def norm(self, role: str, size: int) -> Layer:
+        return Layer(getattr(self.names, role), {role: size}, bias=self.layer_norm)
 
     def outer_layers(self) -> list[Layer]:
         """The embedding, the final norm and the head."""
         names, hidden = self.names, self.hidden_size
         return [
             Layer(names.embedding, {"embedding": self.vocab_size}, hidden),
-            self._norm("final_norm", hidden),
+            self.norm("final_norm", hidden),
             Layer(names.head, {"head": self.vocab_size}, hidden, self.head_bias),
         ]
 
-    def block_layers(self) -> list[Layer]:
-        """The layers of one block, with their paths within it."""
-        names, hidden = self.names, self.hidden_size
-        groups = self.num_kv_heads if self.grouped_qkv else 1
-        return [
-            self._norm("attention_norm", hidden),
-            *self._inputs(names.qkv, dict(zip("qkv", self.qkv_sizes, strict=True)), self.qkv_bias, groups),
-            *(self._norm(role, self.head_dim) for role in ("q_norm", "k_norm") if self.qk_norms),
-            Layer(names.attention_out, {"out": hidden}, self.qkv_sizes[0], self.out_bias),
-            *(self._norm(role, hidden) for role in ("attention_post_norm", "mlp_post_norm") if self.post_norms),
-            self._norm("mlp_norm", hidden),
-            *(self._expert_layers(self.experts.count) if self.experts else self._mlp(names.gate_up, names.down, "")),
-        ]
+    def block_layers(self, index: int) -> list[Layer]:
+        """With their paths within the block."""
+        layers = []
+        for before, part, after in self.blocks[index].parts:
+            layers += [self.norm(before, self.hidden_size), *self.part_layers(part)]
+            layers += [self.norm(after, self.hidden_size)] if after else []
+        return layers
 
-    def block_shapes(self) -> dict[str, tuple[int, int]]:
+    def part_layers(self, part: Part) -> list[Layer]:
+        return self._layers_by_part[part]
+
+    def block_prefix(self, index: int) -> str:
+        return f"{self.names.blocks}.{index}."
+
+    def layers(self) -> Iterator[tuple[str, Layer]]:
+        """Every layer with its whole path: the outer ones, then each block's."""
+        yield from ((layer.path, layer) for layer in self.outer_layers())
+        for index in range(self.num_layers):
+            prefix = self.block_prefix(index)
+            yield from ((prefix + layer.path, layer) for layer in self.block_layers(index))
+
+    def block_shapes(self, index: int = 0) -> dict[str, tuple[int, int]]:
         """`[out, in]` of each linear layer in a block, by its path within the block."""
-        return {layer.path: (layer.rows, layer.columns) for layer in self.block_layers() if layer.columns}
+        return {layer.path: (layer.rows, layer.columns) for layer in self.block_layers(index) if layer.columns}
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """The same for every linear layer, the head included, by the name of its weight."""
-        shapes = self.block_shapes()
-        return {f"{self.names.head}.weight": (self.vocab_size, self.hidden_size)} | {
-            f"{self.names.blocks}.{index}.{path}.weight": shape
-            for index in range(self.num_layers)
-            for path, shape in shapes.items()
-        }
+        layers = ((path, layer) for path, layer in self.layers() if layer.role != "embedding")
+        return {f"{path}.weight": (layer.rows, layer.columns) for path, layer in layers if layer.columns}
 
     def parameter_count(self) -> int:
-        outer = self.outer_layers()[: -1 if self.tied_head else None]
-        counts = [
-            sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
-            for layers in (outer, self.block_layers())
-        ]
-        return counts[0] + self.num_layers * counts[1]
+        layers = (layer for _, layer in self.layers() if not (self.tied_head and layer.role == "head"))
+        return sum(math.prod(shape) for layer in layers for shape in layer.shapes.values())
 
     def features(self) -> set[str]:
-        """What it has beyond a plain Llama: each field that is not at its default, and what follows from the sizes."""
-        found = _changed_fields(self).union(*map(_changed_fields, self._rotaries())) - {"base"}
-        derived = {
-            "alibi": isinstance(self.positions, Alibi),
-            "partial_rotary": any(rotary.dims < self.head_dim for rotary in self._rotaries()),
-            "own_head_dim": self.num_heads * self.head_dim != self.hidden_size,
-        }
-        return found | {name for name, holds in derived.items() if holds}
+        """What it has beyond a plain Llama: each field that is not at its default, here or in a block."""
+        return changed_fields(self).union(*(block.features(self) for block in set(self.blocks)))
 
     def unimplemented(self, implemented: Collection[str]) -> str:
-        """The features that a back end lacks, for its refusal. So a new field is refused, and never ignored."""
+        """The features that a back end lacks, for its refusal. So a new field or part is refused, and never ignored."""
         return ", ".join(sorted(self.features().difference(implemented)))
 
-    def _rotaries(self) -> list[Rotary]:
-        return [scheme for scheme in (self.positions, self.window_positions) if isinstance(scheme, Rotary)]
+    @cached_property
+    def _layers_by_part(self) -> dict[Part, list[Layer]]:
+        return {part: part.layers(self) for block in set(self.blocks) for _, part, _ in block.parts}
 
-    def _norm(self, role: str, size: int) -> Layer:
-        return Layer(getattr(self.names, role), {role: size}, bias=self.layer_norm)
+    @cached_property
+    def _usual_blocks(self) -> tuple[Block, ...]:
+        attention, mlp = self._usual(Attention), self._usual(Mlp)
+        feed_forward = Mixture(experts=self.experts, mlp=mlp) if self.experts else mlp
 
-    def _inputs(self, paths: tuple[str, ...], roles: dict[str, int], bias: bool, groups: int = 1) -> list[Layer]:
-        if len(paths) == 1:
-            return [Layer(paths[0], roles, self.hidden_size, bias, groups)]
-        pairs = zip(paths, roles.items(), strict=True)
-        return [Layer(path, {role: rows}, self.hidden_size, bias) for path, (role, rows) in pairs]
+        def block(window: int | None) -> Block:
+            positions = (window and self.window_positions) or self.positions
+            mixer = replace(attention, window=window, positions=positions)
+            return self._usual(Block, mixer=mixer, feed_forward=feed_forward)
 
-    def _mlp(self, gate_up: tuple[str, ...], down: str, suffix: str) -> list[Layer]:
-        roles = {role + suffix: self.mlp_size for role in (("up",) if self.ungated_mlp else ("gate", "up"))}
-        return [
-            *self._inputs(gate_up[-len(roles) :], roles, self.mlp_bias),
-            Layer(down, {"down" + suffix: self.hidden_size}, self.mlp_size, self.mlp_bias),
-        ]
+        windows = self.windows or (None,) * self.num_layers
+        by_window = {window: block(window) for window in set(windows)}
+        return tuple(by_window[window] for window in windows)
 
-    def _expert_layers(self, count: int) -> list[Layer]:
-        names = self.names
-        layers = [Layer(names.router, {"router": count}, self.hidden_size)]
-        if names.stacked_experts:
-            return layers + [
-                Layer(
-                    layer.path,
-                    {f"{role}.{expert}": rows for expert in range(count) for role, rows in layer.roles.items()},
-                    layer.columns,
-                    layer.bias,
-                )
-                for layer in self._mlp(names.expert_gate_up, names.expert_down, "")
-            ]
-        for expert in range(count):
-            *gate_up, down = (f"{names.experts}.{expert}.{path}" for path in (*names.expert_gate_up, names.expert_down))
-            layers += self._mlp(tuple(gate_up), down, f".{expert}")
-        return layers
-
-
-def _changed_fields(record: Any) -> set[str]:
-    optional = (one for one in fields(record) if one.default is not MISSING)
-    return {one.name for one in optional if getattr(record, one.name) != one.default}
+    def _usual(self, record: type[_Record], **others: Any) -> _Record:
+        """Its fields are those of the same names here."""
+        return record(**{one.name: vars(self)[one.name] for one in fields(record) if one.name in vars(self)}, **others)

@@ -64,9 +64,9 @@ def _groups(
 ) -> Iterator[dict[str, PackedMatrix]]:
     """Each block's 4-bit layers with these roles. The blocks at both ends are the most sensitive, and come first."""
     count, weights = architecture.num_layers, dict(model.named_parameters())
-    within = [layer.path for layer in architecture.block_layers() if layer.roles.keys() <= roles]
     for index in sorted(range(count), key=lambda index: min(index + 0.5, count - 1 - index)):
-        paths = [f"{architecture.names.blocks}.{index}.{path}" for path in within]
+        prefix = architecture.block_prefix(index)
+        paths = [prefix + layer.path for layer in architecture.block_layers(index) if layer.roles.keys() <= roles]
         group = {path: content_of(weights[f"{path}.weight"]) for path in paths if f"{path}.weight" in weights}
         if all(matrix in layers and matrix.form.bits == 4 for matrix in group.values()):
             yield group

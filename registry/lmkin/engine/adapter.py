@@ -11,7 +11,7 @@ from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.architecture import Architecture
 from lmkin.engine import native
 from lmkin.engine.matrix import Arena, FloatMatrix, multiply, owned_floats
-from lmkin.engine.network import PROJECTIONS
+from lmkin.engine.network import adapter_places
 from lmkin.engine.step import NotCovered
 from lmkin.errors import CheckpointError
 from lmkin.weights.tensor import LazyTensor, widened
@@ -55,19 +55,19 @@ class NativeAdapter:
     def __init__(
         self, weights: AdapterWeights, architecture: Architecture, network: object, head_bias: np.ndarray | None
     ) -> None:
-        names, places = architecture.names, _places(architecture)
+        names, places = architecture.names, adapter_places(architecture)
         strays = (weights.updates.keys() - places.keys()) | (weights.token_rows.keys() - {names.embedding, names.head})
         if strays:
             raise NotCovered(f"the adapter changes {min(strays)}")
         self._head = weights.token_rows.get(names.head)
-        if self._head and (architecture.normalized_head or names.head in weights.updates):
-            raise NotCovered("the adapter replaces rows of a head that is normalised, or has LoRA too")
+        _check_head(weights, architecture)
         self.replaces_logits, self._logit_softcap = bool(self._head), architecture.logit_softcap
         self._head_bias = head_bias[list(self._head.ids)] if self._head and head_bias is not None else None
         self._embedding = weights.token_rows.get(names.embedding)
         self._row_of = {token: row for row, token in enumerate(self._embedding.ids)} if self._embedding else {}
         updates = tuple(
-            (*places[path], a.for_kernels(), b.for_kernels(), scale) for path, (a, b, scale) in weights.updates.items()
+            {"place": places[path], "a": a.for_kernels(), "b": b.for_kernels(), "scale": scale}
+            for path, (a, b, scale) in weights.updates.items()
         )
         try:
             self.updates = native.kernels.new_adapter(network, updates)
@@ -86,17 +86,6 @@ class NativeAdapter:
         logits[:, self._head.ids] = cap * np.tanh(values / cap) if cap else values
 
 
-def _places(architecture: Architecture) -> dict[str, tuple[int, int]]:
-    """For each layer that can have an update, its place and part as csrc/module.c numbers them."""
-    layers, count = architecture.block_layers(), architecture.num_layers
-    places = {architecture.names.head: (4 * count + 1, 0)}
-    for number, roles in enumerate(PROJECTIONS, start=1):
-        for part, layer in enumerate(layer for layer in layers if layer.roles.keys() <= set(roles)):
-            for index in range(count):
-                places[f"{architecture.names.blocks}.{index}.{layer.path}"] = 4 * index + number, part
-    return places
-
-
 def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWeights:
     """Raises `NotCovered` for an adapter that only peft can run, and `CheckpointError` for one that does not fit."""
     config, names, shapes = adapter.config, architecture.names, architecture.linear_shapes()
@@ -111,7 +100,7 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     }
     if reason := next((reason for reason, holds in unusual.items() if holds), None):
         raise NotCovered(f"the adapter {reason}")
-    weights, places = AdapterWeights(), _places(architecture)
+    weights, places = AdapterWeights(), adapter_places(architecture)
     for module in adapter.modules.values():
         path = module.path
         if path not in places or not config.may_target(path) or module.tensors.keys() - {"A", "B"}:
@@ -125,7 +114,14 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     if absent := [path for path in places if path not in weights.updates and config.surely_targets(path)]:
         raise _misfit(adapter, f"those of {absent[0]} are missing")
     weights.token_rows = _token_rows(adapter, architecture)
+    _check_head(weights, architecture)
     return weights.on_huge_pages()
+
+
+def _check_head(weights: AdapterWeights, architecture: Architecture) -> None:
+    head = architecture.names.head
+    if head in weights.token_rows and (architecture.normalized_head or head in weights.updates):
+        raise NotCovered("the adapter replaces rows of a head that is normalised, or has LoRA too")
 
 
 def _token_rows(adapter: LoraAdapter, architecture: Architecture) -> dict[str, TokenRows]:

@@ -1,67 +1,100 @@
-"""One sequence's keys and values, in the layout that native attention reads (see csrc/lowbit.h)."""
+"""One sequence's state in the engine: the list of its mixers' states."""
 
-import copy
-import math
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from lmkin.architecture import Architecture
-from lmkin.checkpoints.tensor_info import byte_count, parse_dtype
-from lmkin.engine.matrix import aligned_bytes
+from lmkin.checkpoints.tensor_info import parse_dtype
+from lmkin.engine.pages import KeyValuePages
 from lmkin.errors import UsageError
-from lmkin.weights.block_formats import BLOCK, blocks_in
-
-_SPARE_TOKENS = 256
 
 
-def capacity_for(past: int, new_tokens: int) -> int:
-    """Grows by half, so that all the copying stays in proportion to the length."""
-    return blocks_in(past + new_tokens + max(_SPARE_TOKENS, past // 2)) * BLOCK
+class MixerState(Protocol):
+    """What one block's mixer keeps of a sequence. `SequenceState` explains the methods that it has too.
+
+    The sequence counts the tokens, so a method that needs the present length is told it.
+    """
+
+    needs_snapshots: bool
+    buffers: tuple[np.ndarray, ...]
+    """All its memory, as its file in csrc/parts reads and writes it."""
+
+    def bytes_for(self, length: int) -> int: ...
+
+    def prepare(self, length: int, new_tokens: int, tentative: int) -> None:
+        """Make the buffers ready for a step. If that fails, `advance` does not follow, and nothing may be lost."""
+
+    def advance(self, length: int) -> None:
+        """The step is done, and this is the new length."""
+
+    def snapshot(self, length: int) -> None: ...
+
+    def nearest(self, length: int) -> int: ...
+
+    def go_back(self, length: int) -> None:
+        """To a length that `nearest` gave."""
+
+    def copy(self, length: int) -> Self: ...
+
+
+_STATES: dict[str, Callable[[Any, str], MixerState]] = {"attention": KeyValuePages}
+"""For each kind of mixer, its empty state, given the mixer and the name of a dtype."""
 
 
 class NativeCache:
-    """A `SequenceState`. It keeps the tokens that have left a window too, so it can be cropped to any length."""
+    """A `SequenceState`."""
 
-    needs_snapshots = False
+    def __init__(self, mixers: Sequence[MixerState], dtype: str, length: int = 0) -> None:
+        self.mixers, self.dtype, self.length = mixers, dtype, length
 
-    def __init__(self, architecture: Architecture, dtype: str) -> None:
-        self.architecture, self.dtype = architecture, parse_dtype(dtype) or "float16"
-        self.length = self.capacity = 0
-        self.buffers: tuple[np.ndarray, ...] = ()
-        """Each layer's keys, then its values, as bytes `[runs, capacity, bytes for each position]`."""
+    @classmethod
+    def empty(cls, architecture: Architecture, dtype: str) -> Self:
+        dtype = parse_dtype(dtype) or "float16"
+        return cls([_STATES[block.mixer.kind](block.mixer, dtype) for block in architecture.blocks], dtype)
+
+    @property
+    def buffers(self) -> tuple[np.ndarray, ...]:
+        return tuple(buffer for mixer in self.mixers for buffer in mixer.buffers)
 
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
 
+    @property
+    def needs_snapshots(self) -> bool:
+        return any(mixer.needs_snapshots for mixer in self.mixers)
+
+    def bytes_for(self, length: int) -> int:
+        return sum(mixer.bytes_for(length) for mixer in self.mixers)
+
+    def prepare(self, new_tokens: int, tentative: int = 0) -> None:
+        for mixer in self.mixers:
+            mixer.prepare(self.length, new_tokens, tentative)
+
+    def advance(self, new_tokens: int) -> None:
+        self.length += new_tokens
+        for mixer in self.mixers:
+            mixer.advance(self.length)
+
     def snapshot(self) -> None:
-        """Every length is one already."""
+        for mixer in self.mixers:
+            mixer.snapshot(self.length)
 
     def nearest(self, length: int) -> int:
-        return min(self.length, length)
+        """The mixers may have kept different snapshots, so it goes down until all agree."""
+        length = min(self.length, int(length))
+        while (agreed := min(mixer.nearest(length) for mixer in self.mixers)) < length:
+            length = agreed
+        return length
 
     def go_back(self, length: int) -> None:
         if length < 0:
-            raise UsageError(f"A cache cannot be cropped to {length} tokens.")
-        self.length = min(self.length, int(length))
+            raise UsageError(f"A cache cannot go back to {length} tokens.")
+        self.length = self.nearest(length)
+        for mixer in self.mixers:
+            mixer.go_back(self.length)
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._move(capacity_for(0, self.length))
-        return twin
-
-    def make_room(self, new_tokens: int) -> None:
-        if self.length + new_tokens > self.capacity:
-            self._move(capacity_for(self.length, new_tokens))
-
-    def _move(self, capacity: int) -> None:
-        heads, size = self.architecture.num_kv_heads, self.architecture.head_dim
-        layouts = (heads, size), (heads * blocks_in(size), BLOCK)
-        buffers, used = [], blocks_in(self.length) * BLOCK
-        for index, (runs, width) in enumerate(layouts * self.architecture.num_layers):
-            shape = runs, capacity, byte_count((width,), self.dtype)
-            buffers.append(aligned_bytes(math.prod(shape)).reshape(shape))
-            if used:
-                buffers[-1][:, :used] = self.buffers[index][:, :used]
-        self.buffers, self.capacity = tuple(buffers), capacity
+        return type(self)([mixer.copy(self.length) for mixer in self.mixers], self.dtype, self.length)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from lmkin.architecture import Architecture, Rotary
 from lmkin.engine import native
 from lmkin.engine.adapter import AdapterWeights, NativeAdapter, read_adapter
 from lmkin.engine.cache import NativeCache
-from lmkin.engine.matrix import FLOAT_TYPES, Matrix
-from lmkin.engine.network import Parts, native_network, require_covered, rotaries
+from lmkin.engine.matrix import Matrix
+from lmkin.engine.network import ByRole, native_network, require_covered
 from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
 
@@ -28,12 +28,19 @@ class Span(NamedTuple):
     past: int
     length: int
     wanted: int
-    capacity: int
     cache_type: str
     buffers: tuple[np.ndarray, ...]
+    """Those of each mixer's state in turn."""
     key_ranks: np.ndarray | None = None
     """Float32, for all `past + length` tokens: the real ones count from 1, and padding is 0."""
     adapter: NativeAdapter | None = None
+
+
+class Positions(NamedTuple):
+    """Where some tokens are, for one of `Architecture.rotaries`. Both are float32, with a row for each token."""
+
+    angles: np.ndarray
+    query_scales: np.ndarray | None = None
 
 
 class NativeDecoder:
@@ -42,24 +49,24 @@ class NativeDecoder:
     def __init__(
         self,
         architecture: Architecture,
-        outer: Parts,
-        blocks: Sequence[Parts],
+        outer: ByRole,
+        blocks: Sequence[ByRole],
         threads: int | None = None,
         low_bit: str = "",
     ) -> None:
         require_covered(architecture)
         self.architecture, self.low_bit = architecture, low_bit
         self.instruction_set, self.threads = native.instruction_set(), threads or native.default_threads()
-        self._network = native_network(architecture, outer, blocks)
+        self._network = native_network(architecture, outer, blocks, self.instruction_set)
         self._embedding: Matrix = outer["embedding"].weight
-        self._head_bias, self._rotaries = outer["head"].bias, rotaries(architecture)
+        self._head_bias = outer["head"].bias
         self._frequencies = [
-            None if one is None or one.ntk_length or one.dynamic or one.long_rope else one.frequencies()
-            for one in self._rotaries
+            None if one.ntk_length or one.dynamic or one.long_rope else one.frequencies()
+            for one in architecture.rotaries
         ]
 
     def new_cache(self, dtype: str = "float16") -> NativeCache:
-        return NativeCache(self.architecture, dtype)
+        return NativeCache.empty(self.architecture, dtype)
 
     def load_adapter(self, adapter: LoraAdapter) -> NativeAdapter:
         return self.adapt(read_adapter(adapter, self.architecture))
@@ -75,13 +82,13 @@ class NativeDecoder:
             return []
         spans = [self._span(feed) for feed in feeds]
         hidden = _joined([self.embed(feed.tokens, span.adapter) for feed, span in zip(feeds, spans, strict=True)])
-        angles = [
-            rotary and _joined([_angles(rotary, fixed, feed) for feed in feeds])
-            for rotary, fixed in zip(self._rotaries, self._frequencies, strict=True)
+        positions = [
+            Positions(_joined([_angles(rotary, fixed, feed) for feed in feeds]), _query_scales(rotary, spans))
+            for rotary, fixed in zip(self.architecture.rotaries, self._frequencies, strict=True)
         ]
-        logits = self.run(spans, hidden, angles, self._query_scales(spans))
-        for feed, span in zip(feeds, spans, strict=True):
-            feed.cache.length += span.length  # type: ignore[misc]
+        logits = self.run(spans, hidden, positions)
+        for feed in feeds:
+            cast(NativeCache, feed.cache).advance(len(feed.tokens))
         return [logits[start:stop] for start, stop in pairwise([0, *accumulate(span.wanted for span in spans)])]
 
     def embed(self, tokens: Any, adapter: NativeAdapter | None = None) -> np.ndarray:
@@ -94,10 +101,8 @@ class NativeDecoder:
         scale = self.architecture.embedding_scale
         return hidden if scale == 1 else hidden * scale
 
-    def run(
-        self, spans: Sequence[Span], hidden: np.ndarray, angles: Sequence[Any], query_scales: np.ndarray | None
-    ) -> np.ndarray:
-        """Write the spans' keys and values, and give their wanted logits.
+    def run(self, spans: Sequence[Span], hidden: np.ndarray, positions: Sequence[Positions]) -> np.ndarray:
+        """Write to the spans' buffers, and give their wanted logits.
 
         The arrays are float32, and hold the spans' tokens one after another. `hidden` is overwritten.
         """
@@ -108,17 +113,17 @@ class NativeDecoder:
             rows = slice(row, row := row + sum(piece.wanted for piece in pieces))
             new_rows = any(piece.adapter and piece.adapter.replaces_logits for piece in pieces)
             head_inputs = np.empty((rows.stop - rows.start, hidden.shape[1]), np.float32) if new_rows else None
-            native.kernels.decode(
-                self.instruction_set,
-                self.threads,
-                self._network,
-                tuple(map(_for_kernels, pieces)),
-                hidden[tokens],
-                [None if part is None else part[tokens] for part in angles],
-                None if query_scales is None else query_scales[tokens],
-                head_inputs,
-                logits[rows],
-            )
+            step = {
+                "sequences": tuple(map(_for_kernels, pieces)),
+                "hidden": hidden[tokens],
+                "positions": tuple(
+                    {"angles": angles[tokens], "query_scales": None if scales is None else scales[tokens]}
+                    for angles, scales in positions
+                ),
+                "head_inputs": head_inputs,
+                "logits": logits[rows],
+            }
+            native.kernels.decode(self.threads, self._network, step)
             if head_inputs is not None:
                 for piece, end in zip(pieces, accumulate(piece.wanted for piece in pieces), strict=True):
                     if piece.adapter and piece.adapter.replaces_logits:
@@ -132,14 +137,8 @@ class NativeDecoder:
             raise UsageError("A feed's cache and adapter must come from this decoder's new_cache and load_adapter.")
         if not 0 <= feed.wanted <= length:
             raise UsageError(f"A feed of {length} tokens cannot give logits for {feed.wanted}.")
-        cache.make_room(length)
-        return Span(cache.length, length, int(feed.wanted), cache.capacity, cache.dtype, cache.buffers, None, adapter)
-
-    def _query_scales(self, spans: Sequence[Span]) -> np.ndarray | None:
-        if not (rotary := self._rotaries[0]) or not rotary.logn_length:
-            return None
-        counts = (span.past + offset + 1 for span in spans for offset in range(span.length))
-        return np.array([max(1.0, math.log(count, rotary.logn_length)) for count in counts], np.float32)
+        cache.prepare(length, feed.tentative)
+        return Span(cache.length, length, int(feed.wanted), cache.dtype, cache.buffers, None, adapter)
 
 
 class TokenOutOfRange(UsageError, IndexError):
@@ -165,13 +164,20 @@ def _calls(spans: Sequence[Span]) -> list[list[Span]]:
     return calls
 
 
-def _for_kernels(span: Span) -> tuple[Any, ...]:
+def _for_kernels(span: Span) -> dict[str, Any]:
     ranks = None if span.key_ranks is None else span.key_ranks[: span.past + span.length]
-    return *span[:4], FLOAT_TYPES.index(span.cache_type), span.buffers, ranks, span.adapter and span.adapter.updates
+    return span._asdict() | {"key_ranks": ranks, "adapter": span.adapter and span.adapter.updates}
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _query_scales(rotary: Rotary, spans: Sequence[Span]) -> np.ndarray | None:
+    if not rotary.logn_length:
+        return None
+    counts = (span.past + offset + 1 for span in spans for offset in range(span.length))
+    return np.array([max(1.0, math.log(count, rotary.logn_length)) for count in counts], np.float32)
 
 
 def _angles(rotary: Rotary, frequencies: np.ndarray | None, feed: Feed) -> np.ndarray:

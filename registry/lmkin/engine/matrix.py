@@ -10,18 +10,19 @@ import numpy as np
 
 from lmkin.engine import native
 from lmkin.errors import CheckpointError
-from lmkin.weights.block_formats import BLOCK, BlockFormat, blocks_in
+from lmkin.weights.block_formats import BlockFormat, blocks_in
 from lmkin.weights.blocks import scales_are_finite, whole_blocks
 from lmkin.weights.tensor import LazyTensor, widened
 
-FLOAT_TYPES = ("float32", "float16", "bfloat16")  # In the order of FloatType in csrc/lowbit.h.
+FLOAT_TYPES = ("float32", "float16", "bfloat16")  # In the order of FloatType in csrc/common.h.
 _ARRAY_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.uint16))
+TILE_ROWS = 32
 _CHUNK_VALUES = 2**21
 _CACHE_LINE = 64
 
 
 def whole_tiles(rows: int) -> int:
-    return blocks_in(rows) * BLOCK
+    return rows + -rows % TILE_ROWS
 
 
 def row_runs(rows: int, columns: int) -> Iterator[slice]:
@@ -65,7 +66,7 @@ class Arena:
 
 @dataclass(frozen=True, eq=False)
 class TiledMatrix:
-    """`[rows, columns]` in blocks. `data` is uint8 `[whole tiles of rows, bytes]`, laid out as csrc/lowbit.h says."""
+    """`[rows, columns]` in blocks. `data` is uint8 `[whole tiles of rows, bytes]`, laid out as csrc/matrix.h says."""
 
     form: BlockFormat
     rows: int

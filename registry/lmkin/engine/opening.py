@@ -9,7 +9,7 @@ from lmkin.architecture import Layer
 from lmkin.engine import native
 from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.matrix import Arena, FloatMatrix, Matrix, TiledMatrix, owned_floats, quantize, row_runs
-from lmkin.engine.network import Part, require_covered
+from lmkin.engine.network import Parameters, require_covered
 from lmkin.engine.step import NotCovered
 from lmkin.weights.block_choice import TIED, BlockTypes
 from lmkin.weights.block_formats import BlockFormat, block_format
@@ -34,9 +34,9 @@ def open_stepper(
     threads = threads or native.default_threads()
     types = BlockTypes(weights, block_format(low_bit) if low_bit else None)
     types.warn_of_rounding()
-    by_role, block_layers = DecoderWeights(weights, architecture), architecture.block_layers()
+    by_role = DecoderWeights(weights, architecture)
     blocks = [
-        _stored(weights, f"{architecture.names.blocks}.{index}.", block_layers, block)
+        _stored(weights, architecture.block_prefix(index), architecture.block_layers(index), block)
         for index, block in enumerate(by_role.blocks)
     ]
     outer = _stored(weights, "", architecture.outer_layers(), by_role.outer)
@@ -52,17 +52,17 @@ def open_stepper(
     if embedding not in matrices and embedding is not head:  # Only the rows that get used are ever read.
         matrices[embedding] = FloatMatrix(embedding.narrow_array())
 
-    def parts(layers: Stored) -> dict[str, Part]:
+    def loaded(layers: Stored) -> dict[str, Parameters]:
         for _, tensor in _matrices_in(layers):
             if tensor not in matrices:
                 matrices[tensor] = FloatMatrix(owned_floats(tensor))
         return {
-            role: Part(matrices.get(weight) or _vector(weight), _vector(bias) if bias else None)
+            role: Parameters(matrices.get(weight) or _vector(weight), _vector(bias) if bias else None)
             for role, (weight, bias) in layers.items()
         }
 
     name = types.main.name if types.main else head.dtype
-    return NativeDecoder(architecture, parts(outer), [parts(block) for block in blocks], threads, name)
+    return NativeDecoder(architecture, loaded(outer), [loaded(block) for block in blocks], threads, name)
 
 
 def _stored(weights: Weights, prefix: str, layers: list[Layer], by_role: ByRole) -> Stored:
@@ -70,10 +70,7 @@ def _stored(weights: Weights, prefix: str, layers: list[Layer], by_role: ByRole)
         fused = len(layer.roles) > 1 and weights.tensors.get(f"{prefix}{layer.path}.{kind}")
         return fused or joined([by_role[f"{role}.{kind}"] for role in layer.roles])
 
-    return {
-        next(iter(layer.roles)): (tensor(layer, "weight"), tensor(layer, "bias") if layer.bias else None)
-        for layer in layers
-    }
+    return {layer.role: (tensor(layer, "weight"), tensor(layer, "bias") if layer.bias else None) for layer in layers}
 
 
 def _is_copy(head: LazyTensor, embedding: LazyTensor) -> bool:

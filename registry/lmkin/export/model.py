@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, PreTrainedTokenizerBase
 
-from lmkin.architecture import Architecture, ModuleNames, Rotary
+from lmkin.architecture import Architecture, ModuleNames
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.export.targets import choose_target, is_stock, own_target
@@ -58,9 +58,9 @@ class ExportedModel:
 
     def context_length(self) -> int:
         """How far the target computes the same as the model."""
-        length, rotary = self.architecture.max_positions, self.architecture.positions
+        length = self.architecture.max_positions
         limits: list[tuple[int | None, str]] = []
-        if isinstance(rotary, Rotary):
+        for rotary in self.architecture.rotaries:
             if rotary.yarn:
                 length = max(length, int(rotary.yarn.factor * rotary.yarn.length))
             rescales = "the training length of {}. Beyond it the model rescales its attention (dynamic NTK or log-n)"
@@ -69,7 +69,8 @@ class ExportedModel:
                 limits.append((rotary.dynamic.length, rescales))
         if not self.target.computes("windows"):
             forgets = "the sliding window of {}. Beyond it the model stops attending to the oldest tokens"
-            limits += [(window, forgets) for window in self.architecture.windows if window and window < length]
+            windows = (attention.window for attention in self.architecture.attentions.values())
+            limits += [(window, forgets) for window in windows if window and window < length]
         if caps := [(limit, cause) for limit, cause in limits if limit is not None]:
             limit, cause = min(caps)
             length = min(length, limit)

@@ -83,7 +83,8 @@ class ResolvedModel:
     def description_digest(self) -> str:
         """Stands for the description together with all of the config that bears on the network."""
         keys = sorted((key, value) for key, value in self.config.items() if not _BESIDE_THE_NETWORK.search(key))
-        return hashlib.sha256(repr((self.description, keys)).encode(errors="replace")).hexdigest()
+        blocks = self.architecture.own_blocks if self.architecture else ()
+        return hashlib.sha256(repr((self.description, keys, *blocks)).encode(errors="replace")).hexdigest()
 
     @cached_property
     def description_is_checked(self) -> bool:

@@ -138,11 +138,9 @@ def hooks(subject: Subject) -> None:
             found = entry  # It is right to ask for the name when the files cannot tell.
         _require(found and found.plugin is entry.plugin, "identify_model() does not recognise the plugin's own folder")
     if architecture := resolved.architecture:
-        modules, names = dict(subject.model.named_modules()), architecture.names
-        linears = (*names.qkv, names.attention_out) if architecture.experts else names.block_linears
-        block = [f"{names.blocks}.{architecture.num_layers - 1}.{name}" for name in linears]
-        absent = [name for name in (names.embedding, names.head, names.final_norm, *block) if name not in modules]
-        _require(not absent, f"describe_decoder() names modules that the model lacks: {', '.join(absent)}")
+        modules = dict(subject.model.named_modules())
+        absent = [path for path, layer in architecture.layers() if not layer.in_mixture and path not in modules]
+        _require(not absent, f"describe_decoder() names modules that the model lacks: {', '.join(absent[:8])}")
     _require_true_description(resolved)
     if resolved.chat_format:
         unknown = [token for token in resolved.chat_format.stop_tokens if token not in subject.tokenizer.get_vocab()]

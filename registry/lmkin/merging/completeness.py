@@ -17,10 +17,8 @@ def check_described_tensors(base: Weights) -> None:
     architecture = base.architecture
     if architecture is None or not any(name.startswith(f"{architecture.names.blocks}.") for name in base.tensors):
         return
-    names, block = architecture.names, architecture.block_layers()
-    layers = [("", layer) for layer in architecture.outer_layers()]
-    layers += [(f"{names.blocks}.{index}.", layer) for index in range(architecture.num_layers) for layer in block]
-    needed = [f"{prefix}{layer.path}.{kind}" for prefix, layer in layers for kind in layer.shapes]
+    names = architecture.names
+    needed = [f"{path}.{kind}" for path, layer in architecture.layers() for kind in layer.shapes]
     present = set(unstacked(base.tensors, architecture))
     tied = {f"{names.embedding}.weight", f"{names.head}.weight"}
     if architecture.tied_head and present & tied:

@@ -1,6 +1,6 @@
 """One block of the shared decoder, with its layers under the vendor's names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,7 +12,7 @@ from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from lmkin.architecture import Architecture, Experts
+from lmkin.architecture import Architecture, Attention, Layer, Mixture, Mlp, Part
 from lmkin.compat.transformers import attention_implementation, eager_attention_forward
 from lmkin.errors import PluginError
 from lmkin.modeling.config import DecoderConfig
@@ -56,12 +56,12 @@ def make_norm(architecture: Architecture, size: int) -> nn.Module:
     return (OffsetRMSNorm if architecture.offset_norms else RMSNorm)(size, architecture.norm_eps)
 
 
-def _place_layers(parent: nn.Module, prefix: str, architecture: Architecture, *roles: str) -> list[attrgetter]:
-    """Make the block's layers that have these roles, under `parent`, whose own path in the block is `prefix`."""
+def _place_layers(
+    parent: nn.Module, prefix: str, architecture: Architecture, layers: Iterable[Layer]
+) -> list[attrgetter]:
+    """Make these layers of a block under `parent`, whose own path in the block is `prefix`."""
     placed = []
-    for layer in architecture.block_layers():
-        if layer.roles.keys().isdisjoint(roles):
-            continue
+    for layer in layers:
         module: nn.Module
         if layer.columns is None:
             module = make_norm(architecture, layer.rows)
@@ -74,25 +74,28 @@ def _place_layers(parent: nn.Module, prefix: str, architecture: Architecture, *r
 
 
 class DecoderAttention(nn.Module):
-    def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int, path: str) -> None:
+    def __init__(
+        self, config: DecoderConfig, architecture: Architecture, part: Attention, layer_idx: int, path: str
+    ) -> None:
         super().__init__()
         # transformers' attention functions read these four.
         self.config = config
         self.layer_idx = layer_idx
         self.is_causal = True
-        self.num_key_value_groups = architecture.num_heads // architecture.num_kv_heads
-        self.head_dim = architecture.head_dim
-        self.head_counts = (architecture.num_heads, architecture.num_kv_heads, architecture.num_kv_heads)
-        self.is_grouped = architecture.grouped_qkv
-        self.dropout = architecture.attention_dropout
-        self.options: dict[str, Any] = {"scaling": architecture.attention_scale or self.head_dim**-0.5}
-        if architecture.attention_softcap:
-            self.options["softcap"] = architecture.attention_softcap
-        if architecture.window(layer_idx):
-            self.options["sliding_window"] = architecture.window(layer_idx)
-        self._qkv = _place_layers(self, path, architecture, "q", "k", "v")
-        self._norms = _place_layers(self, path, architecture, "q_norm", "k_norm")
-        (self._out,) = _place_layers(self, path, architecture, "out")
+        self.num_key_value_groups = part.num_heads // part.num_kv_heads
+        self.head_dim = part.head_dim
+        self.head_counts = (part.num_heads, part.num_kv_heads, part.num_kv_heads)
+        self.is_grouped = part.grouped_qkv
+        self.dropout = part.attention_dropout
+        self.options: dict[str, Any] = {"scaling": part.score_scale}
+        if part.attention_softcap:
+            self.options["softcap"] = part.attention_softcap
+        if part.window:
+            self.options["sliding_window"] = part.window
+        *inputs, out = architecture.part_layers(part)
+        self._qkv = _place_layers(self, path, architecture, (layer for layer in inputs if layer.columns))
+        self._norms = _place_layers(self, path, architecture, (layer for layer in inputs if not layer.columns))
+        (self._out,) = _place_layers(self, path, architecture, [out])
 
     def _project(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         """Queries, keys and values, each `[batch, heads, length, head_dim]`."""
@@ -130,12 +133,10 @@ class DecoderAttention(nn.Module):
 
 
 class DecoderMLP(nn.Module):
-    def __init__(self, architecture: Architecture, path: str, expert: int | None = None) -> None:
+    def __init__(self, architecture: Architecture, part: Mlp, layers: Iterable[Layer], path: str) -> None:
         super().__init__()
-        gate, up, down = (role if expert is None else f"{role}.{expert}" for role in ("gate", "up", "down"))
-        self.activation, self.is_gated = _ACTIVATIONS[architecture.activation], not architecture.ungated_mlp
-        self._gate_up = _place_layers(self, path, architecture, gate, up)
-        (self._down,) = _place_layers(self, path, architecture, down)
+        self.activation, self.is_gated = _ACTIVATIONS[part.activation], not part.ungated_mlp
+        *self._gate_up, self._down = _place_layers(self, path, architecture, layers)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         parts = [linear(self)(hidden) for linear in self._gate_up]
@@ -149,12 +150,13 @@ class DecoderMLP(nn.Module):
 
 
 class DecoderExperts(nn.Module):
-    def __init__(self, architecture: Architecture, experts: Experts, path: str) -> None:
+    def __init__(self, architecture: Architecture, part: Mixture, path: str) -> None:
         super().__init__()
-        self.routing, listed = experts, architecture.names.experts
-        (self._router,) = _place_layers(self, path, architecture, "router")
-        mlps = (DecoderMLP(architecture, f"{listed}.{expert}", expert) for expert in range(experts.count))
-        self._experts = place(self, below_parent(listed), nn.ModuleList(mlps))
+        self.routing, names = part.experts, architecture.names
+        (self._router,) = _place_layers(self, path, architecture, architecture.part_layers(part)[:1])
+        layers = part.mlp.layers_at(names.expert_gate_up, names.expert_down, architecture.hidden_size)
+        mlps = (DecoderMLP(architecture, part.mlp, layers, "") for _ in range(part.experts.count))
+        self._experts = place(self, below_parent(names.experts), nn.ModuleList(mlps))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         tokens = hidden.flatten(0, 1)
@@ -172,19 +174,26 @@ class DecoderExperts(nn.Module):
 class DecoderBlock(GradientCheckpointingLayer):
     def __init__(self, config: DecoderConfig, architecture: Architecture, layer_idx: int) -> None:
         super().__init__()
-        names, self.residual_scale = architecture.names, architecture.residual_scale
-        self.dropout = architecture.residual_dropout
-        (self._attention_norm,) = _place_layers(self, "", architecture, "attention_norm")
-        path = common_parent(*names.qkv, names.attention_out)
-        self._attention = place(self, path, DecoderAttention(config, architecture, layer_idx, path))
-        (self._mlp_norm,) = _place_layers(self, "", architecture, "mlp_norm")
-        if architecture.experts:
-            path = common_parent(names.router, names.experts)
-            self._mlp = place(self, path, DecoderExperts(architecture, architecture.experts, path))
-        else:
-            path = common_parent(*names.gate_up, names.down)
-            self._mlp = place(self, path, DecoderMLP(architecture, path))
-        self._post_norms = _place_layers(self, "", architecture, "attention_post_norm", "mlp_post_norm")
+        self.residual_scale, self.dropout = architecture.residual_scale, architecture.residual_dropout
+
+        def place_norm(role: str) -> attrgetter:
+            return _place_layers(self, "", architecture, [architecture.norm(role, architecture.hidden_size)])[0]
+
+        def place_part(part: Part) -> attrgetter:
+            layers = architecture.part_layers(part)
+            path = common_parent(*(layer.path for layer in layers))
+            if isinstance(part, Attention):
+                return place(self, path, DecoderAttention(config, architecture, part, layer_idx, path))
+            if isinstance(part, Mixture):
+                return place(self, path, DecoderExperts(architecture, part, path))
+            assert isinstance(part, Mlp)  # `Decoder` has refused any other.
+            return place(self, path, DecoderMLP(architecture, part, layers, path))
+
+        parts = architecture.blocks[layer_idx].parts
+        (self._attention_norm, self._attention), (self._mlp_norm, self._mlp) = (
+            (place_norm(before), place_part(part)) for before, part, _ in parts
+        )
+        self._post_norms = [place_norm(after) for *_, after in parts if after]
 
     def _join(self, residual: torch.Tensor, branch: torch.Tensor, index: int) -> torch.Tensor:
         if self._post_norms:

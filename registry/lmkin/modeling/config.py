@@ -66,10 +66,11 @@ class DecoderConfig(PreTrainedConfig):
 
     def _state_windows(self, architecture: Architecture) -> None:
         """transformers' caches and masks go by these two keys, whatever the vendor meant by them."""
-        if any(architecture.windows):
-            self.sliding_window = max(filter(None, architecture.windows))
+        windows = [attention.window for attention in architecture.attentions.values()]
+        if any(windows):
+            self.sliding_window = max(filter(None, windows))
         if getattr(self, "sliding_window", None):
-            self.layer_types = [layer_type(architecture.window(index)) for index in range(architecture.num_layers)]
+            self.layer_types = list(map(layer_type, windows))
 
     @property
     def architecture(self) -> Architecture:

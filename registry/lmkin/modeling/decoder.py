@@ -10,7 +10,7 @@ from transformers.masking_utils import create_causal_mask, create_sliding_window
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from lmkin.architecture import Alibi, Architecture
+from lmkin.architecture import Alibi, Architecture, Attention
 from lmkin.compat.transformers import (
     attention_implementation,
     capture_outputs,
@@ -35,7 +35,7 @@ _FEATURES = (
     *("llama3", "yarn", "long_rope", "dynamic", "amplitude", "windows", "window_positions"),
     *("out_bias", "mlp_bias", "head_bias", "layer_norm", "offset_norms", "qk_norms", "post_norms"),
     *("grouped_qkv", "attention_scale", "attention_softcap", "activation", "ungated_mlp", "experts"),
-    *("embedding_scale", "residual_scale", "logit_scale", "logit_softcap"),
+    *("embedding_scale", "residual_scale", "logit_scale", "logit_softcap", "own_blocks"),
 )
 _also_past_key_values = deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
 
@@ -59,11 +59,12 @@ class _DecoderPreTrainedModel(PreTrainedModel):
 
 
 def _unsupported(architecture: Architecture) -> str:
+    attentions = architecture.attentions.values()
     clashes = {
         "layer_norm with offset_norms": architecture.layer_norm and architecture.offset_norms,
         "normalized_head with head_bias": architecture.normalized_head and architecture.head_bias,
-        "windows of several sizes": len(set(architecture.windows) - {None}) > 1,
-        "alibi with windows": isinstance(architecture.positions, Alibi) and any(architecture.windows),
+        "windows of several sizes": len({one.window for one in attentions} - {None}) > 1,
+        "alibi with windows": any(isinstance(one.positions, Alibi) and one.window for one in attentions),
     }
     return architecture.unimplemented(_FEATURES) or ", ".join(name for name, holds in clashes.items() if holds)
 
@@ -130,13 +131,13 @@ class Decoder(_DecoderPreTrainedModel):
             position_ids = _count_positions(padding, past, hidden)
 
         # Made for one block of each kind, before any block has added to the cache.
-        kinds = {architecture.window(index): index for index in range(architecture.num_layers)}
+        mixers = architecture.attentions
         views = {
-            window: self._view(index, hidden, attention_mask, padding, position_ids, cache)
-            for window, index in kinds.items()
+            mixer: self._view(mixer, hidden, attention_mask, padding, position_ids, cache)
+            for mixer in dict.fromkeys(mixers.values())
         }
         for index, block in enumerate(self._blocks(self)):
-            mask, rotation = views[architecture.window(index)]
+            mask, rotation = views[mixers[index]]
             hidden = block(hidden, mask=mask, rotation=rotation, cache=cache, position_ids=position_ids, **kwargs)
         hidden = self._final_norm(self)(hidden)
         if architecture.logit_scale != 1:
@@ -145,7 +146,7 @@ class Decoder(_DecoderPreTrainedModel):
 
     def _view(
         self,
-        block: int,
+        mixer: Attention,
         hidden: torch.Tensor,
         given_mask: Any,
         padding: torch.Tensor | None,
@@ -153,9 +154,8 @@ class Decoder(_DecoderPreTrainedModel):
         cache: Cache | None,
     ) -> tuple[torch.Tensor | None, positions.Rotation | None]:
         """What a block's queries see, and how they are turned."""
-        architecture, attention = self.architecture, attention_implementation(self.config)
-        scheme, window = architecture.positions_in(block), architecture.window(block)
-        if architecture.attention_softcap and attention == "sdpa":
+        scheme, window, attention = mixer.positions, mixer.window, attention_implementation(self.config)
+        if mixer.attention_softcap and attention == "sdpa":
             raise UsageError("A model that caps its attention scores needs attn_implementation 'eager'.")
         if isinstance(given_mask, dict):  # As `generate` makes them for a static cache.
             given_mask = given_mask[layer_type(window)]
@@ -166,9 +166,9 @@ class Decoder(_DecoderPreTrainedModel):
             if attention not in ("eager", "sdpa"):
                 raise UsageError("A model with ALiBi needs attn_implementation 'sdpa' or 'eager'.")
             past = cache.get_seq_length() if cache is not None else 0
-            return positions.alibi_mask(scheme, architecture.num_heads, mask, padding, past, hidden.dtype), None
+            return positions.alibi_mask(scheme, mixer.num_heads, mask, padding, past, hidden.dtype), None
         return mask, positions.rotation(
-            scheme, architecture.head_dim, position_ids, cache, hidden.dtype, training=self.training
+            scheme, mixer.head_dim, position_ids, cache, hidden.dtype, training=self.training
         )
 
 
@@ -185,7 +185,7 @@ class DecoderForCausalLM(_DecoderPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: DecoderConfig) -> None:
         architecture = config.architecture
-        if architecture.attention_softcap and attention_implementation(config) in (None, "sdpa"):
+        if "attention_softcap" in architecture.features() and attention_implementation(config) in (None, "sdpa"):
             choose_attention(config, "eager")  # torch's fused attention cannot cap scores.
         super().__init__(config)
         names = architecture.names

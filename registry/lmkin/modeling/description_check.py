@@ -89,27 +89,28 @@ def _compare(small: ResolvedModel) -> str | None:
 
 
 def _random_state(architecture: Architecture) -> dict[str, Tensor]:
-    """Sized so that a norm's epsilon and the soft caps matter. All blocks share their values."""
+    """Sized so that a norm's epsilon and the soft caps matter. Blocks that are alike share their values."""
     generator = torch.Generator().manual_seed(0)
     spreads = {"embedding": 0.02, "head": 0.02, "final_norm": 20.0, "q": 2.0}
 
     def tensors(layers: list[Layer]) -> Iterator[tuple[str, Tensor]]:
         for layer in layers:
-            role = next(iter(layer.roles))
             for kind, shape in layer.shapes.items():
                 values = torch.randn(shape, generator=generator)
                 if len(shape) == 1:
                     values = 0.3 * values + (kind == "weight")
-                elif role not in ("embedding", "head"):
+                elif layer.role not in ("embedding", "head"):
                     values /= math.sqrt(shape[1])
-                yield f"{layer.path}.{kind}", values * spreads.get(role, 1.0)
+                yield f"{layer.path}.{kind}", values * spreads.get(layer.role, 1.0)
 
-    names, block = architecture.names, dict(tensors(architecture.block_layers()))
+    one_of_each = {block: index for index, block in enumerate(architecture.blocks)}
+    shared = {block: dict(tensors(architecture.block_layers(index))) for block, index in one_of_each.items()}
     state = dict(tensors(architecture.outer_layers()))
     if architecture.tied_head:
-        del state[f"{names.head}.weight"]
-    blocks = range(architecture.num_layers)
-    return state | {f"{names.blocks}.{index}.{name}": values for index in blocks for name, values in block.items()}
+        del state[f"{architecture.names.head}.weight"]
+    for index, block in enumerate(architecture.blocks):
+        state |= {architecture.block_prefix(index) + name: values for name, values in shared[block].items()}
+    return state
 
 
 def _filled(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple[Any, str]:

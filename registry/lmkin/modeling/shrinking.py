@@ -44,8 +44,8 @@ def shrunken_configs(resolved: ResolvedModel) -> Iterator[dict[str, Any]]:
 
 def _shallower(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     """The first few blocks, or as many as it takes to hold one of each kind."""
-    depth, windows = architecture.num_layers, architecture.windows
-    kept = max([_LAYERS, *(windows.index(window) + 1 for window in set(windows))])
+    depth, blocks = architecture.num_layers, architecture.blocks
+    kept = max([_LAYERS, *(blocks.index(block) + 1 for block in set(blocks))])
     if depth <= kept or config.get("num_hidden_layers") != depth:
         return config
     by_layer = (key for key, value in config.items() if "layer" in key and isinstance(value, list))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from lmkin.architecture import Rotary
 from lmkin.data.chat_setup import ChatSetup, set_up_chat
 from lmkin.data.examples import Example
 from lmkin.data.tokens import TokenizedExample, tokenize
@@ -100,8 +99,8 @@ def _max_length(resolved: ResolvedModel, asked: int | None) -> int:
 
 
 def _warn_beyond_training_length(resolved: ResolvedModel, examples: list[TokenizedExample]) -> None:
-    rotary = resolved.architecture.positions if resolved.architecture else None
-    length = (rotary.ntk_length or rotary.logn_length) if isinstance(rotary, Rotary) else None
+    rotaries = resolved.architecture.rotaries if resolved.architecture else ()
+    length = min(filter(None, (rotary.ntk_length or rotary.logn_length for rotary in rotaries)), default=None)
     if length and (count := sum(len(example.ids) > length for example in examples)):
         logger.warning(
             "%d examples are longer than %d tokens. Beyond that, this model rescales its attention when it generates "

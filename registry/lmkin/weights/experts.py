@@ -21,7 +21,7 @@ def split_stacks(gate_up: LazyTensor, down: LazyTensor) -> list[tuple[LazyTensor
 def unstacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
     """With any such stacks, and their routers, under the names that the architecture gives them."""
     found, names, held = dict(tensors), architecture.names, ModuleNames()
-    for index in range(architecture.num_layers if architecture.experts else 0):
+    for index in architecture.mixtures:
         block = f"{names.blocks}.{index}"
         stacks = [f"{block}.{held.experts}.{name}" for name in STACKS]
         if not all(name in found and len(found[name].shape) == 3 for name in stacks):

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from lmkin.architecture import Rotary
 from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
@@ -31,9 +30,8 @@ def decode(weights: Weights) -> Weights:
     if (network := weights.architecture) is None:
         raise UsageError(f"{file} cannot be opened: {weights.resolved.description}.")
     tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in TABLES}
-    rotary = network.positions if isinstance(network.positions, Rotary) else None
     by_role = DecoderWeights(replace(weights, tensors=tensors), as_stored(network, gguf_target(file), tensors))
-    tensors = by_role.arranged(network.names, interleaved=bool(rotary and rotary.interleaved))
+    tensors = by_role.arranged(network.names, interleaved=any(rotary.interleaved for rotary in network.rotaries))
     if network.offset_norms:
         tensors |= {name: shifted(one, -1) for name, one in tensors.items() if name.endswith("norm.weight")}
     kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})

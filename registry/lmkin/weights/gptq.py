@@ -82,8 +82,7 @@ def _without_surplus_biases(weights: Weights) -> Weights:
 def _has_place(weights: Weights) -> Callable[[str], bool | None]:
     """Whether the model has a bias of this name. `None` where only its own code could tell."""
     if architecture := weights.architecture:
-        layers = (*architecture.block_layers(), *architecture.outer_layers())
-        biased = tuple(f".{layer.path}.bias" for layer in layers if layer.bias)
+        biased = tuple({f".{layer.path}.bias" for _, layer in architecture.layers() if layer.bias})
         return lambda name: f".{name}".endswith(biased)
 
     import torch

@@ -1,11 +1,12 @@
 """A decoder's tensors by the part they play, and under the names and row order of another layout."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from lmkin.architecture import Architecture, Layer, ModuleNames, Rotary
+from lmkin.architecture import Architecture, Attention, Layer, ModuleNames
 from lmkin.errors import CheckpointError
 from lmkin.weights.encoding import Weights
 from lmkin.weights.experts import unstacked
@@ -31,7 +32,7 @@ class DecoderWeights:
                 left[absent] = left[twin]
         self.outer = self._take("", architecture.outer_layers())
         self.blocks = [
-            self._take(f"{architecture.names.blocks}.{index}.", architecture.block_layers())
+            self._take(architecture.block_prefix(index), architecture.block_layers(index))
             for index in range(architecture.num_layers)
         ]
         if left:
@@ -42,27 +43,21 @@ class DecoderWeights:
 
     def arranged(self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False) -> dict[str, LazyTensor]:
         """Every tensor for a runtime that has these names, pairs rotary dimensions in this way, and has plain norms."""
-        target = replace(self.architecture, names=names, grouped_qkv=False)
+        target = replace(self.architecture, names=names).with_attentions(partial(replace, grouped_qkv=False))
         embedding, *last = target.outer_layers()
-        outer, block_layers = self._with_plain_norms(self.outer), target.block_layers()
+        outer = self._with_plain_norms(self.outer)
         tensors = _named("", [embedding], outer)
         for index, block in enumerate(map(self._with_plain_norms, self.blocks)):
-            turned = {key: self._paired(one, interleaved) for key, one in block.items() if key[:2] in _TURNED}
-            tensors |= _named(f"{names.blocks}.{index}.", block_layers, block | turned)
+            if attention := self.architecture.attentions.get(index):
+                turned = (key for key in block if key[:2] in _TURNED)
+                block = block | {key: _paired(block[key], attention, interleaved) for key in turned}
+            tensors |= _named(target.block_prefix(index), target.block_layers(index), block)
         return tensors | _named("", last[:-1] if self.tied and not separate_head else last, outer)
 
     def _with_plain_norms(self, tensors: ByRole) -> ByRole:
         if not self.architecture.offset_norms:
             return tensors
         return tensors | {key: shifted(one, 1) for key, one in tensors.items() if key.endswith("norm.weight")}
-
-    def _paired(self, heads: LazyTensor, interleaved: bool) -> LazyTensor:
-        rotary = self.architecture.positions
-        if not isinstance(rotary, Rotary) or rotary.interleaved == interleaved:
-            return heads
-        rows = np.arange(heads.shape[0]).reshape(-1, self.architecture.head_dim)
-        order = np.arange(rotary.dims).reshape((2, -1) if interleaved else (-1, 2)).T.flatten()
-        return chosen_rows(heads, np.hstack([rows[:, order], rows[:, rotary.dims :]]).flatten())
 
     def _take(self, prefix: str, layers: list[Layer]) -> ByRole:
         found: ByRole = {}
@@ -75,6 +70,14 @@ class DecoderWeights:
                     raise CheckpointError(f"{name} in {self._folder} is {list(tensor.shape)}, not {list(shape)}.")
                 found |= {f"{role}.{kind}": chosen_rows(tensor, rows) for role, rows in layer.row_numbers().items()}
         return found
+
+
+def _paired(heads: LazyTensor, attention: Attention, interleaved: bool) -> LazyTensor:
+    if (rotary := attention.rotary) is None or rotary.interleaved == interleaved:
+        return heads
+    rows = np.arange(heads.shape[0]).reshape(-1, attention.head_dim)
+    order = np.arange(rotary.dims).reshape((2, -1) if interleaved else (-1, 2)).T.flatten()
+    return chosen_rows(heads, np.hstack([rows[:, order], rows[:, rotary.dims :]]).flatten())
 
 
 def _named(prefix: str, layers: list[Layer], tensors: ByRole) -> dict[str, LazyTensor]:

@@ -64,7 +64,7 @@ INLINE Ints split_dot(Ints start, const Words *groups, const int8_t *inputs) {
 #pragma clang attribute pop
 #endif
 
-const Kernels avx2_kernels = {"avx2", is_supported, quantize, linear, decode};
+const Kernels avx2_kernels = {"avx2", is_supported, quantize, linear, decode, PART_KINDS};
 #else
 const Kernels avx2_kernels = {0};
 #endif

@@ -57,7 +57,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 #pragma clang attribute pop
 #endif
 
-const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, linear, decode};
+const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, linear, decode, PART_KINDS};
 #else
 const Kernels avx512_kernels = {0};
 #endif

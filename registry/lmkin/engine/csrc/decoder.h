@@ -1,149 +1,109 @@
 /* A whole decoder step, from embeddings to logits, by one team of threads. */
 
-/* Tokens that go through a layer together. */
-typedef struct {
-    Token *tokens;
-    Pass *passes;
-    size_t count, pass_count;
-} Batch;
-
 typedef struct {
     const Decoder *decoder;
     const Step *step;
-    Batch all, wanted; /* once the last layer has their keys and values, it needs only the wanted tokens */
-    Inputs inputs, inner;
-    Routing routing;
-    float *qkv, *turns[2];
-    float *output;  /* of attention or of the MLP, until it joins the residual */
-    float *scratch; /* `scratch_size` floats for each thread */
-    size_t scratch_size;
-} Workspace;
+    float **turns;
+    Task *tasks;
+    void **plans;
+    Inputs head_inputs;
+} StepJob;
 
-INLINE Inputs inputs_for(Inputs buffers, const Batch *batch, size_t columns) {
-    buffers.tokens = batch->tokens, buffers.count = batch->count, buffers.columns = columns;
-    return buffers;
-}
-
-/* Adds the last output, if there is one, to the residual, and norms that into the next inputs. */
-static Inputs next_inputs(Worker *worker, const Workspace *space, const Batch *batch, const Norm *post_norm,
-                          Norm norm) {
-    const Decoder *decoder = space->decoder;
-    size_t size = decoder->hidden;
-    Inputs inputs = inputs_for(space->inputs, batch, size);
-    PARALLEL_FOR (worker, token, batch->count) {
-        float *restrict hidden = space->step->hidden + batch->tokens[token].row * size;
-        float *restrict output = space->output + token * size, scale = decoder->residual_scale;
-        if (post_norm && post_norm->weight) normalize(*post_norm, decoder->norm_eps, output, size, output);
-        for (size_t index = 0; post_norm && index < size; index++) hidden[index] += scale * output[index];
-        normalize(norm, decoder->norm_eps, hidden, size, inputs.floats + token * size);
-        round_token(&inputs, token);
+/* Adds the last task's output, if there is one, to the residual, and norms that into `inputs`. */
+static void join_and_norm(Worker *worker, const StepJob *job, const Task *last, Norm norm, const Inputs *inputs) {
+    size_t size = job->decoder->hidden;
+    PARALLEL_FOR (worker, token, inputs->count) {
+        float *restrict hidden = job->step->hidden + inputs->tokens[token].row * size;
+        if (last) {
+            float *restrict output = last->out + token * size, scale = job->decoder->residual_scale;
+            if (last->part->post_norm.weight) normalize(last->part->post_norm, output, size, output);
+            for (size_t index = 0; index < size; index++) hidden[index] += scale * output[index];
+        }
+        normalize(norm, hidden, size, inputs->floats + token * size);
+        round_token(inputs, token);
     }
-    return inputs;
 }
 
-static void run_layer(Worker *worker, const Workspace *space, size_t index) {
-    const Decoder *decoder = space->decoder;
-    const Layer *layer = &decoder->layers[index];
-    const Batch *batch = &space->all;
-    float *scratch = space->scratch + worker->index * space->scratch_size;
-
-    Inputs inputs = next_inputs(worker, space, batch, index ? &layer[-1].mlp_post_norm : NULL, layer->attention_norm);
-    project(worker, &layer->qkv, inputs, 0, space->qkv);
-    Attention attention = {decoder, layer, index, space->qkv, space->turns[layer->rotary], space->step->query_scales};
-    size_t runs = blocks_in(batch->count);
-    PARALLEL_FOR (worker, item, decoder->kv_heads * runs)
-        for (size_t token = item % runs * BLOCK; token < smaller(batch->count, (item % runs + 1) * BLOCK); token++)
-            append(&attention, &batch->tokens[token], item / runs);
-
-    if (index + 1 == decoder->layer_count) batch = &space->wanted;
-    inputs = inputs_for(space->inputs, batch, decoder->heads * decoder->head_dim);
-    PARALLEL_FOR (worker, item, decoder->kv_heads * batch->pass_count)
-        attend(&attention, batch->passes[item % batch->pass_count], item / batch->pass_count, scratch, &inputs);
-    if (decoder->head_dim % BLOCK)
-        PARALLEL_FOR (worker, token, batch->count) round_token(&inputs, token);
-    project(worker, &layer->out, inputs, 0, space->output);
-
-    inputs = next_inputs(worker, space, batch, &layer->attention_post_norm, layer->mlp_norm);
-    Inputs inner = inputs_for(space->inner, batch, decoder->mlp);
-    if (decoder->experts) run_experts(worker, decoder, index, &space->routing, inputs, inner, scratch, space->output);
-    else run_mlp(worker, decoder, layer->mlps, inputs, inner, space->output);
-}
-
-static void run_step(Worker *worker, const void *job) {
-    const Workspace *space = job;
-    const Decoder *decoder = space->decoder;
-    const Step *step = space->step;
-    PARALLEL_FOR (worker, token, step->tokens)
-        for (size_t kind = 0; kind < 2; kind++)
+static void run_step(Worker *worker, const void *argument) {
+    const StepJob *job = argument;
+    const Decoder *decoder = job->decoder;
+    PARALLEL_FOR (worker, token, job->step->tokens)
+        for (size_t kind = 0; kind < decoder->rotary_count; kind++)
             for (size_t pair = 0, pairs = decoder->rotaries[kind].dims / 2; pair < pairs; pair++) {
-                float angle = step->angles[kind][token * pairs + pair], amplitude = decoder->rotaries[kind].amplitude;
-                space->turns[kind][2 * token * pairs + pair] = cosf(angle) * amplitude;
-                space->turns[kind][(2 * token + 1) * pairs + pair] = sinf(angle) * amplitude;
+                float angle = job->step->positions[kind].angles[token * pairs + pair];
+                job->turns[kind][2 * token * pairs + pair] = cosf(angle) * decoder->rotaries[kind].amplitude;
+                job->turns[kind][(2 * token + 1) * pairs + pair] = sinf(angle) * decoder->rotaries[kind].amplitude;
             }
-    for (size_t index = 0; index < decoder->layer_count; index++) run_layer(worker, space, index);
-    const Layer *last = &decoder->layers[decoder->layer_count - 1];
-    Inputs inputs = next_inputs(worker, space, &space->wanted, &last->mlp_post_norm, decoder->final_norm);
-    project(worker, &decoder->head, inputs, decoder->logit_softcap, step->logits);
+    const Task *last = NULL;
+    for (size_t index = 0; index < decoder->part_count; index++) {
+        const Task *task = &job->tasks[index];
+        join_and_norm(worker, job, last, task->part->norm, &task->inputs);
+        task->part->kind->run(worker, task, job->plans[index]);
+        last = task;
+    }
+    join_and_norm(worker, job, last, decoder->final_norm, &job->head_inputs);
+    project(worker, &decoder->head, job->head_inputs, decoder->logit_softcap, job->step->logits);
 }
 
-static Batch plan_batch(Memory *memory, const Decoder *decoder, const Step *step, bool only_wanted, size_t threads) {
-    size_t count = only_wanted ? step->wanted : step->tokens, group = decoder->heads / decoder->kv_heads;
-    size_t together = MAX_QUERIES;
-    while (together > 1 && count * decoder->heads <= together / 2 * threads) together /= 2;
-    Batch batch = {allocate(memory, count, sizeof(Token)),
-                   allocate(memory, count * group / together + step->sequence_count, sizeof(Pass))};
+static Batch plan_batch(Memory *memory, const Step *step, bool only_wanted) {
+    Batch batch = {allocate(memory, only_wanted ? step->wanted : step->tokens, sizeof(Token))};
     for (size_t index = 0, row = 0; index < step->sequence_count && !memory->failed; index++) {
         const Sequence *sequence = &step->sequences[index];
-        size_t length = only_wanted ? sequence->wanted : sequence->length, queries = length * group;
-        for (size_t first = 0; first < queries; first += together)
-            batch.passes[batch.pass_count++] = (Pass){batch.count, first, smaller(together, queries - first)};
-        for (size_t offset = sequence->length - length; offset < sequence->length; offset++)
+        for (size_t offset = only_wanted ? sequence->length - sequence->wanted : 0; offset < sequence->length; offset++)
             batch.tokens[batch.count++] = (Token){sequence, sequence->past + offset, row + offset};
         row += sequence->length;
     }
     return batch;
 }
 
-static Inputs allocate_inputs(Memory *memory, size_t count, size_t columns, size_t rank) {
-    return (Inputs){.blocks = allocate(memory, count, blocks_in(columns) * sizeof(InputBlock)),
-                    .floats = allocate(memory, count, columns * sizeof(float)),
-                    .rank = rank,
-                    .reduced = allocate(memory, count, MAX_PARTS * rank * sizeof(float))};
+INLINE Inputs inputs_for(Inputs buffers, Batch batch) {
+    buffers.tokens = batch.tokens, buffers.count = batch.count;
+    return buffers;
 }
 
-static Routing allocate_routing(Memory *memory, const Decoder *decoder, size_t slots) {
-    return (Routing){.choices = allocate(memory, slots, sizeof(Choice)),
-                     .slot_tokens = allocate(memory, slots, sizeof(size_t)),
-                     .next_slots = allocate(memory, decoder->experts, sizeof(size_t)),
-                     .groups = allocate(memory, slots, sizeof(Group)),
-                     .group_counts = allocate(memory, decoder->layer_count, sizeof(size_t)),
-                     .blocks = allocate(memory, slots, blocks_in(decoder->hidden) * sizeof(InputBlock)),
-                     .floats = allocate(memory, slots, decoder->hidden * sizeof(float)),
-                     .outputs = allocate(memory, slots, decoder->hidden * sizeof(float))};
+/* Once the last part with a state has taken in all the tokens, only the wanted ones go on. */
+static void plan_tasks(Memory *memory, StepJob *job, size_t threads) {
+    const Decoder *decoder = job->decoder;
+    const Step *step = job->step;
+    size_t rank = 0, taking_all = decoder->part_count;
+    for (const Sequence *sequence = step->sequences; sequence < step->sequences + step->sequence_count; sequence++)
+        if (sequence->adapter) rank = larger(rank, runs_in(sequence->adapter->rank, FLOAT_ROWS) * FLOAT_ROWS);
+    while (taking_all && !decoder->parts[taking_all - 1].buffer_count) taking_all--;
+
+    Batch all = plan_batch(memory, step, false), wanted = plan_batch(memory, step, true);
+    Inputs inputs = make_inputs(allocate, memory, all, decoder->hidden, rank);
+    float *out = allocate(memory, step->tokens, decoder->hidden * sizeof(float));
+    job->head_inputs = inputs_for(inputs, wanted);
+    for (size_t index = 0; index < decoder->part_count; index++) {
+        const Part *part = &decoder->parts[index];
+        void *plan = allocate(memory, 1, part->kind->plan_size);
+        if (memory->failed) return;
+        job->tasks[index] = (Task){.decoder = decoder,
+                                   .step = step,
+                                   .part = part,
+                                   .threads = threads,
+                                   .turns = job->turns,
+                                   .inputs = inputs_for(inputs, index < taking_all ? all : wanted),
+                                   .onward = index + 1 < taking_all ? all : wanted,
+                                   .out = out};
+        memory->borrower = index;
+        part->kind->plan(&job->tasks[index], memory, job->plans[index] = plan);
+    }
 }
 
 static bool decode(const Decoder *decoder, const Step *step, int threads) {
-    size_t tokens = step->tokens, slots = tokens * larger(decoder->chosen, 1), longest = 0, rank = 0;
-    for (const Sequence *sequence = step->sequences; sequence < step->sequences + step->sequence_count; sequence++) {
-        longest = larger(longest, sequence->past + sequence->length);
-        if (sequence->adapter) rank = larger(rank, runs_in(sequence->adapter->rank, FLOAT_ROWS) * FLOAT_ROWS);
-    }
     Memory memory = {0};
-    Workspace space = {decoder, step, .scratch_size = attention_scratch(decoder, larger(longest, decoder->experts))};
-    space.all = plan_batch(&memory, decoder, step, false, threads);
-    space.wanted = plan_batch(&memory, decoder, step, true, threads);
-    space.inputs = allocate_inputs(&memory, tokens, larger(decoder->hidden, decoder->heads * decoder->head_dim), rank);
-    space.inner = allocate_inputs(&memory, slots, decoder->mlp, rank);
-    if (decoder->experts) space.routing = allocate_routing(&memory, decoder, slots);
-    space.qkv = allocate(&memory, tokens, decoder->layers->qkv.rows * sizeof(float));
-    for (size_t kind = 0; kind < 2; kind++)
-        space.turns[kind] = allocate(&memory, tokens, decoder->rotaries[kind].dims * sizeof(float));
-    space.output = allocate(&memory, tokens, larger(decoder->hidden, decoder->experts) * sizeof(float));
-    space.scratch = allocate(&memory, threads, space.scratch_size * sizeof(float));
+    StepJob job = {decoder, step};
+    job.turns = allocate(&memory, decoder->rotary_count, sizeof *job.turns);
+    for (size_t kind = 0; kind < decoder->rotary_count && !memory.failed; kind++)
+        job.turns[kind] = allocate(&memory, step->tokens, decoder->rotaries[kind].dims * sizeof(float));
+    job.tasks = allocate(&memory, decoder->part_count, sizeof *job.tasks);
+    job.plans = allocate(&memory, decoder->part_count, sizeof *job.plans);
+    plan_tasks(&memory, &job, threads);
     if (!memory.failed) {
-        run_team(threads, run_step, &space);
+        run_team(threads, run_step, &job);
         if (step->head_inputs)
-            memcpy(step->head_inputs, space.inputs.floats, step->wanted * decoder->hidden * sizeof(float));
+            memcpy(step->head_inputs, job.head_inputs.floats, step->wanted * decoder->hidden * sizeof(float));
     }
     return free_memory(&memory);
 }

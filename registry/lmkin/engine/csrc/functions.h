@@ -20,6 +20,9 @@ INLINE Floats soft_cap(Floats x, float cap) {
     return choose(square < 0.09f, x * series, cap - 2 * cap / (1 + exponential(2 * ratio)));
 }
 
+typedef enum { SILU, GELU_TANH, GELU } Activation;
+static const char *const ACTIVATIONS[] = {"silu", "gelu_tanh", "gelu", NULL};
+
 INLINE Floats activate(Activation kind, Floats x) {
     if (kind != GELU) return x / (1 + exponential(kind == SILU ? -x : x * (-1.59576912f - 0.0713548163f * x * x)));
     /* The normal distribution's tail, by Abramowitz and Stegun's formula 26.2.17. */
@@ -57,9 +60,9 @@ INLINE float mean_deviation(const float *row, size_t size, float centre, bool sq
 }
 
 /* `out` may be `row`. */
-static void normalize(Norm norm, float eps, const float *row, size_t size, float *out) {
+static void normalize(Norm norm, const float *row, size_t size, float *out) {
     float mean = norm.bias ? mean_deviation(row, size, 0, false) : 0;
-    float scale = 1 / sqrtf(mean_deviation(row, size, mean, true) + eps);
+    float scale = 1 / sqrtf(mean_deviation(row, size, mean, true) + norm.eps);
     size_t index = 0;
     for (; index + LANES <= size; index += LANES)
         store(out + index, (load(row + index) - mean) * scale * load(norm.weight + index));

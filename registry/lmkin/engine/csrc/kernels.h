@@ -14,11 +14,13 @@
 
 #include "matmul.h"
 
+#include "temporary.h"
+
 #include "projection.h"
 
-#include "attention.h"
+#include "task.h"
 
-#include "mlp.h"
+#include "parts/kinds.h"
 
 #include "decoder.h"
 

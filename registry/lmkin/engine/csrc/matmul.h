@@ -1,7 +1,8 @@
 /* Matrix products: one kernel for tiles, which the compiler specialises for each format, and two for floats. */
 
 #define PREFETCH_BYTES 4096
-#define FLOAT_ROWS 8 /* rows of a float matrix that are multiplied at once */
+#define TOKEN_CHUNK 64 /* tokens multiplied per pass over a tile: their sums stay in L1 */
+#define FLOAT_ROWS 8   /* rows of a float matrix that are multiplied at once */
 #ifndef READS_IN_STREAMS
 #define READS_IN_STREAMS 0
 #endif
@@ -54,14 +55,14 @@ typedef struct {
 
 INLINE Unpacked unpack(Format format, const uint8_t *block, int row) {
     Unpacked out = {.scale = load_float16(block + 2 * row)};
-    if (format.has_minimum) out.minimum = load_float16(block + 2 * (BLOCK + row));
-    const uint8_t *words = block + BLOCK * header_bytes(format) + 4 * row;
+    if (format.has_minimum) out.minimum = load_float16(block + 2 * (TILE_ROWS + row));
+    const uint8_t *words = block + TILE_ROWS * header_bytes(format) + 4 * row;
     UNROLL for (int group = 0; group < 8; group++) {
         if (format.bits == 8) {
-            out.groups[group] = LOAD(Words, words + group * 4 * BLOCK) ^ UNSIGNED_BYTES * 0x80808080u;
+            out.groups[group] = LOAD(Words, words + group * 4 * TILE_ROWS) ^ UNSIGNED_BYTES * 0x80808080u;
             continue;
         }
-        Words nibbles = LOAD(Words, words + (group % 4 + (format.bits == 5)) * 4 * BLOCK);
+        Words nibbles = LOAD(Words, words + (group % 4 + (format.bits == 5)) * 4 * TILE_ROWS);
         out.groups[group] = (group < 4 ? nibbles : nibbles >> 4) & 0x0F0F0F0F;
         if (format.bits == 5) {
             Words fifth = LOAD(Words, words);
@@ -100,7 +101,7 @@ typedef struct {
 /* Each block is unpacked once, into registers, and all the tokens go past it. */
 INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t blocks, const InputBlock *inputs,
                                size_t tokens, float *restrict sums, Upcoming upcoming) {
-    size_t size = BLOCK * block_bytes(format);
+    size_t size = TILE_ROWS * block_bytes(format);
     bool in_streams = READS_IN_STREAMS && tokens == 1 && !format.uneven; /* elsewhere, arithmetic is the limit */
     for (size_t index = 0; index < blocks; index++, block += size, inputs += tokens) {
         if (64 * index < upcoming.bytes) prefetch(upcoming.start, 64 * index);
@@ -108,13 +109,13 @@ INLINE void multiply_blocks_as(Format format, const uint8_t *block, size_t block
             if (in_streams) prefetch_in_streams(block + line);
             else prefetch(block, PREFETCH_BYTES + line);
         }
-        UNROLL for (int row = 0; row < BLOCK; row += VECTORS_AT_ONCE * LANES) {
+        UNROLL for (int row = 0; row < TILE_ROWS; row += VECTORS_AT_ONCE * LANES) {
             Unpacked weights[VECTORS_AT_ONCE];
             UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
                 weights[part] = unpack(format, block, row + part * LANES);
             }
             for (size_t token = 0; token < tokens; token++) UNROLL for (int part = 0; part < VECTORS_AT_ONCE; part++) {
-                    float *sum = sums + token * BLOCK + row + part * LANES;
+                    float *sum = sums + token * TILE_ROWS + row + part * LANES;
                     store(sum, add_product(format, &weights[part], &inputs[token], tokens == 1, load(sum)));
                 }
         }
@@ -229,7 +230,7 @@ INLINE void transpose(Floats *square) {
 INLINE void multiply_narrow_as(FloatType type, const Matrix *matrix, size_t first, const float *inputs, size_t stride,
                                size_t tokens, float *restrict sums) {
     size_t item = float_bytes(type), size = matrix->columns * item, last = matrix->rows - 1;
-    for (size_t row = 0; row < BLOCK; row += LANES)
+    for (size_t row = 0; row < TILE_ROWS; row += LANES)
         for (size_t column = 0; column < matrix->columns; column += LANES) {
             size_t count = smaller(LANES, matrix->columns - column);
             Floats square[LANES];
@@ -239,12 +240,12 @@ INLINE void multiply_narrow_as(FloatType type, const Matrix *matrix, size_t firs
             }
             transpose(square);
             for (size_t token = 0; token < tokens; token++) {
-                Floats sum = load(sums + token * BLOCK + row);
+                Floats sum = load(sums + token * TILE_ROWS + row);
                 UNROLL for (size_t index = 0; index < LANES; index++) {
                     if (index < FLOAT_ROWS || count > FLOAT_ROWS)
                         sum += inputs[token * stride + column + index] * square[index];
                 }
-                store(sums + token * BLOCK + row, sum);
+                store(sums + token * TILE_ROWS + row, sum);
             }
         }
 }

@@ -46,7 +46,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 
 #include "kernels.h"
 
-const Kernels neon_kernels = {"neon_dotprod", is_supported, quantize, linear, decode};
+const Kernels neon_kernels = {"neon_dotprod", is_supported, quantize, linear, decode, PART_KINDS};
 #else
 const Kernels neon_kernels = {0};
 #endif

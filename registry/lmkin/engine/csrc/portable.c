@@ -61,4 +61,4 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 
 #include "kernels.h"
 
-const Kernels portable_kernels = {"portable", is_supported, quantize, linear, decode};
+const Kernels portable_kernels = {"portable", is_supported, quantize, linear, decode, PART_KINDS};

@@ -13,7 +13,7 @@ typedef struct {
     float *floats;      /* [token][columns], for float matrices and adapters */
     const Token *tokens;
     size_t rank;    /* 0 if no token has an adapter */
-    float *reduced; /* [token][MAX_PARTS][rank]: the inputs after their adapters' first matrices */
+    float *reduced; /* [token][MAX_MATRICES][rank]: the inputs after their adapters' first matrices */
 } Inputs;
 
 INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
@@ -23,7 +23,7 @@ INLINE Inputs slice(Inputs inputs, size_t first, size_t count) {
     inputs.count = count;
     inputs.blocks += first * blocks_in(inputs.columns);
     inputs.floats += first * inputs.columns;
-    if (inputs.rank) inputs.tokens += first, inputs.reduced += first * MAX_PARTS * inputs.rank;
+    if (inputs.rank) inputs.tokens += first, inputs.reduced += first * MAX_MATRICES * inputs.rank;
     return inputs;
 }
 
@@ -48,23 +48,23 @@ INLINE void round_token(const Inputs *inputs, size_t token) {
 }
 
 /* The update of a matrix for this token, or NULL, and how many tokens from here on share it. */
-INLINE const Update *update_for(const Projection *projection, size_t part, Inputs inputs, size_t token, size_t *run) {
+INLINE const Update *update_for(const Projection *projection, size_t member, Inputs inputs, size_t token, size_t *run) {
     const Adapter *adapter = inputs.tokens[token].sequence->adapter;
     for (*run = 1; token + *run < inputs.count && inputs.tokens[token + *run].sequence->adapter == adapter;) ++*run;
-    return adapter && adapter->updates[projection->place][part].a.rows ? &adapter->updates[projection->place][part]
-                                                                       : NULL;
+    const Update *update = adapter ? &adapter->updates[projection->places[member]] : NULL;
+    return update && update->a.rows ? update : NULL;
 }
 
 static void reduce_inputs(Worker *worker, const Projection *projection, Inputs inputs) {
-    if (!inputs.rank || !projection->place) return;
-    size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_PARTS * inputs.rank;
+    if (!inputs.rank || !projection->places[0]) return;
+    size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_MATRICES * inputs.rank;
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * projection->count * groups) {
         Inputs chunk = chunk_of(inputs, item / groups / projection->count);
-        size_t part = item / groups % projection->count, first = item % groups * FLOAT_ROWS;
+        size_t member = item / groups % projection->count, first = item % groups * FLOAT_ROWS;
         for (size_t token = 0, run; token < chunk.count; token += run) {
-            const Update *update = update_for(projection, part, chunk, token, &run);
+            const Update *update = update_for(projection, member, chunk, token, &run);
             if (!update || first >= update->a.rows) continue;
-            float *out = chunk.reduced + token * stride + part * chunk.rank + first;
+            float *out = chunk.reduced + token * stride + member * chunk.rank + first;
             multiply_floats((FloatProduct){&update->a, first, run, chunk.floats + token * chunk.columns, out,
                                            update->scale, chunk.columns, stride});
         }
@@ -72,17 +72,18 @@ static void reduce_inputs(Worker *worker, const Projection *projection, Inputs i
 }
 
 typedef struct {
-    _Alignas(64) float sums[TOKEN_CHUNK][BLOCK];
+    _Alignas(64) float sums[TOKEN_CHUNK][TILE_ROWS];
 } TileProduct;
 
 /* 32 outputs of one matrix for a chunk of tokens. */
-static void project_tile(const Projection *projection, size_t part, size_t tile, Inputs chunk, TileProduct *product) {
-    const Matrix *matrix = &projection->parts[part];
-    size_t first = tile * BLOCK, rows = smaller(BLOCK, matrix->rows - first), stride = MAX_PARTS * chunk.rank;
+static void project_tile(const Projection *projection, size_t member, size_t tile, Inputs chunk, TileProduct *product) {
+    const Matrix *matrix = &projection->matrices[member];
+    size_t first = tile * TILE_ROWS, rows = smaller(TILE_ROWS, matrix->rows - first),
+           stride = MAX_MATRICES * chunk.rank;
     float *sums = (float *)product->sums;
     memset(sums, 0, chunk.count * sizeof product->sums[0]);
     Upcoming upcoming = {0};
-    const Update *first_update = chunk.rank ? update_for(projection, part, chunk, 0, &(size_t){0}) : NULL;
+    const Update *first_update = chunk.rank ? update_for(projection, member, chunk, 0, &(size_t){0}) : NULL;
     if (first_update) {
         size_t size = first_update->b.columns * float_bytes(first_update->b.type);
         upcoming = (Upcoming){first_update->b.data + first * size, rows * size + 64};
@@ -90,68 +91,46 @@ static void project_tile(const Projection *projection, size_t part, size_t tile,
     if (!matrix->in_floats) multiply_blocks(matrix, tile, chunk.blocks, chunk.count, sums, upcoming);
     for (size_t row = 0; matrix->in_floats && row < rows; row += FLOAT_ROWS)
         multiply_floats(
-            (FloatProduct){matrix, first + row, chunk.count, chunk.floats, sums + row, 1, chunk.columns, BLOCK});
+            (FloatProduct){matrix, first + row, chunk.count, chunk.floats, sums + row, 1, chunk.columns, TILE_ROWS});
     for (size_t token = 0; matrix->bias && token < chunk.count; token++)
         for (size_t row = 0; row < rows; row++) product->sums[token][row] += matrix->bias[first + row];
     for (size_t token = 0, run; chunk.rank && token < chunk.count; token += run) {
-        const Update *update = update_for(projection, part, chunk, token, &run);
-        const float *reduced = chunk.reduced + token * stride + part * chunk.rank;
-        if (update) multiply_narrow(&update->b, first, reduced, stride, run, sums + token * BLOCK);
+        const Update *update = update_for(projection, member, chunk, token, &run);
+        const float *reduced = chunk.reduced + token * stride + member * chunk.rank;
+        if (update) multiply_narrow(&update->b, first, reduced, stride, run, sums + token * TILE_ROWS);
     }
 }
 
-INLINE size_t tiles_in(const Projection *projection) {
+INLINE size_t all_tiles_in(const Projection *projection) {
     size_t tiles = 0;
-    for (size_t part = 0; part < projection->count; part++) tiles += blocks_in(projection->parts[part].rows);
+    for (size_t member = 0; member < projection->count; member++) tiles += tiles_in(projection->matrices[member].rows);
     return tiles;
 }
 
-/* Writes one tile, counted through all the parts, to out[token][rows]. A `cap` of 0 is none. */
+/* Writes one tile, counted through all the matrices, to out[token][rows]. A `cap` of 0 is none. */
 static void write_tile(const Projection *projection, size_t tile, Inputs chunk, float cap, float *out) {
-    size_t part = 0;
-    for (; tile >= blocks_in(projection->parts[part].rows); part++) {
-        tile -= blocks_in(projection->parts[part].rows);
-        out += projection->parts[part].rows;
+    size_t member = 0;
+    for (; tile >= tiles_in(projection->matrices[member].rows); member++) {
+        tile -= tiles_in(projection->matrices[member].rows);
+        out += projection->matrices[member].rows;
     }
     TileProduct product;
-    project_tile(projection, part, tile, chunk, &product);
-    size_t rows = projection->parts[part].rows - tile * BLOCK;
+    project_tile(projection, member, tile, chunk, &product);
+    size_t rows = projection->matrices[member].rows - tile * TILE_ROWS;
     for (size_t token = 0; token < chunk.count; token++) {
-        float *sums = product.sums[token], *target = out + token * projection->rows + tile * BLOCK;
-        for (size_t row = 0; cap && row < BLOCK; row += LANES) store(sums + row, soft_cap(load(sums + row), cap));
-        if (rows >= BLOCK) memcpy(target, sums, BLOCK * sizeof(float));
+        float *sums = product.sums[token], *target = out + token * projection->rows + tile * TILE_ROWS;
+        for (size_t row = 0; cap && row < TILE_ROWS; row += LANES) store(sums + row, soft_cap(load(sums + row), cap));
+        if (rows >= TILE_ROWS) memcpy(target, sums, TILE_ROWS * sizeof(float));
         else memcpy(target, sums, rows * sizeof(float));
     }
 }
 
 static void project(Worker *worker, const Projection *projection, Inputs inputs, float cap, float *out) {
-    size_t tiles = tiles_in(projection);
+    size_t tiles = all_tiles_in(projection);
     reduce_inputs(worker, projection, inputs);
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * tiles)
         write_tile(projection, item % tiles, chunk_of(inputs, item / tiles), cap,
                    out + item / tiles * TOKEN_CHUNK * projection->rows);
-}
-
-/* A call's temporary memory. */
-typedef struct {
-    void *parts[32];
-    size_t count;
-    bool failed;
-} Memory;
-
-static void *allocate(Memory *memory, size_t count, size_t size) {
-    void *part = NULL;
-    size_t bytes;
-    if (__builtin_mul_overflow(count, size, &bytes) || posix_memalign(&part, 64, larger(bytes, 1)))
-        memory->failed = true;
-    else memory->parts[memory->count++] = part;
-    return part;
-}
-
-/* Returns whether all of it could be had. */
-static bool free_memory(Memory *memory) {
-    while (memory->count) free(memory->parts[--memory->count]);
-    return !memory->failed;
 }
 
 typedef struct {
@@ -169,7 +148,8 @@ static void run_linear(Worker *worker, const void *argument) {
 static bool linear(const Matrix *matrix, const float *input, size_t tokens, float *out, int threads) {
     Memory memory = {0};
     InputBlock *blocks = allocate(&memory, tokens, blocks_in(matrix->columns) * sizeof(InputBlock));
-    LinearJob job = {{{*matrix}, 1, matrix->rows}, {tokens, matrix->columns, blocks, (float *)input}, out};
+    LinearJob job = {
+        {{*matrix}, .count = 1, .rows = matrix->rows}, {tokens, matrix->columns, blocks, (float *)input}, out};
     if (!memory.failed) run_team(threads, run_linear, &job);
     return free_memory(&memory);
 }

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "lowbit.h"
+#include "common.h"
 
 #define SPINS_BEFORE_YIELD 4000
 #define ITEM_BITS 40

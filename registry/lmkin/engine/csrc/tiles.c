@@ -1,7 +1,7 @@
 /* Between GGML's rows of blocks, which files hold, and tiles, which the kernels read. */
 #include <string.h>
 
-#include "lowbit.h"
+#include "matrix.h"
 
 /* GGML keeps value j's fifth bit at bit j. Tiles keep that of value 4g + b at bit 8b + g, where one shift and mask
    puts it beside the value's low bits. Either way this permutes the five bits of a bit's index. */
@@ -23,11 +23,11 @@ INLINE uint32_t move_fifth_bits(uint32_t word, bool to_tiles) {
 INLINE void move_block(Format format, uint8_t *block, uint8_t *tile_block, size_t row, bool to_tiles) {
     size_t header = header_bytes(format);
     for (size_t offset = 0; offset < header; offset += 2) {
-        uint8_t *field = tile_block + offset * BLOCK + row * 2;
+        uint8_t *field = tile_block + offset * TILE_ROWS + row * 2;
         memcpy(to_tiles ? field : block + offset, to_tiles ? block + offset : field, 2);
     }
     for (size_t offset = header; offset < block_bytes(format); offset += 4) {
-        uint8_t *field = tile_block + offset * BLOCK + row * 4;
+        uint8_t *field = tile_block + offset * TILE_ROWS + row * 4;
         uint32_t word;
         memcpy(&word, to_tiles ? block + offset : field, 4);
         if (format.bits == 5 && offset == header) word = move_fifth_bits(word, to_tiles);
@@ -40,8 +40,8 @@ INLINE void move_tile(Format format, uint8_t *blocks, uint8_t *tile, size_t rows
     for (size_t column = 0; column < row_blocks; column++)
         for (size_t row = 0; row < rows; row++) {
             uint8_t *block = blocks + (row * row_blocks + column) * size;
-            if (to_tiles) move_block(format, block, tile + column * BLOCK * size, row, true);
-            else move_block(format, block, tile + column * BLOCK * size, row, false);
+            if (to_tiles) move_block(format, block, tile + column * TILE_ROWS * size, row, true);
+            else move_block(format, block, tile + column * TILE_ROWS * size, row, false);
         }
 }
 
@@ -54,10 +54,10 @@ typedef struct {
 
 static void run_retile(Worker *worker, const void *argument) {
     RetileJob job = *(const RetileJob *)argument;
-    size_t tile_size = job.row_blocks * BLOCK * block_bytes(job.format);
-    PARALLEL_FOR (worker, index, blocks_in(job.rows)) {
-        size_t start = index * tile_size, rows = smaller(BLOCK, job.rows - index * BLOCK);
-        if (job.to_tiles && rows < BLOCK) memset(job.tiles + start, 0, tile_size);
+    size_t tile_size = job.row_blocks * TILE_ROWS * block_bytes(job.format);
+    PARALLEL_FOR (worker, index, tiles_in(job.rows)) {
+        size_t start = index * tile_size, rows = smaller(TILE_ROWS, job.rows - index * TILE_ROWS);
+        if (job.to_tiles && rows < TILE_ROWS) memset(job.tiles + start, 0, tile_size);
         SPECIALISED(job.format, move_tile, job.blocks + start, job.tiles + start, rows, job.row_blocks, job.to_tiles);
     }
 }
@@ -106,10 +106,11 @@ static void run_expand(Worker *worker, const void *argument) {
     const Matrix *matrix = job->matrix;
     PARALLEL_FOR (worker, index, job->count) {
         size_t row = job->rows[index];
-        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->data + row / BLOCK * tile_bytes(matrix);
+        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->data + row / TILE_ROWS * tile_bytes(matrix);
         float values[BLOCK];
         for (size_t column = 0; column < matrix->columns; column += BLOCK) {
-            move_block(matrix->format, block, tile + column * block_bytes(matrix->format), row % BLOCK, false);
+            uint8_t *tile_block = tile + column / BLOCK * TILE_ROWS * block_bytes(matrix->format);
+            move_block(matrix->format, block, tile_block, row % TILE_ROWS, false);
             expand_block(matrix->format, block, values);
             memcpy(job->out + index * matrix->columns + column, values,
                    smaller(BLOCK, matrix->columns - column) * sizeof(float));
@@ -118,5 +119,5 @@ static void run_expand(Worker *worker, const void *argument) {
 }
 
 void expand_rows(const Matrix *matrix, const int64_t *rows, size_t count, float *out, int threads) {
-    run_team(count > BLOCK ? threads : 1, run_expand, &(ExpandJob){matrix, rows, count, out});
+    run_team(count > TILE_ROWS ? threads : 1, run_expand, &(ExpandJob){matrix, rows, count, out});
 }

@@ -1,6 +1,5 @@
 """What must be known about the live model to place an adapter's tensors among the stored ones."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -69,7 +68,7 @@ def described_skeleton(base: Weights) -> Skeleton | None:
     if architecture is None or f"{architecture.names.embedding}.weight" not in base.tensors:
         return None
     family = base.resolved.entry
-    if (architecture.experts or architecture.embedding_scale != 1) and not (
+    if (architecture.mixtures or architecture.embedding_scale != 1) and not (
         family and family.implements("model_class")
     ):
         return None  # transformers' classes stack the experts, and scale within the embedding's module.
@@ -77,10 +76,9 @@ def described_skeleton(base: Weights) -> Skeleton | None:
     embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
     slots = {name: Slot(source.shape, stored=name) for name, source in base.tensors.items()}
     slots.setdefault(head, Slot(slots[embedding].shape))
-    linears = architecture.block_shapes()
+    linears = architecture.linear_shapes()
     for name, slot in slots.items():
-        path = re.sub(rf"^{re.escape(names.blocks)}\.\d+\.(.+)\.weight$", r"\1", name)
-        if len(slot.shape) == 2 and (name == head or path in linears):
+        if len(slot.shape) == 2 and name in linears:
             slot.kind, slot.quantizable = "linear", True
     slots[embedding].kind = "embedding"
 

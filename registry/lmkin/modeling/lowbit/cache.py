@@ -1,5 +1,6 @@
 """transformers' dynamic cache, held in the layout that native attention reads, and growing in place."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,9 +9,8 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from lmkin.architecture import Architecture
-from lmkin.engine.cache import capacity_for
-from lmkin.weights.block_formats import BLOCK, blocks_in
+from lmkin.architecture import Attention
+from lmkin.engine.pages import PAGE_TOKENS, PANEL, capacity_for, pages_in, panels_in
 
 Layout = tuple[int, int, int, torch.dtype]
 """Batch, key/value heads, head size, dtype."""
@@ -56,13 +56,13 @@ class PanelLayer(DynamicLayer):
         """Take the tokens of `source`, which may be this layer, into new panels."""
         batch, heads, size, dtype = layout
         length = source.get_seq_length()
-        keys = torch.empty(batch, heads, capacity // BLOCK, size, BLOCK, dtype=dtype)
-        values = torch.empty(batch, heads, blocks_in(size), capacity, BLOCK, dtype=dtype)
+        keys = torch.empty(batch, heads, capacity // PAGE_TOKENS, size, PAGE_TOKENS, dtype=dtype)
+        values = torch.empty(batch, heads, panels_in(size), capacity, PANEL, dtype=dtype)
         first = length - source.keys.shape[2] if length else 0  # A sliding layer holds only its last tokens.
         if length:
-            paged = pad(source.keys, (0, 0, first % BLOCK, -length % BLOCK)).unflatten(2, (-1, BLOCK))
-            keys[:, :, first // BLOCK : blocks_in(length)] = paged.transpose(3, 4)
-            panels = pad(source.values, (0, -size % BLOCK)).unflatten(3, (-1, BLOCK))
+            paged = pad(source.keys, (0, 0, first % PAGE_TOKENS, -length % PAGE_TOKENS)).unflatten(2, (-1, PAGE_TOKENS))
+            keys[:, :, first // PAGE_TOKENS : pages_in(length)] = paged.transpose(3, 4)
+            panels = pad(source.values, (0, -size % PANEL)).unflatten(3, (-1, PANEL))
             values[:, :, :, first:length] = panels.transpose(2, 3)
         self._keys = self._values = None
         self.buffers, self.layout = (keys.view(torch.uint8).numpy(), values.view(torch.uint8).numpy()), layout
@@ -77,8 +77,8 @@ class PanelLayer(DynamicLayer):
             return
         (*_, size, dtype), first = self.layout, self._first_kept()
         keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in self.buffers)
-        pages = keys[:, :, first // BLOCK : blocks_in(self.length)].transpose(3, 4).flatten(2, 3)
-        self._keys = pages.narrow(2, first % BLOCK, self.length - first).contiguous()
+        pages = keys[:, :, first // PAGE_TOKENS : pages_in(self.length)].transpose(3, 4).flatten(2, 3)
+        self._keys = pages.narrow(2, first % PAGE_TOKENS, self.length - first).contiguous()
         self._values = values[:, :, :, first : self.length].transpose(2, 3).flatten(3)[..., :size].contiguous()
         self.buffers = None
 
@@ -94,25 +94,30 @@ class SlidingPanelLayer(PanelLayer, DynamicSlidingWindowLayer):
 _PANEL_TYPES = (PanelLayer, SlidingPanelLayer)
 
 
-def panel_layers(cache: Any, architecture: Architecture, layout: Layout, new_tokens: int) -> list[PanelLayer] | None:
+def panel_layers(
+    cache: Any, attentions: Collection[Attention], batch: int, dtype: torch.dtype, new_tokens: int
+) -> list[PanelLayer] | None:
     """The cache's layers, in panels with room for `new_tokens`. None if it is not a plain dynamic cache that fits."""
-    if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) not in (0, architecture.num_layers):
+    if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) not in (0, len(attentions)):
         return None
     layers, past = cache.layers, cache.get_seq_length()
+    layouts = [(batch, one.num_kv_heads, one.head_dim, dtype) for one in attentions]
     capacity = getattr(layers[0], "capacity", 0) if layers else 0
     if past + new_tokens <= capacity and all(
         type(layer) in _PANEL_TYPES
         and layer.buffers
         and (layer.length, layer.capacity, layer.layout) == (past, capacity, layout)
-        for layer in layers
+        for layer, layout in zip(layers, layouts, strict=True)
     ):
         return layers
-    if not all(_fits(layer, layout, past, architecture.window(index)) for index, layer in enumerate(layers)):
+    if not all(
+        _fits(layer, layout, past, one.window) for layer, layout, one in zip(layers, layouts, attentions, strict=False)
+    ):
         return None
-    layers.extend(DynamicLayer() for _ in range(architecture.num_layers - len(layers)))
+    layers.extend(DynamicLayer() for _ in range(len(attentions) - len(layers)))
     for index, source in enumerate(layers):
         layer = source if type(source) in _PANEL_TYPES else _empty_like(source)
-        layer.enter_panels(source, layout, capacity_for(past, new_tokens))
+        layer.enter_panels(source, layouts[index], capacity_for(past, new_tokens))
         layers[index] = layer
     return layers
 

@@ -11,7 +11,7 @@ from lmkin.compat.torch import has_global_hooks, has_hooks
 from lmkin.compat.transformers import attention_implementation
 from lmkin.engine.adapter import AdapterWeights, TokenRows, Update
 from lmkin.engine.matrix import Matrix
-from lmkin.engine.network import Part, Parts
+from lmkin.engine.network import ByRole, Parameters
 from lmkin.engine.step import NotCovered
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.lowbit.experts import mixture_in
@@ -95,50 +95,43 @@ def _unwrapped(path: str, module: Any, adapter: AdapterWeights) -> nn.Module:
     return layer.base_layer
 
 
-def parts_of(modules: Modules, architecture: Architecture) -> tuple[Parts, list[Parts]]:
-    """The layers outside the blocks, and each block's. The matrices share the model's memory."""
-    # The paths of experts are those in the files, which the modules do not follow.
-    layers = [one for one in architecture.block_layers() if "." not in _role(one) and _role(one) != "router"]
+def parameters_of(modules: Modules, architecture: Architecture) -> tuple[ByRole, list[ByRole]]:
+    """Of the layers outside the blocks, and of each block's. The matrices share the model's memory."""
     try:
-        outer = {_role(layer): _part(modules[layer.path], layer) for layer in architecture.outer_layers()}
-        paths = (f"{architecture.names.blocks}.{index}" for index in range(architecture.num_layers))
-        return outer, [
-            _block(modules, path, layers) | (_mixture(modules, path) if architecture.experts else {}) for path in paths
-        ]
+        outer = {layer.role: _parameters(modules[layer.path], layer) for layer in architecture.outer_layers()}
+        return outer, [_block(modules, architecture, index) for index in range(architecture.num_layers)]
     except KeyError as error:
         raise NotCovered(f"the model is not as its plugin describes it: it has no {error}") from None
 
 
-def _role(layer: Layer) -> str:
-    return next(iter(layer.roles))
-
-
-def _block(modules: Modules, prefix: str, layers: list[Layer]) -> dict[str, Part]:
-    parts = {}
-    for layer in layers:
-        module = modules[f"{prefix}.{layer.path}"]
+def _block(modules: Modules, architecture: Architecture, index: int) -> ByRole:
+    prefix, found = architecture.block_prefix(index), {}
+    for layer in architecture.block_layers(index):
+        if layer.in_mixture:
+            continue
+        module = modules[prefix + layer.path]
         # torch multiplies a prompt by floats much faster than the kernels do.
         if layer.columns and not (isinstance(module, LowBitLinear) and module.matrix):
-            raise NotCovered(f"{prefix}.{layer.path} is in float")
-        parts[_role(layer)] = _part(module, layer)
-    return parts
+            raise NotCovered(f"{prefix}{layer.path} is in float")
+        found[layer.role] = _parameters(module, layer)
+    return found | _mixture(modules, prefix[:-1]) if index in architecture.mixtures else found
 
 
-def _mixture(modules: Modules, prefix: str) -> dict[str, Part]:
+def _mixture(modules: Modules, prefix: str) -> dict[str, Parameters]:
     if not (found := mixture_in(modules[prefix])) or not (experts := found[1].matrices()):
         raise NotCovered(f"the experts of {prefix} are in float")
-    return {"router": Part(_matrix(found[0]))} | {
-        f"{role}.{number}": Part(matrix.tiled)
+    return {"router": Parameters(_matrix(found[0]))} | {
+        f"{role}.{number}": Parameters(matrix.tiled)
         for number, matrices in enumerate(experts)
         for role, matrix in zip(("gate", "up", "down"), matrices, strict=True)
     }
 
 
-def _part(module: Any, layer: Layer) -> Part:
+def _parameters(module: Any, layer: Layer) -> Parameters:
     weight, bias = module.weight, as_floats(getattr(module, "bias", None))
     if isinstance(module, NormalizedHead):  # One in blocks is normalised already, and is of another class.
         weight = torch.nn.functional.normalize(weight.detach())
-    return Part(_matrix(weight) if layer.columns else as_floats(weight), bias)
+    return Parameters(_matrix(weight) if layer.columns else as_floats(weight), bias)
 
 
 def _matrix(weight: torch.Tensor) -> Matrix:

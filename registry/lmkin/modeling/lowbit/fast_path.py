@@ -1,6 +1,5 @@
 """A transformers model's forward pass, answered by the engine. docs/fast-path.md explains it."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from lmkin.architecture import Architecture, Rotary
 from lmkin.checkpoints.tensor_info import dtype_name
-from lmkin.engine.decoder import NativeDecoder, Span
+from lmkin.engine.decoder import NativeDecoder, Positions, Span
 from lmkin.engine.matrix import FLOAT_TYPES
-from lmkin.engine.network import require_covered, rotaries
+from lmkin.engine.network import require_covered
 from lmkin.engine.step import NotCovered
 from lmkin.modeling import positions
 from lmkin.modeling.decoder import DecoderForCausalLM
 from lmkin.modeling.lowbit.cache import panel_layers
-from lmkin.modeling.lowbit.examination import examine, parts_of
+from lmkin.modeling.lowbit.examination import examine, parameters_of
 from lmkin.modeling.lowbit.matrix import as_floats
-
-_OFF = ("0", "off", "false", "no")
 
 
 class FastDecoder:
@@ -29,8 +26,10 @@ class FastDecoder:
 
     def __init__(self, model: Any, architecture: Architecture, expected: dict[str, type], low_bit: str) -> None:
         require_covered(architecture)
-        if not model.use_fast_path or os.environ.get("LMKIN_FAST_PATH", "").strip().lower() in _OFF:
+        if not model.use_fast_path:
             raise NotCovered("the fast path is switched off")
+        if len(architecture.attentions) < architecture.num_layers:
+            raise NotCovered("the engine can share only attention's state with a cache of transformers")
         modules, adapter = examine(model, architecture, expected)
         self.architecture, self._config = architecture, model.config
         self._is_shared_decoder = isinstance(model, DecoderForCausalLM)
@@ -38,7 +37,8 @@ class FastDecoder:
         self._cache_type = dtype_name(self._dtype)
         if self._cache_type not in FLOAT_TYPES:
             raise NotCovered(f"the model is in {self._dtype}")
-        self.engine = NativeDecoder(architecture, *parts_of(modules, architecture), torch.get_num_threads(), low_bit)
+        outer, blocks = parameters_of(modules, architecture)
+        self.engine = NativeDecoder(architecture, outer, blocks, torch.get_num_threads(), low_bit)
         self.adapter = self.engine.adapt(adapter) if adapter.updates or adapter.token_rows else None
 
     def forward(
@@ -76,8 +76,7 @@ class FastDecoder:
             raise NotCovered("the attention mask is not one row for each sequence")
         if position_ids is not None and position_ids.shape not in ((batch, length), (1, length)):
             raise NotCovered("the positions are not one row for each sequence")
-        layout = batch, architecture.num_kv_heads, architecture.head_dim, self._dtype
-        if (layers := panel_layers(cache, architecture, layout, length)) is None:
+        if (layers := panel_layers(cache, architecture.attentions.values(), batch, self._dtype, length)) is None:
             raise NotCovered("the cache is not a plain DynamicCache of this model's shape")
 
         ranks = None
@@ -89,17 +88,15 @@ class FastDecoder:
                 position_ids = (counts[:, past:] - 1).clamp_min(0)
         if position_ids is None:
             position_ids = torch.arange(past, past + length)[None]
-        position_ids, schemes = position_ids.expand(batch, length), rotaries(architecture)
-        angles = [rotary and self._angles(rotary, position_ids, cache) for rotary in schemes]
-        query_scales = positions.query_scales(schemes[0], position_ids.flatten()) if schemes[0] else None
+        places = [self._positions(one, position_ids.expand(batch, length), cache) for one in architecture.rotaries]
 
-        shared = past, length, min(logits_to_keep or length, length), layers[0].capacity, self._cache_type
+        shared = past, length, min(logits_to_keep or length, length), self._cache_type
         buffers = tuple(buffer for layer in layers for buffer in layer.buffers or ())
         rows = zip(*buffers, strict=True) if batch > 1 else [buffers]
         spans = [
             Span(*shared, own, None if ranks is None else ranks[row], self.adapter) for row, own in enumerate(rows)
         ]
-        found = self.engine.run(spans, hidden.reshape(batch * length, -1), angles, as_floats(query_scales))
+        found = self.engine.run(spans, hidden.reshape(batch * length, -1), places)
         for layer in layers:
             layer.grow_to(past + length)
         logits = torch.from_numpy(found.reshape(batch, -1, architecture.vocab_size))
@@ -120,7 +117,8 @@ class FastDecoder:
             return as_floats(inputs_embeds).copy()
         raise NotCovered("the call's inputs are unusual")
 
-    def _angles(self, rotary: Rotary, position_ids: Tensor, cache: DynamicCache) -> np.ndarray:
+    def _positions(self, rotary: Rotary, position_ids: Tensor, cache: DynamicCache) -> Positions:
         # In transformers' classes, the longest row sets the frequencies of all. In the shared decoder each has its own.
         rows = position_ids if self._is_shared_decoder else position_ids.reshape(1, -1)
-        return as_floats(positions.angles(rotary, rows, cache, training=False)).reshape(-1, rotary.dims // 2)
+        angles = as_floats(positions.angles(rotary, rows, cache, training=False)).reshape(-1, rotary.dims // 2)
+        return Positions(angles, as_floats(positions.query_scales(rotary, position_ids.flatten())))

@@ -1,0 +1,73 @@
+"""Attention's state: keys in pages and values in panels, as csrc/parts/attention.h reads them."""
+
+import copy
+import math
+from typing import Self
+
+import numpy as np
+
+from lmkin.architecture import Attention
+from lmkin.checkpoints.tensor_info import byte_count
+from lmkin.engine.matrix import aligned_bytes
+
+PAGE_TOKENS = PANEL = 32
+_SPARE_TOKENS = 256
+
+
+def pages_in(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def panels_in(dims: int) -> int:
+    return -(-dims // PANEL)
+
+
+def capacity_for(past: int, new_tokens: int) -> int:
+    """Grows by half, so that all the copying stays in proportion to the length."""
+    return pages_in(past + new_tokens + max(_SPARE_TOKENS, past // 2)) * PAGE_TOKENS
+
+
+class KeyValuePages:
+    """A `MixerState`. It keeps the tokens that have left a window too, so it can go back to any length."""
+
+    needs_snapshots = False
+
+    def __init__(self, attention: Attention, dtype: str) -> None:
+        heads, size, item = attention.num_kv_heads, attention.head_dim, byte_count((1,), dtype)
+        self._layouts = (heads, size * item), (heads * panels_in(size), PANEL * item)
+        self.capacity = 0
+        self.buffers: tuple[np.ndarray, ...] = ()
+        """The keys, then the values, as bytes `[runs, capacity, bytes for each position]`."""
+
+    def bytes_for(self, length: int) -> int:
+        return length * sum(map(math.prod, self._layouts))
+
+    def prepare(self, length: int, new_tokens: int, tentative: int) -> None:
+        if length + new_tokens > self.capacity:
+            self._move(length, capacity_for(length, new_tokens))
+
+    def advance(self, length: int) -> None:
+        """The kernels have written the new tokens into their places."""
+
+    def snapshot(self, length: int) -> None:
+        """Every length is one already."""
+
+    def nearest(self, length: int) -> int:
+        return length
+
+    def go_back(self, length: int) -> None:
+        """The later tokens get overwritten."""
+
+    def copy(self, length: int) -> Self:
+        twin = copy.copy(self)
+        twin._move(length, capacity_for(0, length))
+        return twin
+
+    def _move(self, length: int, capacity: int) -> None:
+        used = pages_in(length) * PAGE_TOKENS
+        buffers = tuple(
+            aligned_bytes(runs * capacity * width).reshape(runs, capacity, width) for runs, width in self._layouts
+        )
+        for new, old in zip(buffers, self.buffers, strict=False):
+            new[:, :used] = old[:, :used]
+        self.buffers, self.capacity = buffers, capacity
