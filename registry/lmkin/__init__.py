@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from lmkin.loading.entry import get_model_tokenizer
     from lmkin.merging import merge_adapter
     from lmkin.quantizing import quantize
-    from lmkin.serving.server import serve
+    from lmkin.serving.job import serve
     from lmkin.tuning.builders import build_lora_model, build_model, build_qlora_model
     from lmkin.tuning.job import tune
 
@@ -44,7 +44,7 @@ _LAZY = {
     "merge_adapter": "lmkin.merging",
     "quantize": "lmkin.quantizing",
     "register_auto_classes": "lmkin.auto_classes",
-    "serve": "lmkin.serving.server",
+    "serve": "lmkin.serving.job",
     "tune": "lmkin.tuning.job",
 }
 

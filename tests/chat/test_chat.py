@@ -206,6 +206,10 @@ def test_logits_that_are_not_numbers_are_one_clear_error(run_cli, tmp_path, opti
 def test_the_command_line_as_people_type_it(run_cli, chat_model):
     ask, text = ("chat", chat_model, "--max-new-tokens", 8), "你好，请介绍一下你自己"
     assert "--encoding" in run_cli(*ask, "--prompt", os.fsdecode(text.encode("gbk")))[2]
+    for given in (["--prompt", os.fsdecode(text.encode("gbk"))], []):
+        named = run_cli(*ask, *given, "--encoding", "gbk", stdin=text.encode("gbk"))
+        assert named[:2] == run_cli(*ask, "--prompt", text)[:2]
+    assert "top_p must be" in run_cli(*ask, "--top-p", 2, stdin=b"Hi")[2]
     assert "lmkin batch" in run_cli(*ask, stdin=b'{"prompt": "a"}\r\n{"prompt": "b"}\r\n')[2]
     assert "Only one --adapter" in run_cli(*ask, "--adapter", "a", "--adapter", "b", stdin=b"Hi")[2]
     replies = [

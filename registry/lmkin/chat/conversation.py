@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
+from lmkin.generation.options import check_limit
 from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.prompts import check_template_options, prompt_ids
 from lmkin.generation.request import Progress, Reply, Request
@@ -136,8 +137,7 @@ class Conversation:
         max_new_tokens: int,
         options: dict[str, Any],
     ) -> Reply:
-        if max_new_tokens < 1:
-            raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
+        check_limit(max_new_tokens)
         question = {"role": "user", "content": text} if isinstance(text, str) else dict(text)
         request = Request(
             messages=[*self.messages, question],

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lmkin.cli import generating as shared
-from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption, stderr
+from lmkin.batching.job import batch
+from lmkin.cli.console import ModelArgument, stderr
+from lmkin.cli.flags import flags_of
+from lmkin.cli.generating import as_keywords, typed_text
 from lmkin.errors import UsageError
 
 if TYPE_CHECKING:
@@ -22,56 +24,31 @@ if TYPE_CHECKING:
 _MAX_PIPED_BYTES = 16 * 2**20
 
 
+@flags_of(batch, without=("parallel", "cache_size", "columns", "overwrite"))
 def chat(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Option(help="Answer this once. Piped input does the same.")] = None,
-    system: shared.SystemOption = None,
-    adapter: shared.AdapterOption = None,
-    low_bit: shared.LowBitOption = None,
-    max_new_tokens: shared.MaxNewTokensOption = 512,
-    temperature: shared.TemperatureOption = None,
-    top_k: shared.TopKOption = None,
-    top_p: shared.TopPOption = None,
-    min_p: shared.MinPOption = None,
-    repetition_penalty: shared.PenaltyOption = None,
-    seed: shared.SeedOption = None,
-    template_option: shared.TemplateOption = None,
-    speculate: shared.SpeculateOption = True,
-    dtype: shared.DtypeOption = None,
-    hub: HubOption = None,
-    revision: RevisionOption = None,
-    model_dir: ModelDirOption = None,
-    trust_remote_code: TrustOption = False,
+    **typed: Any,
 ) -> None:
     """Talk to a model. One without a chat template continues your text."""
+    given = as_keywords(typed)
+    encoding = given.pop("encoding", None)
     if prompt is None and not sys.stdin.isatty():
-        prompt = _piped_text()
+        prompt = _piped_text(encoding)
     if prompt is not None and not prompt.strip():
         raise UsageError("The prompt is empty. Give --prompt TEXT, pipe text in, or run this in a terminal.")
-    prompt = prompt and shared.typed_text(prompt, "--prompt")
-    narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    prompt = prompt and typed_text(prompt, "--prompt", encoding)
     with _collecting_seldom():
         from lmkin.chat import Conversation
-        from lmkin.generation.options import asked_options
+        from lmkin.generation.options import SAMPLING_OPTIONS, asked_options, check_limit
 
-        options = asked_options(temperature=temperature, seed=seed, **narrowing) | {"max_new_tokens": max_new_tokens}
-        conversation = Conversation.open(
-            model,
-            adapter=shared.one_adapter(adapter),
-            system=system and shared.typed_text(system, "--system"),
-            template_options=shared.template_options(template_option),
-            speculate=speculate,
-            low_bit=low_bit,
-            dtype=dtype,
-            hub=hub,
-            revision=revision,
-            model_dir=model_dir,
-            trust_remote_code=trust_remote_code,
-        )
+        check_limit(given.get("max_new_tokens", 1))
+        options = asked_options(**{name: given.pop(name, None) for name in (*SAMPLING_OPTIONS, "max_new_tokens")})
+        conversation = Conversation.open(model, **given)
     if prompt is not None:
         _answer(conversation, prompt, options)
     else:
-        _converse(conversation, options)
+        _converse(conversation, options, encoding)
 
 
 @contextmanager
@@ -85,13 +62,13 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _piped_text() -> str:
+def _piped_text(encoding: str | None) -> str:
     raw = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
     if len(raw) > _MAX_PIPED_BYTES:
         raise UsageError(f"The piped input is longer than {_MAX_PIPED_BYTES // 2**20} MiB.")
     from lmkin.checkpoints.textfile import decode_text
 
-    text = decode_text(raw, "The piped input").strip("\n")
+    text = decode_text(raw, "The piped input", encoding).strip("\n")
     if re.match(r'\{".*\}\n\{".*\}$', text[: 2**16], re.MULTILINE):
         stderr.print("This is all one prompt. To answer each record of a file, use `lmkin batch`.", style="dim")
     return text
@@ -108,7 +85,7 @@ def _answer(conversation: Conversation, text: str, options: dict[str, Any]) -> N
     stderr.print(f"[{', '.join(notes)}]", style="dim")
 
 
-def _converse(conversation: Conversation, options: dict[str, Any]) -> None:
+def _converse(conversation: Conversation, options: dict[str, Any], encoding: str | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing and history)
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -128,7 +105,7 @@ def _converse(conversation: Conversation, options: dict[str, Any]) -> None:
             conversation.clear()
         elif text.strip():
             try:
-                _answer(conversation, shared.typed_text(text, "Your message"), options)
+                _answer(conversation, typed_text(text, "Your message", encoding), options)
             except KeyboardInterrupt:
                 stderr.print("[stopped]", style="dim")
             except UsageError as error:

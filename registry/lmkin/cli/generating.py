@@ -1,51 +1,25 @@
-"""The options that chat, batch and serve share."""
+"""From what is typed for chat, batch and serve to their functions' keywords."""
 
 import json
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from lmkin.errors import UsageError
 
-_OWN = "the model's"
 
-SystemOption = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
-AdapterOption = Annotated[list[str] | None, typer.Option(metavar="DIR", help="A LoRA adapter's folder or hub id.")]
-LowBitOption = Annotated[str | None, typer.Option(metavar="TYPE", help="Run on the CPU in sym_int4 and the like.")]
-DtypeOption = Annotated[str | None, typer.Option(show_default="what is fast on the device")]
-MaxNewTokensOption = Annotated[int, typer.Option(min=1, help="The longest reply.")]
-TemperatureOption = Annotated[
-    float | None, typer.Option(min=0.0, help="0 always takes the likeliest token.", show_default=_OWN)
-]
-TopKOption = Annotated[int | None, typer.Option(min=0, help="Sample among this many tokens, or 0.", show_default=_OWN)]
-TopPOption = Annotated[
-    float | None, typer.Option(min=0.0, max=1.0, help="Sample within this much probability.", show_default=_OWN)
-]
-MinPOption = Annotated[
-    float | None, typer.Option(min=0.0, max=1.0, help="Skip tokens under this share of the best.", show_default=_OWN)
-]
-PenaltyOption = Annotated[float | None, typer.Option(help="Over 1 makes used tokens less likely.", show_default=_OWN)]
-SeedOption = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-TemplateOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="For the chat template, such as enable_thinking=false. May be repeated."),
-]
-SpeculateOption = Annotated[
-    bool, typer.Option(help="In a low-bit model, guess several tokens a step from the context. It changes no reply.")
-]
-ParallelOption = Annotated[int, typer.Option(min=1, help="How many replies are written at once.")]
-CacheSizeOption = Annotated[str, typer.Option(metavar="SIZE", help="The memory for all caches together.")]
-
-
-def one_adapter(given: Sequence[str] | None) -> str | None:
-    if given and len(given) > 1:
+def as_keywords(typed: dict[str, Any]) -> dict[str, Any]:
+    adapter, *more = typed.get("adapter") or [None]
+    if more:
         raise UsageError(
             "Only one --adapter can run at a time. Combine several with `lmkin merge BASE ADAPTER OUT --add OTHER`, "
             "or offer each by name with `lmkin serve`."
         )
-    return given[0] if given else None
+    if system := typed.get("system"):
+        system = typed_text(system, "--system", typed.get("encoding"))
+    pairs = named_values(typed.get("template_options"), "--template-option", "NAME=VALUE")
+    variables = {name: _json_or_text(text) for name, text in pairs.items()}
+    return typed | {"adapter": adapter, "system": system, "template_options": variables}
 
 
 def named_values(given: Sequence[str] | None, option: str, form: str) -> dict[str, str]:
@@ -59,23 +33,20 @@ def named_values(given: Sequence[str] | None, option: str, form: str) -> dict[st
     return pairs
 
 
-def template_options(given: Sequence[str] | None) -> dict[str, Any]:
-    """A value is JSON if it can be, and else text. As text, "False" would count as true."""
-    options: dict[str, Any] = {}
-    for name, text in named_values(given, "--template-option", "NAME=VALUE").items():
-        try:
-            options[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
-        except ValueError:
-            options[name] = typed_text(text, "--template-option")
-    return options
+def _json_or_text(text: str) -> Any:
+    """As text, "False" would count as true."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return typed_text(text, "--template-option")
 
 
-def typed_text(text: str, source: str) -> str:
+def typed_text(text: str, source: str, encoding: str | None = None) -> str:
     """Bytes that were not in the terminal's encoding are read as a file's would be."""
     try:
         text.encode()
     except UnicodeEncodeError:
         from lmkin.checkpoints.textfile import decode_text
 
-        return decode_text(os.fsencode(text), source)
+        return decode_text(os.fsencode(text), source, encoding)
     return text

@@ -12,9 +12,6 @@ from lmkin.generation.model import TextModel
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_PARALLEL = 16
-DEFAULT_CACHE_SIZE = "4GB"
-
 
 @dataclass(frozen=True)
 class Capacity:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.sampling import Sampling
 
@@ -14,7 +15,7 @@ _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # Settings that change a reply and that only `generate` implements, each with the value at which it does nothing.
 _ONLY_IN_GENERATE = {
     **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing", "remove_invalid_values"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing"), 0),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h")),
     **dict.fromkeys(("force_words_ids", "dola_layers", "watermarking_config", "max_time")),
 }
@@ -32,6 +33,11 @@ def asked_options(**asked: Any) -> dict[str, Any]:
         kept = {name: value for name, value in given.items() if name not in _ASK_FOR_SAMPLING}
         return {"do_sample": False, "repetition_penalty": 1.0} | kept
     return given if given.keys().isdisjoint(_ASK_FOR_SAMPLING) else {"do_sample": True} | given
+
+
+def check_limit(max_new_tokens: int) -> None:
+    if max_new_tokens < 1:
+        raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
 
 
 def settings_for(model: TextModel, options: Mapping[str, Any]) -> dict[str, Any]:

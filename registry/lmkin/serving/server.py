@@ -1,9 +1,6 @@
-"""`lmkin.serve`: a model behind OpenAI's protocol. docs/serving.md describes it."""
+"""The HTTP server on one thread, and the model on another."""
 
-import ipaddress
-import logging
 import os
-import signal
 import socket
 import threading
 import time
@@ -13,80 +10,15 @@ from contextlib import ExitStack
 import uvicorn
 
 from lmkin.errors import LmkinError, UsageError
-from lmkin.generation.capacity import DEFAULT_CACHE_SIZE, DEFAULT_PARALLEL, Capacity
+from lmkin.generation.capacity import Capacity
 from lmkin.generation.model import TextModel
-from lmkin.generation.opening import open_models
 from lmkin.generation.pipeline import Pipeline
-from lmkin.host.resolve import Location
 from lmkin.serving.app import build_app
 from lmkin.serving.protocol import Refusal
 from lmkin.serving.worker import Worker
 
-logger = logging.getLogger(__name__)
-
 GRACE_SECONDS = 5
 """How long replies may go on after the server is told to stop."""
-
-
-def serve(
-    model: Location,
-    *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    api_key: str | None = None,
-    low_bit: str | None = None,
-    adapter: Mapping[str, Location] | None = None,
-    name: str | None = None,
-    parallel: int = DEFAULT_PARALLEL,
-    max_queue: int = 256,
-    cache_size: int | str = DEFAULT_CACHE_SIZE,
-    speculate: bool = True,
-    dtype: str | None = None,
-    hub: str | None = None,
-    revision: str | None = None,
-    model_dir: Location | None = None,
-    trust_remote_code: bool = False,
-) -> None:
-    """Serve `model` until SIGTERM or Ctrl-C.
-
-    Args:
-        port: 0 takes a free one.
-        api_key: What clients must send. The default is `LMKIN_API_KEY`.
-        adapter: Adapters' folders or hub ids, by the names under which they are offered.
-        name: What clients call the base. The default is `model` as it is given.
-        parallel: How many replies are written at once.
-        max_queue: How many more may wait.
-        cache_size: The memory for all caches together, in bytes or like `"4GB"`.
-    """
-    capacity, adapters = Capacity.of(parallel, cache_size), dict(adapter or {})
-    # A path may hold bytes that JSON cannot.
-    names = [text.encode(errors="replace").decode() for text in (name or os.fspath(model), *adapters)]
-    if len(set(names)) < len(names) or not all(names):
-        raise UsageError("Each adapter needs a name of its own, which is not the base's.")
-    if max_queue < 0:
-        raise UsageError(f"max_queue must be 0 or more, not {max_queue}.")
-    key = _key(api_key)
-    with bind(host, port) as listener:  # A port that is taken should not cost the loading of a model.
-        if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("Anyone who can reach %s can use this model. Set LMKIN_API_KEY or --api-key.", host)
-        models = open_models(
-            model,
-            [None, *adapters.values()],
-            low_bit=low_bit,
-            dtype=dtype,
-            hub=hub,
-            revision=revision,
-            model_dir=model_dir,
-            trust_remote_code=trust_remote_code,
-        )
-        offered = dict(zip(names, capacity.fit(models), strict=True))
-        server = Server(offered, capacity, listener, api_key=key, max_queue=max_queue, speculate=speculate)
-        with ExitStack() as afterwards:
-            for number in (signal.SIGINT, signal.SIGTERM) if _is_main_thread() else ():
-                afterwards.callback(signal.signal, number, signal.signal(number, lambda *_: server.stop()))
-            how = f" ({models[0].runs_on})" if models[0].runs_on else ""
-            logger.info("Serving %s%s at %s", ", ".join(names), how, server.url)
-            server.run()
 
 
 class Server:
@@ -167,14 +99,3 @@ def bind(host: str, port: int) -> socket.socket:
         cause = getattr(error, "strerror", error)
         raise UsageError(f"Cannot listen on {host!r}, port {port}: {cause}. Choose another --host or --port.") from None
     return listener
-
-
-def _key(given: str | None) -> str | None:
-    key = (os.environ.get("LMKIN_API_KEY") or None) if given is None else given
-    if key is not None and not (key.strip() and key.strip().isascii() and key.strip().isprintable()):
-        raise UsageError("The API key must be printable ASCII, and not empty. Give none to serve without one.")
-    return key and key.strip()
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,88 @@
+"""From a file's records to the pipeline's requests, and from its replies to the journal."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from lmkin.batching.journal import Journal
+from lmkin.data.examples import report_bad_records
+from lmkin.data.messages import is_blank
+from lmkin.data.prompts import Prompt as Record
+from lmkin.errors import UsageError
+from lmkin.generation.model import TextModel
+from lmkin.generation.options import with_seed_moved
+from lmkin.generation.pipeline import Answer, Pipeline
+from lmkin.generation.prompts import check_template_options, prompt_for
+from lmkin.generation.request import Progress, Reply, Request, message_fields
+from lmkin.progress import progress_bar, shows_bars
+
+logger = logging.getLogger(__name__)
+
+_FIELD_NAMES = {"content": "reply", "reasoning_content": "reply_reasoning", "tool_calls": "reply_tool_calls"}
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+def check_field_names(path: Path, records: Sequence[Record]) -> None:
+    added = _FIELD_NAMES.values()
+    taken = [(_place(one), name) for one in records for name in added if not is_blank(one.record.get(name))]
+    problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
+    report_bad_records(path, problems, skip=False, way_out="")
+
+
+def answers_for(
+    model: TextModel, path: Path, records: Sequence[Record], shared: Request, system: str | None, journal: Journal
+) -> Iterator[tuple[int, Answer]]:
+    """Those that the journal lacks, each with its place. Every prompt is checked before the first is answered."""
+    check_template_options(model, shared.template_options)
+    ready, problems = {}, []
+    for index, record in enumerate(progress_bar("Checking", records, unit="record")):
+        opening = [{"role": "system", "content": system}] if system and record.messages[0]["role"] != "system" else []
+        request = replace(
+            shared,
+            messages=[*opening, *record.messages],
+            tools=record.tools or (),
+            template_options={**shared.template_options, **record.options},
+            options=with_seed_moved(shared.options, index),
+        )
+        try:
+            ready[index] = request, prompt_for(model, request)
+        except UsageError as error:
+            problems.append((_place(record), str(error)))
+    report_bad_records(path, problems, skip=False, way_out="")
+    return ((index, Answer(model, *ready[index])) for index in ready if index not in journal.replies)
+
+
+def answer_all(
+    pipeline: Pipeline, left: Iterator[tuple[int, Answer]], journal: Journal, total: int, parallel: int
+) -> None:
+    if journal.replies:
+        logger.info("Going on after the %d of %d replies in %s.", len(journal.replies), total, journal.path)
+    cut_short, reported = 0, time.monotonic()
+
+    def hear(index: int, reply: Reply, _: Progress) -> None:
+        nonlocal cut_short
+        if reply.error:
+            raise reply.error
+        if reply.finish:
+            fields = {_FIELD_NAMES[name]: value for name, value in message_fields(reply.parts).items()}
+            journal.add(index, {"reply": ""} | fields)
+            cut_short += reply.cut_short
+            bar.update()
+
+    with progress_bar("Answering", total=total, initial=len(journal.replies), unit="record") as bar:
+        while (joining := list(islice(left, parallel - len(pipeline)))) or pipeline:
+            for index, answer in joining:
+                pipeline.add(answer, partial(hear, index, answer.reply))
+            pipeline.step()
+            if not shows_bars() and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                logger.info("Answered %d of %d records.", len(journal.replies), total)
+                reported = time.monotonic()
+    logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
+
+
+def _place(record: Record) -> str:
+    return f"{record.unit} {record.line}"
