@@ -1,51 +1,43 @@
-"""`evaluate`: check what can be checked cheaply, load the models, and measure."""
+"""`evaluate`: check what can be checked cheaply, plan how the models will run, and measure."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from lmkin.data.chat_setup import set_up_chat
-from lmkin.data.corpus import PlainText, open_corpus
 from lmkin.errors import UsageError
-from lmkin.evaluation.replies import ReplyJudge
-from lmkin.evaluation.scoring import Evaluation, Predictor, score
-from lmkin.evaluation.sequences import example_sequences, text_sequences
-from lmkin.generation.opening import load_models, load_tokenizers
-from lmkin.generation.plan import Plan, make_plan
-from lmkin.host.resolve import Location, ResolvedModel
+from lmkin.flags import Flag
+from lmkin.host.resolve import Location
 
-DEFAULT_MAX_LENGTH = 2048
-_LEAST_SHARED_VOCABULARY = 0.9
+if TYPE_CHECKING:
+    from lmkin.evaluation.scoring import Evaluation
 
 
 def evaluate(
     model: Location,
     data: Location,
     *,
-    adapter: Location | None = None,
-    low_bit: str | None = None,
-    reference: Location | None = None,
-    max_length: int | None = None,
-    dtype: str | None = None,
-    encoding: str | None = None,
-    columns: str | Mapping[str, str] | None = None,
+    adapter: Annotated[Location | None, Flag("An adapter's folder or hub id.", metavar="DIR")] = None,
+    low_bit: Annotated[str | None, Flag("Quantise MODEL to this type first.", metavar="TYPE")] = None,
+    reference: Annotated[Location | None, Flag("Also measure how far MODEL is from this one.", metavar="MODEL")] = None,
+    max_length: Annotated[int | None, Flag("The most tokens that the model sees at once.", unset="2048")] = None,
+    dtype: Annotated[str | None, Flag("Of both models.", unset="what is fast on the device")] = None,
+    encoding: Annotated[str | None, Flag("DATA's text encoding.", unset="UTF-8")] = None,
+    columns: Annotated[
+        str | Mapping[str, str] | None, Flag("Rename DATA's columns.", metavar="THEIRS=OURS,...")
+    ] = None,
     model_dir: Location | None = None,
     hub: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> Evaluation:
+) -> "Evaluation":
     """Measure how well `model` predicts `data`. Returns the dict that `lmkin eval --json` prints.
 
-    Args:
-        model: A registered name, a hub id, a folder or a GGUF file.
-        data: Plain text, or any file of examples that `tune` reads. Of a conversation, only the replies count.
-        adapter: An adapter to run on `model`.
-        low_bit: Quantise `model` to this type as it is loaded.
-        reference: A model with the same tokenizer to compare with. It gets neither `adapter` nor `low_bit`.
-        max_length: The most tokens that the model sees at once. The default is 2048, or the model's limit if less.
-        dtype: Of both models. The default is what is fast on the device.
-        encoding, columns: Of `data`, as for `tune`.
-        model_dir, hub, revision: Where `model` comes from, as for `get_model_tokenizer`.
+    `data` is plain text, or any file of examples that `tune` reads. Of a conversation, only the replies count.
+    `reference` must have the same tokenizer, and gets neither `adapter` nor `low_bit`.
     """
+    from lmkin.data.corpus import open_corpus
+    from lmkin.evaluation.measuring import measure
+    from lmkin.generation.plan import make_plan
+
     if max_length is not None and max_length < 2:
         raise UsageError(f"--max-length must be at least 2, not {max_length}.")
     corpus = open_corpus(data, encoding=encoding, columns=columns, splits=("test", "validation", "train"))
@@ -53,45 +45,4 @@ def evaluate(
     plans = [make_plan(model, [adapter], low_bit=low_bit, model_dir=model_dir, revision=revision, **shared)]
     if reference is not None:
         plans.append(make_plan(plans[0].resolved if reference == model else reference, **shared))
-    for plan in plans:
-        require_causal(plan.resolved)
-    length = _length(max_length, [plan.resolved for plan in plans])
-    tokenizer, *others = (load_tokenizers(plan)[0] for plan in plans)
-    if others:
-        _check_vocabularies(tokenizer, others[0], plans[1].resolved)
-    measured = _predictor(plans[0], tokenizer)
-    compared = _predictor(plans[1], others[0]) if others else None
-    if isinstance(corpus, PlainText):
-        return score(text_sequences(corpus, tokenizer, length), measured, compared, None)
-    has_chats = any(example.messages for example in corpus.examples())
-    chat = set_up_chat(plans[0].variants[0].described, tokenizer) if has_chats else None
-    judge = ReplyJudge(measured, tokenizer, chat.all_stop_ids) if chat else None
-    return score(example_sequences(corpus, tokenizer, chat, length), measured, compared, judge)
-
-
-def require_causal(resolved: ResolvedModel) -> None:
-    if resolved.config.get("is_encoder_decoder"):
-        raise UsageError(f"{resolved.folder} has an encoder and a decoder, and this takes a causal language model.")
-
-
-def _predictor(plan: Plan, tokenizer: Any) -> Predictor:
-    return Predictor(load_models(plan, [tokenizer])[0], str(plan.resolved.gguf or plan.resolved.folder))
-
-
-def _length(asked: int | None, models: list[ResolvedModel]) -> int:
-    limits = [limit for model in models if (limit := model.context_length)]
-    if asked and limits and asked > min(limits):
-        raise UsageError(f"--max-length {asked} is more than the model's {min(limits)} positions.")
-    return asked or min([DEFAULT_MAX_LENGTH, *limits])
-
-
-def _check_vocabularies(tokenizer: Any, other: Any, compared: ResolvedModel) -> None:
-    """One of the two may have gained tokens, or spell its spare ones in another way."""
-    ours, theirs = tokenizer.backend_tokenizer.get_vocab(), other.backend_tokenizer.get_vocab()
-    shared = ours.keys() & theirs.keys()
-    is_alike = len(shared) >= _LEAST_SHARED_VOCABULARY * min(len(ours), len(theirs))
-    if not is_alike or any(ours[token] != theirs[token] for token in shared):
-        raise UsageError(
-            f"{compared.folder} has another vocabulary, so its predictions cannot be compared token by token. "
-            "Give the model that this one was made from, or leave --reference out."
-        )
+    return measure(corpus, plans, max_length)

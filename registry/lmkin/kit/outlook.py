@@ -8,7 +8,7 @@ from itertools import islice
 
 from lmkin.compat.transformers import quietly
 from lmkin.errors import LmkinError
-from lmkin.evaluation.job import require_causal
+from lmkin.evaluation.measuring import require_causal
 from lmkin.export.model import open_model
 from lmkin.generation.opening import load_tokenizers
 from lmkin.generation.plan import make_plan
