@@ -5,13 +5,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
 from lmkin.generation import opening
 from lmkin.generation.plan import make_plan
 from tests.generation.support import write_adapter, write_chat_model
-from tests.support import load_for_inference
+from tests.support import checkpoint, load_for_inference
 
 ADAPTERS = {
     "none": (None, ""),
@@ -53,6 +56,27 @@ def test_the_weights_are_read_once_on_the_planned_path(kind, is_saved, base, sav
     assert (lowbit.runtime_info(module).path == "fast") == plan.on_engine
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("whole", [["lm_head"], ["lm_head", "embed_tokens"]])
+@torch.no_grad()
+def test_an_adapters_own_head_takes_the_place_of_a_low_bit_one(tied, whole, tmp_path):
+    base, ids = write_chat_model(tmp_path / "base", tie_word_embeddings=tied), torch.arange(9)[None]
+    adapter = write_adapter(base, tmp_path / "adapter", modules_to_save=whole)
+    wanted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)(ids).logits
+    tuned, plain = opening.open_models(base, [adapter, None], low_bit="sym_int8")
+    assert (tuned.module(ids).logits - wanted).norm() < 0.05 * wanted.norm()
+    untouched = AutoModelForCausalLM.from_pretrained(base)(ids).logits
+    assert (plain.module(ids).logits - untouched).norm() < 0.05 * untouched.norm()
+
+
+def test_an_adapters_own_head_is_refused_where_the_low_bit_one_is_normalised(tmp_path):
+    model = lmkin.get_model_tokenizer(checkpoint("baichuan2-7b"), "float32")[0]
+    get_peft_model(model, LoraConfig(target_modules=["W_pack"], modules_to_save=["lm_head"])).save_pretrained(tmp_path)
+    with pytest.raises(lmkin.LmkinError, match="replaces lm_head, which is low-bit"):
+        opening.open_models(checkpoint("baichuan2-7b"), [tmp_path], low_bit="sym_int8")
+
+
 def test_the_plan_gives_each_tensors_type(base):
     types = make_plan(base, low_bit="iq4_nl").types.by_name()
     assert types["model.layers.1.mlp.up_proj.weight"].name == "iq4_nl" and types["model.embed_tokens.weight"] is None
@@ -67,8 +91,8 @@ def test_eval_on_the_engine_needs_no_torch_and_gives_the_ordinary_paths_figures(
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert done.returncode == 0 and "numpy" in imported and imported.isdisjoint({"torch", "transformers", "peft"})
 
-    monkeypatch.setenv("LMKIN_FAST_PATH", "0")
-    assert "switched off" in make_plan(saved).reason
+    monkeypatch.setenv("LMKIN_INSTRUCTION_SET", "reference")
+    assert not make_plan(saved).on_engine
     found, ordinary = json.loads(done.stdout), lmkin.evaluate(saved, data, adapter=adapter, reference=saved)
     assert found.pop("top1_agreement") == pytest.approx(ordinary.pop("top1_agreement"), abs=0.02)
     assert found == pytest.approx(ordinary, rel=0.01)

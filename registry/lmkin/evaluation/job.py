@@ -22,7 +22,7 @@ def evaluate(
     dtype: Annotated[str | None, Flag("Of both models.", unset="what is fast on the device")] = None,
     encoding: Annotated[str | None, Flag("DATA's text encoding.", unset="UTF-8")] = None,
     columns: Annotated[
-        str | Mapping[str, str] | None, Flag("Rename DATA's columns.", metavar="THEIRS=OURS,...")
+        str | Mapping[str, str] | None, Flag("Rename its columns.", metavar="THEIRS=OURS,...")
     ] = None,
     model_dir: Location | None = None,
     hub: str | None = None,

@@ -11,6 +11,7 @@ from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import PeftAdapter, bare_key
 from lmkin.compat.bitsandbytes import import_bitsandbytes, prepare_layers
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.token_rows import check_token_rows, follow_devices, replace_token_rows
 from lmkin.weights.tensor import check_finite
 
@@ -111,6 +112,7 @@ def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: Pef
     """Under any other than the default name, `base` is a peft model already, and gains one more adapter."""
     from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
+    _refuse_converted_layers(base, tensors, adapter)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="peft")  # Its advice is for whoever trains or merges.
@@ -119,9 +121,10 @@ def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: Pef
                 model.add_adapter(name, config)
     except (ValueError, KeyError, RuntimeError, TypeError) as error:
         raise CheckpointError(f"the adapter in {adapter.folder} does not fit this model: {error}") from error
-    needed = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    state = model.state_dict(keep_vars=True)  # Otherwise a low-bit weight has the shape of its bytes.
+    needed = get_peft_model_state_dict(model, dict(state), adapter_name=name, save_embedding_layers=False)
     # An adapter may also bring whole tensors of the base, such as a grown embedding.
-    known = {**model.state_dict(), **needed}
+    known = {**state, **needed}
     # A head that is tied to the embedding shares its trained rows, which some saves repeat under the head's name.
     known |= {key.removesuffix(f".{name}"): value for key, value in known.items() if "trainable_tokens_delta" in key}
     keys = {bare_key(key): key for key in known}
@@ -139,6 +142,16 @@ def _wrap(base: Any, config: Any, tensors: dict[str, torch.Tensor], adapter: Pef
     set_peft_model_state_dict(model, tensors, adapter_name=name)
     follow_devices(model)
     return model.eval()
+
+
+def _refuse_converted_layers(base: Any, tensors: dict[str, torch.Tensor], adapter: PeftAdapter) -> None:
+    """A whole weight can take a low-bit one's place, unless quantising has transposed or normalised that."""
+    is_normalized = getattr(getattr(base, "architecture", None), "normalized_head", False)
+    for path, layer in base.named_modules():
+        is_replaced = f"{path}.weight" in tensors or f"{path}.base_layer.weight" in tensors
+        is_low_bit = is_replaced and isinstance(layer, LowBitLinear)
+        if is_low_bit and (layer.transposed or (is_normalized and layer is base.get_output_embeddings())):
+            raise UsageError(f"{adapter.folder} replaces {path}, which is low-bit here. Merge it into the float model.")
 
 
 def _live_key(name: str, keys: dict[str, str]) -> str:
