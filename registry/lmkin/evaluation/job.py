@@ -21,9 +21,7 @@ def evaluate(
     max_length: Annotated[int | None, Flag("The most tokens that the model sees at once.", unset="2048")] = None,
     dtype: Annotated[str | None, Flag("Of both models.", unset="what is fast on the device")] = None,
     encoding: Annotated[str | None, Flag("DATA's text encoding.", unset="UTF-8")] = None,
-    columns: Annotated[
-        str | Mapping[str, str] | None, Flag("Rename its columns.", metavar="THEIRS=OURS,...")
-    ] = None,
+    columns: Annotated[str | Mapping[str, str] | None, Flag("Rename its columns.", metavar="THEIRS=OURS,...")] = None,
     model_dir: Location | None = None,
     hub: str | None = None,
     revision: str | None = None,

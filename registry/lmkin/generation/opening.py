@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import NotCovered
+from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.plan import Plan, Variant, make_plan
 from lmkin.host.resolve import Location
@@ -29,7 +31,10 @@ def load_tokenizers(plan: Plan) -> list[Any]:
 def load_models(plan: Plan, tokenizers: Sequence[Any]) -> list[TextModel]:
     facts = [_conversing(variant, tokenizer) for variant, tokenizer in zip(plan.variants, tokenizers, strict=True)]
     if plan.on_engine:
-        return _on_engine(plan, facts)
+        try:
+            return _on_engine(plan, facts)
+        except NotCovered as fault:  # The kernels check again what the plan has.
+            raise UsageError(f"The engine cannot run this: {fault}. LMKIN_FAST_PATH=0 does without it.") from None
     from lmkin.generation.transformers_models import load_modules, text_models
 
     if plan.in_blocks:
