@@ -24,7 +24,7 @@ from lmkin.host.resolve import resolve
 from lmkin.modeling.lowbit.formats import block_reader
 from lmkin.progress import byte_bar
 from lmkin.weights.block_choice import BlockTypes, role_of
-from lmkin.weights.block_formats import BLOCK, BlockFormat
+from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
 from lmkin.weights.tensor import LazyTensor
@@ -87,9 +87,9 @@ class GgufExport:
             path, is_matrix = name.removesuffix(".weight"), len(tensor.shape) == 2
             role = role_of(path, names, tied=model.weights.tied)
             source = chosen[name] if name in chosen and chosen[name].form else tensor
-            # GGUF has no padded blocks. And what a quantised model keeps in float is not rounded here.
-            fits = is_matrix and tensor.shape[1] % BLOCK == 0 and (tensor.form or not model.stored.form)
-            if fits and (form := self._types.of(path, source, role)):
+            # What a quantised model keeps in float is not rounded here, and GGUF has no padded blocks.
+            form = self._types.of(path, source, role) if is_matrix and (tensor.form or not model.stored.form) else None
+            if form and tensor.shape[1] % form.block_size == 0:
                 written = _in_blocks(source, form)
             else:
                 written = _in_floats(tensor, self._dtype(tensor) if is_matrix and role != "router" else "float32")

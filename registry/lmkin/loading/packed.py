@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lmkin.checkpoints.reader import row_chunks
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.build import Build
@@ -48,7 +47,7 @@ def load_packed(resolved: ResolvedModel, dtype: torch.dtype | None, **options: A
 def _with_float_weights(build: Build, weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
     if weights.stored_quant:
         logger.warning("Away from the CPU, %s is unpacked, and takes the memory of a %s model.", weights.name, dtype)
-    state = {name: _expanded(one, dtype) if one.computed else one.load() for name, one in weights.tensors.items()}
+    state = {name: one.as_dtype(dtype) if one.computed else one.load() for name, one in weights.tensors.items()}
     for name, tensor in weights.tensors.items():
         if tensor.computed and isinstance(build.owner_of(name), Conv1D):
             state[name] = state[name].T.contiguous()
@@ -87,14 +86,7 @@ def _parameter(stand_in: CompactWeight) -> nn.Parameter:
         return nn.Parameter(stand_in.expanded(), requires_grad=stand_in.requires_grad)
     if tensor.form:
         return compact_parameter(HeldMatrix(tensor), tensor.shape, stand_in.dtype)
-    return nn.Parameter(_expanded(tensor, stand_in.dtype), requires_grad=stand_in.requires_grad)
-
-
-def _expanded(tensor: LazyTensor, dtype: torch.dtype) -> Tensor:
-    values, read = torch.empty(tensor.shape, dtype=dtype), tensor.open("cpu")
-    for rows in row_chunks(tensor.shape):
-        values[rows or ...] = read(rows)
-    return values
+    return nn.Parameter(tensor.as_dtype(stand_in.dtype), requires_grad=stand_in.requires_grad)
 
 
 @functools.cache

@@ -18,6 +18,8 @@ class BlockFormat:
     has_minimum: bool
     levels: tuple[int, ...] = ()
     """What each stored integer stands for, where the steps are uneven."""
+    block_size: int = BLOCK
+    """How many values a block holds."""
 
     @property
     def zero_point(self) -> int:
@@ -29,7 +31,7 @@ class BlockFormat:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + BLOCK * self.bits // 8
+        return self.header_bytes + self.block_size * self.bits // 8
 
     @property
     def code(self) -> tuple[int, bool, bool]:
@@ -37,7 +39,7 @@ class BlockFormat:
         return self.bits, self.has_minimum, bool(self.levels)
 
     def row_bytes(self, columns: int) -> int:
-        return blocks_in(columns) * self.block_bytes
+        return -(-columns // self.block_size) * self.block_bytes
 
 
 FORMATS = {

@@ -64,6 +64,15 @@ class LazyTensor:
     def floats(self, device: Any = "cpu") -> torch.Tensor:
         return self.load(device).float()
 
+    def as_dtype(self, dtype: torch.dtype) -> torch.Tensor:
+        """Read a few rows at a time, so that no wider copy of the whole is made."""
+        import torch
+
+        values, read = torch.empty(self.shape, dtype=dtype), self.open("cpu")
+        for rows in row_chunks(self.shape):
+            values[rows or ...] = read(rows)
+        return values
+
     def narrow_array(self, rows: Rows = None) -> np.ndarray:
         """As `read_array`. Imports torch only if there is no other way."""
         return self.read_array(rows) if self.read_array else self.open("cpu")(rows).float().numpy()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lmkin.compat.transformers import is_plain_experts
-from lmkin.engine.matrix import Arena, TiledMatrix, row_runs
+from lmkin.engine.matrix import Arena, TiledMatrix
 from lmkin.errors import CheckpointError
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.lowbit import formats
@@ -171,7 +171,7 @@ def _rows_of(layer: Any, path: str) -> LazyTensor:
 
 
 def _read_the_rest(model: nn.Module) -> None:
-    users: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+    users: dict[CompactWeight, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if isinstance(tensor, CompactWeight) and not is_packed(tensor):
@@ -193,13 +193,7 @@ def _read_the_rest(model: nn.Module) -> None:
             for module, _ in places:
                 give_plain_state(module)
         else:
-            value = torch.empty(tensor.shape, dtype=tensor.dtype)
-            if stored:
-                read = stored.open("cpu")
-                for run in row_runs(*tensor.shape):
-                    value[run] = read(run)
-            else:
-                value.copy_(tensor)
+            value = stored.as_dtype(tensor.dtype) if stored else tensor.expanded().clone()
             if isinstance(tensor, nn.Parameter):
                 value = nn.Parameter(value, requires_grad=tensor.requires_grad)
         for module, name in places:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lmkin.modeling.lowbit.matrix import CompactMatrix
 from lmkin.weights import row_scaled
-from lmkin.weights.block_formats import BLOCK
 from lmkin.weights.tensor import LazyTensor
 
 
@@ -19,14 +18,14 @@ class HeldMatrix(CompactMatrix):
     def __init__(self, tensor: LazyTensor) -> None:
         assert tensor.form is not None
         self._tensor, (self.rows, self.columns) = tensor, tensor.shape
-        bits = tensor.packing.bits if tensor.packing else 8 * tensor.form.block_bytes / BLOCK
+        bits = tensor.packing.bits if tensor.packing else 8 * tensor.form.block_bytes / tensor.form.block_size
         self.nbytes = round(math.prod(tensor.shape) * bits / 8)
 
     def float_rows(self, run: slice) -> Tensor:
         return self._tensor.open("cpu")(run)
 
     def floats(self) -> Tensor:
-        return torch.cat([self.float_rows(run) for run in self.runs()])
+        return self._tensor.as_dtype(torch.float32)
 
     def lookup(self, indices: Tensor) -> Tensor:
         wanted, places = indices.unique(return_inverse=True)
