@@ -30,6 +30,9 @@ class ToyCache:
     length = property(lambda self: len(self.entries))
     nbytes, needs_snapshots = length, False
 
+    def bytes_for(self, length):
+        return length
+
     def advance(self, entries, tentative=0):
         self.entries += entries
 
@@ -155,7 +158,7 @@ def counting(length):
 )
 def test_each_sequence_gets_what_it_would_get_alone(rotary, state, parallel, kept, memory, arrivals):
     toy, generations = Toy(rotary, state=state), []
-    scheduler = Scheduler(toy, max_running=parallel, kept_caches=kept, cache_bytes=memory, token_bytes=1)
+    scheduler = Scheduler(toy, max_running=parallel, kept_caches=kept, cache_bytes=memory)
     for seed, (length, tail, limit, temperature, adapter, pause) in enumerate(arrivals):
         sampling = Sampling(temperature=temperature, seed=seed, repetition_penalty=1.1)
         asked = {"max_tokens": limit, "adapter": adapter, "stop_ids": tail[:1], "forks": [pause, length - 1]}
@@ -216,7 +219,7 @@ def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
 
 def test_caches_stay_within_their_memory():
     toy = Toy()
-    scheduler = Scheduler(toy, max_running=8, kept_caches=8, cache_bytes=100, token_bytes=1, speculate=False)
+    scheduler = Scheduler(toy, max_running=8, kept_caches=8, cache_bytes=100, speculate=False)
     done = finish(scheduler, *(asking(prompt=[n] * 10, max_tokens=40) for n in range(6)))
     assert all(one.tokens == toy.alone(one) for one in done)
     assert 60 < toy.held <= 100

@@ -78,7 +78,7 @@ def test_nothing_of_a_request_outlives_it_but_a_bounded_number_of_caches(model):
 
 
 def test_the_cache_size_limits_the_context(model):
-    with serving({"base": scripted(model, [300])}, cache_size=40 * model.token_bytes) as client:
+    with serving({"base": scripted(model, [300])}, cache_size=ToyCache().bytes_for(40)) as client:
         assert client.chat.completions.create(**ASK, n=3).usage.completion_tokens > 3 * 15
         assert client.chat.completions.create(**ASK).usage.total_tokens == 40
         with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "context_length_exceeded"):

@@ -35,12 +35,12 @@ class KeyValuePages:
     def __init__(self, attention: Attention, dtype: str) -> None:
         heads, size, item = attention.num_kv_heads, attention.head_dim, byte_count((1,), dtype)
         self._layouts = (heads, size * item), (heads * panels_in(size), PANEL * item)
-        self.capacity = 0
+        self._token_bytes, self.capacity = sum(map(math.prod, self._layouts)), 0
         self.buffers: tuple[np.ndarray, ...] = ()
         """The keys, then the values, as bytes `[runs, capacity, bytes for each position]`."""
 
     def bytes_for(self, length: int) -> int:
-        return length * sum(map(math.prod, self._layouts))
+        return length * self._token_bytes
 
     def prepare(self, length: int, new_tokens: int, tentative: int) -> None:
         if length + new_tokens > self.capacity:

@@ -31,6 +31,9 @@ class SequenceState(Protocol):
     def needs_snapshots(self) -> bool:
         """False if it keeps every token's keys."""
 
+    def bytes_for(self, length: int) -> int:
+        """What such a state needs for `length` tokens, without its room to grow."""
+
     def snapshot(self) -> None:
         """Make the present length one to go back to. Of many snapshots, some may be dropped."""
 

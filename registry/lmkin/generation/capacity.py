@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -33,9 +34,11 @@ class Capacity:
 
     def fit(self, models: Sequence[TextModel]) -> list[TextModel]:
         """The models, with no longer a context than the caches' memory holds."""
-        longest = self.cache_bytes // max(models[0].token_bytes, 1)
-        if longest < 2:
-            raise UsageError(f"One token takes {models[0].token_bytes:,} bytes of cache. Raise --cache-size.")
+        bytes_for = models[0].backend.new_cache(models[0].cache_dtype).bytes_for
+        lengths = range(1, max(model.context_length for model in models) + 1)
+        longest = bisect_right(lengths, self.cache_bytes, key=bytes_for)
+        if bytes_for(2) > self.cache_bytes:
+            raise UsageError(f"One token takes {bytes_for(1):,} bytes of cache. Raise --cache-size.")
         if longest < models[0].context_length:
             logger.info("The context is %s tokens, which is what --cache-size holds.", f"{longest:,}")
         return [replace(model, context_length=min(model.context_length, longest)) for model in models]

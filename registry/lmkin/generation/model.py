@@ -27,6 +27,4 @@ class TextModel:
     context_length: int
     vocabulary: int
     """How many rows its embedding has."""
-    token_bytes: int
-    """What one token takes in a cache."""
     cache_dtype: str = "float16"

@@ -49,7 +49,6 @@ def _on_engine(plan: Plan, facts: Sequence[dict[str, Any]]) -> list[TextModel]:
     assert plan.types and plan.types.weights
     stepper = open_stepper(plan.types.weights, plan.types.asked)
     network, threads, cache_dtype = stepper.architecture, stepper.threads, plan.dtype or "float16"
-    numbers = 2 * network.num_layers * network.num_kv_heads * network.head_dim
     runs_on = f"{stepper.low_bit}, {stepper.instruction_set}, {threads} thread{'s' * (threads > 1)}, fast path"
     return [
         TextModel(
@@ -58,7 +57,6 @@ def _on_engine(plan: Plan, facts: Sequence[dict[str, Any]]) -> list[TextModel]:
             runs_on=runs_on,
             context_length=network.max_positions,
             vocabulary=network.vocab_size,
-            token_bytes=numbers * (4 if cache_dtype == "float32" else 2),
             cache_dtype=cache_dtype,
             **known,
         )

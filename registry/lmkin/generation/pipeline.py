@@ -104,7 +104,6 @@ class Pipeline:
             kept_caches=capacity.kept_caches,
             prefill=capacity.prefill,
             cache_bytes=capacity.cache_bytes,
-            token_bytes=model.token_bytes,
             cache_dtype=model.cache_dtype,
         )
         self._open: dict[Generation, tuple[Answer, Callable[[Progress], object]]] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmkin.architecture import Architecture, Rotary
+from lmkin.architecture import Rotary
 from lmkin.engine.step import SequenceState
 
 # Taking a cache over may cost its owner this many tokens. Otherwise it is copied.
@@ -20,11 +20,6 @@ class Prefix:
     """Caches of one kind hold the same keys and values for the same tokens."""
     tokens: np.ndarray
     cache: SequenceState
-
-
-def rotaries_of(architecture: Architecture | None) -> list[Rotary]:
-    schemes = (architecture.positions, architecture.window_positions) if architecture else ()
-    return [scheme for scheme in schemes if isinstance(scheme, Rotary)]
 
 
 def frequency_kind(rotaries: Iterable[Rotary], prompt_length: int) -> Hashable:

@@ -12,7 +12,7 @@ from lmkin.architecture import Architecture
 from lmkin.engine.step import Feed, SequenceState
 from lmkin.errors import LmkinError
 from lmkin.generation.drafts import MAX_DRAFT, Drafter
-from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind, rotaries_of
+from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind
 from lmkin.generation.sampling import Sampler, Score, score
 
 _PREFILL_BESIDE_DECODING = 128
@@ -100,12 +100,11 @@ class Scheduler:
         kept_caches: int = 1,
         prefill: int = 256,
         cache_bytes: float = math.inf,
-        token_bytes: int = 0,
         cache_dtype: str = "float16",
     ) -> None:
         self._backend, self._speculate, self._max_running = backend, speculate, max_running
-        self._cache_bytes, self._token_bytes, self._cache_dtype = cache_bytes, token_bytes, cache_dtype
-        self._prefill_alone, self._rotaries = prefill, rotaries_of(backend.architecture)
+        self._cache_bytes, self._cache_dtype = cache_bytes, cache_dtype
+        self._prefill_alone, self._rotaries = prefill, backend.architecture.rotaries if backend.architecture else ()
         self._prefixes = Prefixes(kept_caches)
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
@@ -132,8 +131,8 @@ class Scheduler:
         return [sequence.generation for sequence in planned]
 
     def _size(self, sequence: _Sequence) -> int:
-        held = sequence.cache.nbytes if sequence.cache else 0
-        sequence.peak_bytes = max(sequence.peak_bytes, held, len(sequence.tokens) * self._token_bytes)
+        cache = sequence.cache or self._backend.new_cache(self._cache_dtype)
+        sequence.peak_bytes = max(sequence.peak_bytes, cache.nbytes, cache.bytes_for(len(sequence.tokens)))
         return sequence.peak_bytes
 
     def _fit_memory(self) -> None:

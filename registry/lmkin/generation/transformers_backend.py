@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from transformers import DynamicCache, DynamicLayer
 from lmkin.architecture import Architecture
 from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
-from lmkin.generation.prefixes import rotaries_of
 from lmkin.modeling.lowbit.model import settled_path
 
 _ONE_STEP: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
@@ -30,7 +29,7 @@ class _Cache:
 
     needs_snapshots = False
 
-    def __init__(self, token_bytes: int) -> None:
+    def __init__(self, bytes_for: Callable[[int], int]) -> None:
         self.tokens: list[int] = []
         self.computed = 0
         self.past: Any = None
@@ -39,7 +38,7 @@ class _Cache:
         self.stack: _Stack | None = None
         self.per_reply: Any = None
         """What need not be worked out at each step: an encoder's output, or the path that a low-bit model takes."""
-        self._token_bytes = token_bytes
+        self._bytes_for = bytes_for
 
     @property
     def length(self) -> int:
@@ -47,7 +46,10 @@ class _Cache:
 
     @property
     def nbytes(self) -> int:
-        return self.computed * self._token_bytes
+        return self.bytes_for(self.computed)
+
+    def bytes_for(self, length: int) -> int:
+        return self._bytes_for(length)
 
     def snapshot(self) -> None:
         """It keeps none."""
@@ -62,7 +64,7 @@ class _Cache:
         del self.tokens[length:]
 
     def copy(self) -> Self:
-        twin, length = type(self)(self._token_bytes), self.nearest(self.length)
+        twin, length = type(self)(self._bytes_for), self.nearest(self.length)
         twin.tokens, twin.computed, twin.past = self.tokens[:length], length, self._cut(length)
         return twin
 
@@ -108,14 +110,14 @@ class _Stack:
 class TransformersBackend:
     """With `stacks`, sequences of one model decode in one batch. Otherwise each takes its turn."""
 
-    def __init__(self, architecture: Architecture | None, token_bytes: int, *, stacks: bool) -> None:
-        self.architecture, self._token_bytes = architecture, token_bytes
+    def __init__(self, architecture: Architecture | None, bytes_for: Callable[[int], int], *, stacks: bool) -> None:
+        self.architecture, self._bytes_for = architecture, bytes_for
         self._steady_length, self._may_stack = _steady_length(architecture) if architecture else 0, stacks
         self._stacks: list[_Stack] = []
 
     def new_cache(self, dtype: str = "") -> _Cache:
         """It is in the model's own dtype."""
-        return _Cache(self._token_bytes)
+        return _Cache(self._bytes_for)
 
     @torch.no_grad()
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
@@ -218,7 +220,7 @@ def _is_plain(model: Any, past: Any, length: int) -> bool:
 def _steady_length(architecture: Architecture) -> float:
     """Up to here, a token's turn depends on nothing but its position."""
     lengths: list[float] = [math.inf]
-    for rotary in rotaries_of(architecture):
+    for rotary in architecture.rotaries:
         lengths += [scaling.length for scaling in (rotary.long_rope, rotary.dynamic) if scaling]
         lengths += filter(None, [rotary.ntk_length])
     return min(lengths)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -30,10 +31,10 @@ def text_models(
     """`facts` are each one's own fields: its tokenizer at least."""
     config = modules[0].config.get_text_config()
     stated = int(getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT)
-    token_bytes = _token_bytes(config, architecture) * modules[0].dtype.itemsize
+    bytes_for = partial(_cache_bytes, config, architecture, modules[0].dtype.itemsize)
     # The fast path keeps caches of its own kind, which cannot be stacked.
     is_low_bit = any(isinstance(part, LowBitModel) for part in modules[0].modules())
-    backend = TransformersBackend(architecture, token_bytes, stacks=architecture is not None and not is_low_bit)
+    backend = TransformersBackend(architecture, bytes_for, stacks=architecture is not None and not is_low_bit)
     return [
         TextModel(
             backend=backend,
@@ -42,18 +43,17 @@ def text_models(
             runs_on=str(runtime_info(module) or ""),
             context_length=max(stated, architecture.max_positions if architecture else 0),
             vocabulary=getattr(module.get_input_embeddings(), "num_embeddings", None) or config.vocab_size,
-            token_bytes=token_bytes,
             **{**known, "stop_ids": as_ids(module.generation_config.eos_token_id)},
         )
         for module, known in zip(modules, facts, strict=True)
     ]
 
 
-def _token_bytes(config: Any, architecture: Architecture | None) -> int:
-    """At one byte a number. Without a description, every head is taken to have keys of its own."""
+def _cache_bytes(config: Any, architecture: Architecture | None, item_bytes: int, length: int) -> int:
+    """Without a description, every head is taken to have keys of its own."""
     if architecture is not None:
-        return 2 * architecture.num_layers * architecture.num_kv_heads * architecture.head_dim
-    return 2 * int(getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0))
+        return item_bytes * architecture.state_size(length)
+    return item_bytes * length * 2 * int(getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0))
 
 
 def load_modules(plan: Plan, tokenizer: Any) -> list[Any]:
