@@ -89,7 +89,7 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
 def _gguf_settings(network: Architecture) -> dict[str, Any]:
     """llama.cpp goes by the file's name to drop spaces after control tokens, as only Phi-3's vocabulary does."""
     title = "Phi-3" if network.vocab_size == 32064 else "Phi"
-    return {"general.name": title, "phi3.attention.sliding_window": network.attentions[0].window or 0}
+    return {"general.name": title, "phi3.attention.sliding_window": next(iter(network.windows), None) or 0}
 
 
 @hookimpl
