@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -65,10 +64,13 @@ def quantize(
     from lmkin.modeling.lowbit.saving import save_new
     from lmkin.weights.folder import check_first_rounding, is_low_bit
 
-    if is_low_bit(resolved):  # Without a type, the loader would simply open it.
-        check_first_rounding(resolved)
-    load = partial(load_calibrated, corpus=corpus) if calibrate or corpus else load_quantized
-    quantized = load(resolved, form, left_in_float=[keep_float] if isinstance(keep_float, str) else keep_float or ())
+    left_in_float = [keep_float] if isinstance(keep_float, str) else keep_float or ()
+    if calibrate or corpus:
+        quantized = load_calibrated(resolved, form, corpus, left_in_float=left_in_float)
+    else:
+        if is_low_bit(resolved):  # Without a type, the loader would simply open it.
+            check_first_rounding(resolved)
+        quantized = load_quantized(resolved, form, left_in_float=left_in_float)
     save_new(quantized, target, max_shard_size=shard_size, overwrite=overwrite)
     runs = runtime_info(quantized)
     assert runs is not None
