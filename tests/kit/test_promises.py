@@ -13,7 +13,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.chat import Conversation
 from tests.generation.support import write_adapter, write_chat_model
-from tests.support import checkpoint, edit_json
+from tests.support import ROOT, checkpoint, edit_json
 
 SIZES = {"vocab_size": 608, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 32, "pad_token_id": 0}
@@ -67,7 +67,7 @@ EDITS = {
     "own code": edit_config(model_type="nope", auto_map={"AutoConfig": "nope.Config"}),
     "unknown packing": edit_config(quantization_config={"quant_method": "gptq", "bits": 7}),
 }
-OTHERS = ("low-bit", "partly float", "float gguf", "low-bit gguf", "chatglm-6b")
+OTHERS = ("low-bit", "partly float", "float gguf", "low-bit gguf", "chatglm-6b", "gptq")
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +80,10 @@ def write(kind, base, folder):
     if kind == "chatglm-6b":
         return checkpoint(kind), next(checkpoint(kind).parent.glob("lora*"))
     adapter = folder.with_name("adapter")
+    if kind == "gptq":
+        source = ROOT / "tests/data/packed/llama-gptq4-sym/checkpoint"
+        get_peft_model(lmkin.get_model_tokenizer(source)[0], LoraConfig()).save_pretrained(adapter)
+        return source, adapter
     if kind in STOCK:
         model = (model_class := getattr(transformers, kind))(model_class.config_class(**STOCK[kind]))
         shutil.copytree(base, folder, ignore=shutil.ignore_patterns("generation_config.json"))
@@ -124,5 +128,5 @@ def test_info_says_what_each_job_then_does(kind, base, tmp_path, run_cli):
     done = {job for job, (status, _, _) in outcomes.items() if status == 0}
     assert done == promised, (output, {job: outcomes[job][2] for job in done ^ promised})
     if "chat" in done:
-        opened = Conversation.open(model, low_bit=None if kind in OTHERS[:2] else "sym_int4")
+        opened = Conversation.open(model, low_bit=None if kind in ("low-bit", "partly float", "gptq") else "sym_int4")
         assert (opened.model is None) == facts["fast path"].startswith("yes")

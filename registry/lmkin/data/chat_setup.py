@@ -56,9 +56,9 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     tokenizer.chat_template = template
 
     profile = chat_profile(resolved, tokenizer)
+    ids, reply_end = _sample(tokenizer)
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
     special = {index for index, token in added.items() if token.content.strip()}
-    ids, reply_end = _sample(tokenizer)
     closing = [ids[reply_end - 1]] if ids[reply_end - 1] in special else []
     stop_ids = tuple(dict.fromkeys([*closing, *profile.closing_ids]))
 

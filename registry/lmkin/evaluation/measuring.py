@@ -52,7 +52,7 @@ def _length(asked: int | None, models: list[ResolvedModel]) -> int:
 
 def _check_vocabularies(tokenizer: Any, other: Any, compared: ResolvedModel) -> None:
     """One of the two may have gained tokens, or spell its spare ones in another way."""
-    ours, theirs = tokenizer.backend_tokenizer.get_vocab(), other.backend_tokenizer.get_vocab()
+    ours, theirs = tokenizer.get_vocab(), other.get_vocab()
     shared = ours.keys() & theirs.keys()
     is_alike = len(shared) >= _LEAST_SHARED_VOCABULARY * min(len(ours), len(theirs))
     if not is_alike or any(ours[token] != theirs[token] for token in shared):

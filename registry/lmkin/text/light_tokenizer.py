@@ -37,6 +37,9 @@ class LightTokenizer:
     def convert_tokens_to_ids(self, token: str | None) -> int | None:
         return None if token is None else self.backend_tokenizer.token_to_id(token)
 
+    def get_vocab(self) -> dict[str, int]:
+        return self.backend_tokenizer.get_vocab()
+
     def __getattr__(self, name: str) -> int | None:
         """`eos_token_id` and its like."""
         if not name.endswith("_token_id"):
