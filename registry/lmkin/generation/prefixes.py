@@ -1,5 +1,6 @@
 """Caches that outlive their sequences, so that a prompt's known start is not computed again."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -37,23 +38,23 @@ def frequency_kind(rotaries: Iterable[Rotary], prompt_length: int) -> Hashable:
 class Prefixes:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._kept: list[Prefix] = []
-        """The least recently used first."""
+        self._kept: dict[Prefix, int] = {}
+        """Each with its bytes, the least recently used first."""
 
     def keep(self, prefix: Prefix) -> None:
-        self._kept.append(prefix)
-        del self._kept[: max(0, len(self._kept) - self._capacity)]
+        self._kept[prefix] = prefix.cache.nbytes
+        self.shrink_to(math.inf)
 
     def shrink_to(self, nbytes: float) -> None:
-        while self._kept and sum(prefix.cache.nbytes for prefix in self._kept) > nbytes:
-            del self._kept[0]
+        while len(self._kept) > self._capacity or sum(self._kept.values()) > max(nbytes, 0):
+            del self._kept[next(iter(self._kept))]
 
     def cache_for(
         self, kind: Hashable, tokens: Sequence[int], in_use: Sequence[Prefix]
     ) -> tuple[SequenceState | None, int]:
         """A cache of the caller's own with as much of `tokens` as any can go back to, and how many were seen before."""
         wanted = np.asarray(tokens)
-        candidates = [prefix for prefix in (*self._kept[::-1], *in_use) if prefix.kind == kind]
+        candidates = [prefix for prefix in (*reversed(self._kept), *in_use) if prefix.kind == kind]
         shared = {prefix: _shared(prefix.tokens, wanted) for prefix in candidates}
         matches = [(prefix.cache.nearest(length), prefix) for prefix, length in shared.items()]
         usable, best = max(matches, key=lambda match: (match[0], -len(match[1].tokens)), default=(0, None))
@@ -61,7 +62,7 @@ class Prefixes:
         if best is None or not usable:
             return None, seen
         if best in self._kept and (len(best.tokens) - usable <= _MAY_LOSE or self._capacity == 1):
-            self._kept.remove(best)
+            del self._kept[best]
             cache = best.cache
         elif usable > _COPY_COST * len(best.tokens):
             cache = best.cache.copy()

@@ -98,7 +98,7 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         """The next token, which from now on counts as part of the reply."""
         if self._random is None:
-            token = _likeliest(self._adjusted(logits))
+            token = _likeliest(self._adjusted(logits), logits)
         else:
             tokens, weights = self.candidates(logits)
             totals = weights.cumsum(dtype=np.float64)
@@ -115,8 +115,8 @@ class Sampler:
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and weights in proportion to their chances."""
-        sampling, logits = self._sampling, self._adjusted(logits)
-        best = logits[_likeliest(logits)]
+        sampling, own, logits = self._sampling, logits, self._adjusted(logits)
+        best = logits[_likeliest(logits, own)]
         tokens = _largest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
         with np.errstate(over="ignore"):
             weights = (logits if tokens is None else logits[tokens]) - best
@@ -138,13 +138,10 @@ class Sampler:
         allowed = self._constraint.allowed() if self._constraint else None
         if not (counted or biases or sampling.repetition_penalty != 1) and allowed is None:
             return logits
-        _likeliest(logits)  # A mask must not hide a fault.
         logits = logits.copy() if allowed is None else np.where(allowed, logits, -np.inf)
         for tokens, amounts in biases:
             known = tokens < len(logits)
             logits[tokens[known]] += amounts[known]
-        if logits.max() == -np.inf:
-            raise UsageError("The generation settings leave no token that may come next.")
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))
             seen = seen[seen < len(logits)]
@@ -182,9 +179,12 @@ def score(logits: np.ndarray, token: int, alternatives: int) -> Score:
     return Score(float(shifted[token]), list(zip(top.tolist(), shifted[top].tolist(), strict=True)))
 
 
-def _likeliest(logits: np.ndarray) -> int:
+def _likeliest(logits: np.ndarray, own: np.ndarray | None = None) -> int:
+    """`own` are the model's, if `logits` have been adjusted."""
     token = int(logits.argmax())  # The first NaN, if there is one.
     if not math.isfinite(logits[token]):
+        if own is not None and math.isfinite(own.max()):
+            raise UsageError("The generation settings leave no token that may come next.")
         raise CheckpointError(NOT_NUMBERS)
     return token
 

@@ -125,7 +125,8 @@ class Scheduler:
         """Run one step, and give the generations that took part in it."""
         self._fit_memory()
         planned = self._plan()
-        self._prefixes.shrink_to(self._cache_bytes - sum(map(self._size, self._running)))
+        sizes = (one.peak_bytes if one.is_decoding else self._size(one) for one in self._running)
+        self._prefixes.shrink_to(self._cache_bytes - sum(sizes))
         if planned:
             self._run(planned)
         return [sequence.generation for sequence in planned]
