@@ -56,11 +56,6 @@ static Batch plan_batch(Memory *memory, const Step *step, bool only_wanted) {
     return batch;
 }
 
-INLINE Inputs inputs_for(Inputs buffers, Batch batch) {
-    buffers.tokens = batch.tokens, buffers.count = batch.count;
-    return buffers;
-}
-
 /* Once the last part with a state has taken in all the tokens, only the wanted ones go on. */
 static void plan_tasks(Memory *memory, StepJob *job, size_t threads) {
     const Decoder *decoder = job->decoder;

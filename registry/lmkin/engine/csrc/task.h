@@ -35,6 +35,12 @@ static Inputs make_inputs(void *(*get)(Memory *, size_t, size_t), Memory *memory
                     .reduced = get(memory, batch.count, MAX_MATRICES * rank * sizeof(float))};
 }
 
+/* The same memory, for these tokens. */
+INLINE Inputs inputs_for(Inputs buffers, Batch batch) {
+    buffers.tokens = batch.tokens, buffers.count = batch.count;
+    return buffers;
+}
+
 /* A field's or a role's name, made of two pieces. It lasts until the end of the enclosing block. */
 #define NAMED(start, end) named((char[64]){0}, start, end)
 

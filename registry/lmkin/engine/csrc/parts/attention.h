@@ -258,7 +258,11 @@ static void plan_attention(const Task *task, Memory *memory, void *place) {
     plan.scratch_size = MAX_QUERIES * (panels_in(part->head_dim) * PANEL + (pages_in(longest) + 1) * PAGE_TOKENS);
     plan.scratch = borrow(memory, task->threads, plan.scratch_size * sizeof(float));
     plan.qkv = borrow(memory, step->tokens, part->qkv.rows * sizeof(float));
-    plan.attended = make_inputs(borrow, memory, task->onward, part->heads * part->head_dim, task->inputs.rank);
+    /* The inputs are used up by then, and their memory is still in the CPU's cache. */
+    size_t columns = part->heads * part->head_dim;
+    plan.attended = columns == task->inputs.columns
+                        ? inputs_for(task->inputs, task->onward)
+                        : make_inputs(borrow, memory, task->onward, columns, task->inputs.rank);
     *(AttentionPlan *)place = plan;
 }
 
