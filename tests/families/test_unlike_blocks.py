@@ -13,6 +13,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.architecture import NAME_KEY, Attention, Block, Experts, Mixture, Mlp, Rotary, llama_style
+from lmkin.engine.adapter import read_adapter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
 from lmkin.host.resolve import resolve
@@ -109,7 +110,8 @@ def unlike(tmp_path, register):
 def engine_logits(folder, adapter=None):
     """In pieces, and in float."""
     stepper = open_stepper(open_weights(resolve(folder)))
-    cache, handle = stepper.new_cache("float32"), adapter and stepper.load_adapter(LoraAdapter(adapter))
+    cache = stepper.new_cache("float32")
+    handle = adapter and stepper.adapt(read_adapter(LoraAdapter(adapter), stepper.architecture))
     pieces = [stepper.step([Feed(cache, piece, len(piece), handle)])[0] for piece in np.split(IDS[0].numpy(), [33, 34])]
     assert cache.bytes_for(10) >= 4 * stepper.architecture.state_size(10) > 0
     return torch.from_numpy(np.concatenate(pieces))[None]

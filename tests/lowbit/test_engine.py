@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.engine.adapter import read_adapter
 from lmkin.engine.cache import NativeCache
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed, NotCovered
@@ -34,6 +35,10 @@ def _no_gradients():
 
 def opened(folder, low_bit=None):
     return open_stepper(open_weights(resolve(folder)), low_bit)
+
+
+def adapt(stepper, adapter):
+    return stepper.adapt(read_adapter(adapter, stepper.architecture))
 
 
 def logits_of(stepper, adapter=None):
@@ -86,7 +91,7 @@ def test_adapters_follow_live_peft(tmp_path, tied, options):
     base = write_llama(tmp_path / "base", tie_word_embeddings=tied)
     adapter, stepper = LoraAdapter(save_adapter(base, tmp_path / "adapter", **options)), opened(base)
     expected = attach(get_model_tokenizer(base, torch_dtype="float32")[0], adapter)(input_ids=IDS).logits
-    torch.testing.assert_close(logits_of(stepper, stepper.load_adapter(adapter)), expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(logits_of(stepper, adapt(stepper, adapter)), expected, atol=2e-4, rtol=1e-4)
     assert (logits_of(stepper) - expected).norm() > 0.05 * expected.norm()
 
 
@@ -97,7 +102,7 @@ def test_adapters_follow_live_peft(tmp_path, tied, options):
 )
 def test_other_adapters_are_not_covered(llama, tmp_path, options):
     with pytest.raises(NotCovered, match="the adapter"):
-        opened(llama).load_adapter(LoraAdapter(save_adapter(llama, tmp_path, **options)))
+        adapt(opened(llama), LoraAdapter(save_adapter(llama, tmp_path, **options)))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,7 @@ def test_a_damaged_adapter_is_refused(llama, tmp_path, fault, message):
     save_file({name: tensor.clone() for name, tensor in tensors.items() if name not in dropped}, file)
     edit_json(tmp_path / "adapter_config.json", r=5 if fault == "rank" else 4)
     with pytest.raises(CheckpointError, match=message):
-        opened(llama).load_adapter(LoraAdapter(tmp_path))
+        adapt(opened(llama), LoraAdapter(tmp_path))
 
 
 def test_a_refused_step_changes_no_cache(llama):
@@ -167,16 +172,17 @@ def test_neither_torch_nor_transformers_is_imported(llama, tmp_path):
     code = """
 import pathlib, sys, numpy
 from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.engine.adapter import read_adapter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
 from lmkin.host.resolve import resolve
 from lmkin.weights.folder import open_weights
 stepper = open_stepper(open_weights(resolve("saved")))
-adapter = stepper.load_adapter(LoraAdapter(pathlib.Path("adapter")))
+adapter = stepper.adapt(read_adapter(LoraAdapter(pathlib.Path("adapter")), stepper.architecture))
 numpy.save("logits", stepper.step([Feed(stepper.new_cache(), [3, 4], 2, adapter)])[0])
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
     adapter, stepper = LoraAdapter(save_adapter(llama, tmp_path / "adapter")), opened(tmp_path / "saved")
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    (expected,) = stepper.step([Feed(stepper.new_cache(), [3, 4], 2, stepper.load_adapter(adapter))])
+    (expected,) = stepper.step([Feed(stepper.new_cache(), [3, 4], 2, adapt(stepper, adapter))])
     assert np.array_equal(np.load(tmp_path / "logits.npy"), expected)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.architecture import Architecture, Rotary
 from lmkin.engine import native
-from lmkin.engine.adapter import AdapterWeights, NativeAdapter, read_adapter
+from lmkin.engine.adapter import AdapterWeights, NativeAdapter
 from lmkin.engine.cache import NativeCache
 from lmkin.engine.matrix import Matrix
 from lmkin.engine.network import ByRole, native_network, require_covered
@@ -67,9 +66,6 @@ class NativeDecoder:
 
     def new_cache(self, dtype: str = "float16") -> NativeCache:
         return NativeCache.empty(self.architecture, dtype)
-
-    def load_adapter(self, adapter: LoraAdapter) -> NativeAdapter:
-        return self.adapt(read_adapter(adapter, self.architecture))
 
     def adapt(self, weights: AdapterWeights) -> NativeAdapter:
         return NativeAdapter(weights, self.architecture, self._network, self._head_bias)
@@ -134,7 +130,7 @@ class NativeDecoder:
     def _span(self, feed: Feed) -> Span:
         cache, adapter, length = feed.cache, feed.adapter, len(feed.tokens)
         if not isinstance(cache, NativeCache) or not (adapter is None or isinstance(adapter, NativeAdapter)):
-            raise UsageError("A feed's cache and adapter must come from this decoder's new_cache and load_adapter.")
+            raise UsageError("A feed's cache and adapter must come from this decoder's new_cache and adapt.")
         if not 0 <= feed.wanted <= length:
             raise UsageError(f"A feed of {length} tokens cannot give logits for {feed.wanted}.")
         cache.prepare(length, feed.tentative)

@@ -6,7 +6,6 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.architecture import Architecture
 
 
@@ -55,7 +54,7 @@ class Feed:
     wanted: int = 1
     """Logits are wanted for this many of the last tokens, which may be none."""
     adapter: object | None = None
-    """From `Stepper.load_adapter`."""
+    """In the engine, one from `NativeDecoder.adapt`."""
     prompt_length: int = 0
     """Of the whole prompt. The token at position p turns by `frequencies(prompt_length, max(prompt_length, p + 1))`."""
     tentative: int = 0
@@ -68,9 +67,6 @@ class Stepper(Protocol):
     architecture: Architecture
 
     def new_cache(self, dtype: str = "float16") -> SequenceState: ...
-
-    def load_adapter(self, adapter: LoraAdapter) -> object:
-        """Raises `NotCovered` for anything but plain LoRA and trained token rows."""
 
     def step(self, feeds: Sequence[Feed]) -> list[np.ndarray]:
         """Append each feed's tokens to its cache, and give float32 `[wanted, vocabulary]` for each."""
