@@ -141,6 +141,7 @@ class Recurrence:
 
     def prepare(self, length, new_tokens, tentative):
         self.settled = length + new_tokens - tentative
+        return 0
 
     def advance(self, length):
         self.length = length

@@ -23,8 +23,11 @@ class MixerState(Protocol):
 
     def bytes_for(self, length: int) -> int: ...
 
-    def prepare(self, length: int, new_tokens: int, tentative: int) -> None:
-        """Make the buffers ready for a step. If that fails, `advance` does not follow, and nothing may be lost."""
+    def prepare(self, length: int, new_tokens: int, tentative: int) -> int:
+        """Make the buffers ready for a step. If the step fails, `advance` does not follow, and nothing may be lost.
+
+        Returns the length up to which later steps need neither call, which is 0 if every step does.
+        """
 
     def advance(self, length: int) -> None:
         """The step is done, and this is the new length."""
@@ -48,6 +51,10 @@ class NativeCache:
 
     def __init__(self, mixers: Sequence[MixerState], dtype: str, length: int = 0) -> None:
         self.mixers, self.dtype, self.length = mixers, dtype, length
+        self.needs_snapshots = any(mixer.needs_snapshots for mixer in mixers)
+        self.buffers: tuple[np.ndarray, ...] = ()
+        """Those of each mixer in turn, as `prepare` left them."""
+        self._room = 0
 
     @classmethod
     def empty(cls, architecture: Architecture, dtype: str) -> Self:
@@ -55,28 +62,22 @@ class NativeCache:
         return cls([_STATES[block.mixer.kind](block.mixer, dtype) for block in architecture.blocks], dtype)
 
     @property
-    def buffers(self) -> tuple[np.ndarray, ...]:
-        return tuple(buffer for mixer in self.mixers for buffer in mixer.buffers)
-
-    @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers)
-
-    @property
-    def needs_snapshots(self) -> bool:
-        return any(mixer.needs_snapshots for mixer in self.mixers)
+        return sum(buffer.nbytes for mixer in self.mixers for buffer in mixer.buffers)
 
     def bytes_for(self, length: int) -> int:
         return sum(mixer.bytes_for(length) for mixer in self.mixers)
 
     def prepare(self, new_tokens: int, tentative: int = 0) -> None:
-        for mixer in self.mixers:
-            mixer.prepare(self.length, new_tokens, tentative)
+        if self.length + new_tokens > self._room:
+            self._room = min(mixer.prepare(self.length, new_tokens, tentative) for mixer in self.mixers)
+            self.buffers = tuple(buffer for mixer in self.mixers for buffer in mixer.buffers)
 
     def advance(self, new_tokens: int) -> None:
         self.length += new_tokens
-        for mixer in self.mixers:
-            mixer.advance(self.length)
+        if self.length > self._room:
+            for mixer in self.mixers:
+                mixer.advance(self.length)
 
     def snapshot(self) -> None:
         for mixer in self.mixers:

@@ -42,9 +42,10 @@ class KeyValuePages:
     def bytes_for(self, length: int) -> int:
         return length * self._token_bytes
 
-    def prepare(self, length: int, new_tokens: int, tentative: int) -> None:
+    def prepare(self, length: int, new_tokens: int, tentative: int) -> int:
         if length + new_tokens > self.capacity:
             self._move(length, capacity_for(length, new_tokens))
+        return self.capacity
 
     def advance(self, length: int) -> None:
         """The kernels have written the new tokens into their places."""
