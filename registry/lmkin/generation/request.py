@@ -26,6 +26,10 @@ class Request:
     stops: Sequence[str] = ()
     """Besides the model's own."""
     one_call: bool = False
+    must_call: Sequence[str] = ()
+    """The reply is calls of the tools with these names. Calls of a tool marked `strict` always fit its parameters."""
+    json_schema: Mapping[str, Any] | None = None
+    """The answer is JSON that fits this, unless it calls a tool."""
     logprobs: int | None = None
     """Score each token, with this many alternatives."""
     score_prompt: bool = False
