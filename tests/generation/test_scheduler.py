@@ -203,6 +203,15 @@ def test_earlier_turns_and_a_shared_opening_are_not_computed_again():
     assert (first.reused, other.reused, second.reused, adapted.reused) == (0, 31, 69, 0)
 
 
+def test_different_owners_share_no_cache_whether_it_is_kept_or_in_use():
+    scheduler = Scheduler(Toy(), max_running=4, kept_caches=4)
+    scheduler.add(asking(counting(40), max_tokens=200, owner="ann"))
+    scheduler.step()
+    for stranger in ("bob", ""):
+        others = [asking(counting(40), max_tokens=1, owner=owner) for owner in ("ann", stranger)]
+        assert [one.reused for one in finish(scheduler, *others)] == [39, 0]
+
+
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
     toy = Toy()
     scheduler = Scheduler(toy, max_running=3, speculate=False)

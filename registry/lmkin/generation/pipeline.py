@@ -46,6 +46,7 @@ class Answer:
             stop_ids=stop_ids,
             read=self._read,
             adapter=model.adapter,
+            owner=request.owner,
             logprobs=request.logprobs,
             score_prompt=request.score_prompt,
         )

@@ -33,6 +33,8 @@ class Request:
     logprobs: int | None = None
     """Score each token, with this many alternatives."""
     score_prompt: bool = False
+    owner: str = ""
+    """Whose it is. A cache tells what an earlier prompt was, so requests of different owners share none."""
     constraint: Callable[[], Constraint] | None = None
     """Called once for each reply."""
 

@@ -42,6 +42,7 @@ class Generation:
     read: Callable[[int], bool] = lambda token: False
     """Gets each token but a stop token, and says whether the reply ends with it."""
     adapter: object | None = None
+    owner: str = ""
     logprobs: int | None = None
     """Score each token, with this many alternatives."""
     score_prompt: bool = False
@@ -260,7 +261,8 @@ class Scheduler:
             self._prefixes.keep(self._as_prefix(sequence, sequence.cache))
 
     def _kind(self, sequence: _Sequence) -> Hashable:
-        return id(sequence.generation.adapter), frequency_kind(self._rotaries, sequence.prompt_length)
+        generation = sequence.generation
+        return generation.owner, id(generation.adapter), frequency_kind(self._rotaries, sequence.prompt_length)
 
     def _as_prefix(self, sequence: _Sequence, cache: SequenceState) -> Prefix:
         return Prefix(self._kind(sequence), np.array(sequence.tokens[: cache.length], np.int32), cache)
