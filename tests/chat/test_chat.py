@@ -14,9 +14,9 @@ from transformers import GenerationConfig
 import lmkin
 from lmkin.chat import Conversation
 from lmkin.generation.opening import open_models
-from lmkin.text.encoding import encode_conversation
+from lmkin.text.encoding import encode_conversation, encode_prompt
 from tests.generation.support import write_chat_model
-from tests.support import SMOLLM, checkpoint, write_llama
+from tests.support import SMOLLM, checkpoint, edit_json, write_llama
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 
@@ -40,16 +40,25 @@ def test_replies_on_a_kept_cache_are_those_from_scratch(variant):
     assert reused
 
 
-def test_old_turns_are_forgotten_aloud_and_a_huge_prompt_is_refused(tmp_path, caplog):
+def test_old_turns_leave_the_prompt_but_not_the_history_and_a_huge_prompt_is_refused(tmp_path, caplog):
     model, tokenizer, _ = lmkin.get_model_tokenizer("llama2-7b-chat", "float32", model_dir=write_llama(tmp_path))
     conversation = Conversation(model, tokenizer, system="Brief.")
-    for _ in range(6):
-        conversation.reply("the " * 30, max_new_tokens=4)
-    assert (
-        "forgotten" in caplog.text and conversation.messages[0]["role"] == "system" and len(conversation.messages) < 13
-    )
+    questions = [f"{number} " + "the " * 30 for number in range(8)]
+    prompts = [conversation.reply(question, max_new_tokens=4).prompt_ids for question in questions]
+    assert [message["content"] for message in conversation.messages[1::2]] == questions and "leaves out" in caplog.text
+    system, *turns, _ = conversation.messages
+    shorter = (encode_prompt(tokenizer, [system, *turns[start:]]) for start in range(0, len(turns), 2))
+    assert prompts[-1] == next(ids for ids in shorter if len(ids) <= 256 - 4)
     with pytest.raises(ValueError, match="takes 1 to 255"):
         conversation.reply("the " * 300)
+
+
+def test_only_the_context_ends_a_long_reply(tmp_path, run_cli):
+    folder = write_chat_model(tmp_path, max_position_embeddings=700)
+    edit_json(folder / "generation_config.json", min_new_tokens=1000)
+    reply = Conversation.open(folder, low_bit="sym_int8").reply("Hello")
+    assert reply.cut_short and len(reply.prompt_ids) + len(reply.token_ids) == 700
+    assert f"[{len(reply.token_ids)} tokens" in run_cli("chat", folder, "--prompt=Hello", "--low-bit=sym_int8")[2]
 
 
 def test_a_model_without_a_template_continues_the_text(run_cli):

@@ -1,5 +1,7 @@
 """Models that the engine does not run get, in a crowd, what `generate` gives them alone."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -50,6 +52,35 @@ def test_families(variant):
     for _, generation in in_a_crowd([model], prompts):
         assert generation.error is None
         assert generation.tokens == generated(model.module, generation.prompt, generation.max_tokens)
+
+
+def test_short_prompts_beside_a_long_one_stay_within_the_cache_size(tmp_path):
+    module, tokenizer = load_for_inference(resolved := resolve(write_llama(tmp_path)))[:2]
+    (model,) = text_models([module], [{"tokenizer": tokenizer}], resolved.architecture)
+    limit = model.backend.new_cache().bytes_for(480)
+    pipeline, held = Pipeline(model, Capacity.of(16, limit)), []
+    prompts = [list(range(300, 500)), *([5, 6, 7 + number] for number in range(15))]
+    options = {"temperature": 0, "min_new_tokens": 6}
+    answers = [Answer(model, Request(text=prompt, max_tokens=6, options=options)) for prompt in prompts]
+
+    def measure(_, args, kwargs):
+        keys = [one for one in gc.get_objects() if type(one) is transformers.DynamicLayer and one.is_initialized]
+        held.append((2 * sum(one.keys.untyped_storage().nbytes() for one in keys), len(kwargs["input_ids"])))
+
+    for answer in answers:
+        pipeline.add(answer)
+    pipeline.step()
+    gc.freeze()
+    hook = model.module.register_forward_pre_hook(measure, with_kwargs=True)
+    try:
+        while pipeline:
+            pipeline.step()
+    finally:
+        gc.unfreeze()
+        hook.remove()
+    assert limit / 2 < max(size for size, _ in held) <= limit and max(batch for _, batch in held) == 15
+    for answer in answers[:2]:
+        assert answer.generation.tokens == generated(model.module, answer.generation.prompt, 6)
 
 
 SIZES = {"vocab_size": 608, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.5}

@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
 import lmkin
+from lmkin.batching.job import _digest, _identity
 from lmkin.batching.journal import Journal
 from lmkin.chat import Conversation
+from lmkin.data.prompts import read_prompts
+from tests.generation.support import TEMPLATE, write_chat_model
+from tests.support import edit_json
 
 RECORDS = [
     {"ID": 7, "Prompt": "the cat " * 9, "score": 1.5, "tags": ["é", None]},
@@ -34,7 +39,7 @@ def test_each_record_comes_back_in_order_with_the_reply_that_chat_gives(run_cli,
     status, _, error = run_cli("batch", base, data, out, *options)
     assert status == 0 and "8 of 8" in error
     written = records(out)
-    assert [{key: value for key, value in one.items() if key != "reply"} for one in written] == RECORDS
+    assert [{key: value for key, value in one.items() if not key.startswith("reply")} for one in written] == RECORDS
     for place, text, system in (
         (0, "the cat " * 9, None),
         (1, "Hello", "Brief."),
@@ -42,7 +47,8 @@ def test_each_record_comes_back_in_order_with_the_reply_that_chat_gives(run_cli,
         (7, "the 4", None),
     ):
         conversation = Conversation.open(base, low_bit=low_bit, system=system)
-        assert written[place]["reply"] == conversation.reply(text, max_new_tokens=6).text
+        reply = conversation.reply(text, max_new_tokens=6)
+        assert (written[place]["reply"], written[place]["reply_finish_reason"]) == (reply.text, reply.finish)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
     assert "--overwrite" in run_cli("batch", base, data, out)[2]
 
@@ -75,6 +81,7 @@ def test_the_whole_file_is_checked_before_anything_is_answered(run_cli, base, da
         ("{broken", "JSON"),
         ('{"prompt": "%s"}' % ("the " * 300), "tokens"),
         ('{"prompt": "a", "reply": "b"}', "reply"),
+        ('{"prompt": "a", "reply_finish_reason": "b"}', "reply_finish_reason"),
     ):
         data.write_text(good + last)
         status, _, error = run_cli("batch", base, data, out)
@@ -84,6 +91,54 @@ def test_the_whole_file_is_checked_before_anything_is_answered(run_cli, base, da
     for name in ("out.csv", "out.jsonl.gz"):
         assert f"call it {out}." in run_cli("batch", base, data, tmp_path / name)[2]
     assert "must be a file" in run_cli("batch", base, data, "-")[2]
+
+
+@pytest.mark.parametrize("function", [{}, {"name": 5}, {"name": ""}, []])
+def test_a_tool_without_a_name_is_found_by_the_check(run_cli, base, data, tmp_path, function):
+    model = shutil.copytree(base, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}" + TEMPLATE
+    )
+    data.write_text(
+        data.read_text() + json.dumps({"prompt": "a", "tools": [{"type": "function", "function": function}]})
+    )
+    status, _, error = run_cli("batch", model, data, tmp_path / "out.jsonl", "--parallel=1", "--max-new-tokens=1")
+    assert status == 1 and "line 9" in error and "name" in error and not list(tmp_path.glob("out*"))
+
+
+def test_replies_run_to_the_end_of_the_context_and_say_how_they_ended(tmp_path, data):
+    model = write_chat_model(tmp_path / "model", max_position_embeddings=700)
+    data.write_text('{"prompt": "Hello"}')
+    for settings, finish in (({"sequence_bias": [[[2], 99.0]]}, "stop"), ({"min_new_tokens": 1000}, "length")):
+        edit_json(model / "generation_config.json", **settings)
+        (written,) = records(lmkin.batch(model, data, tmp_path / "out.jsonl", low_bit="sym_int8", overwrite=True))
+        expected = Conversation.open(model, low_bit="sym_int8").reply("Hello", max_new_tokens=700)
+        assert (written["reply"], written["reply_finish_reason"]) == (expected.text, finish)
+    assert len(expected.token_ids) > 600
+
+
+def test_the_place_of_the_unfinished_replies_costs_no_file(run_cli, base, data, tmp_path):
+    out, unfinished, text = tmp_path / "out", tmp_path / "out.unfinished", data.read_text()
+    for make in (unfinished.symlink_to, unfinished.hardlink_to, partial(shutil.copy, dst=unfinished)):
+        make(data)
+        for source in (unfinished, data):
+            status, _, error = run_cli("batch", base, source, out, "--overwrite")
+            assert status == 1 and ("is the input" in error or "in the way" in error)
+            assert unfinished.read_text() == data.read_text() == text
+        unfinished.unlink()
+    unfinished.write_text('{"lmkin_batch": "", "version": 3}\n')
+    assert "Upgrade lmkin" in run_cli("batch", base, data, out)[2]
+
+
+def test_a_released_run_with_the_default_limit_goes_on_and_its_cut_replies_are_written_again(base, data, tmp_path):
+    out, loading = tmp_path / "out.jsonl", dict.fromkeys(("low_bit", "dtype", "hub", "revision", "model_dir"))
+    data.write_text('{"prompt": "a"}\n' * 2)
+    run = _digest([{}, None, 512, None, loading, _identity(base), None, None], read_prompts(data))
+    lines = [{"lmkin_batch": run}, [0, {"reply": "Kept."}], [1, {"reply": " the" * 512}]]
+    (tmp_path / "out.jsonl.unfinished").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    kept, again = records(lmkin.batch(base, data, out))
+    assert kept == {"prompt": "a", "reply": "Kept.", "reply_finish_reason": "stop"}
+    assert again["reply"] == Conversation.open(base).reply("a").text
 
 
 def test_a_table_from_a_spreadsheet(base, tmp_path):
@@ -107,7 +162,7 @@ def test_a_test_set_may_hold_answers_that_are_no_text(base, data, tmp_path):
     given = [{"question": "Hello", "answer": answer} for answer in ("a", True, ["a", "b"], [1], {"text": ["a"]})]
     data.write_text("".join(json.dumps(record) + "\n" for record in given))
     written = records(lmkin.batch(base, data, tmp_path / "out.jsonl", max_new_tokens=3))
-    assert written == [record | {"reply": written[0]["reply"]} for record in given]
+    assert written == [written[0] | record for record in given]
 
 
 @pytest.mark.parametrize("text", ['{"prompt": "a", "reply": 0}', "prompt,note,note\na,first,second"])

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from lmkin.batching.journal import Journal
+from lmkin.batching.journal import RELEASED_LIMIT, Journal
 from lmkin.data.examples import report_bad_records
 from lmkin.data.messages import is_blank
 from lmkin.data.prompts import Prompt as Record
@@ -19,15 +19,17 @@ from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.prompts import check_template_options, prompt_for
 from lmkin.generation.request import Progress, Reply, Request, message_fields
 from lmkin.progress import progress_bar, shows_bars
+from lmkin.text.encoding import encode_text
 
 logger = logging.getLogger(__name__)
 
 _FIELD_NAMES = {"content": "reply", "reasoning_content": "reply_reasoning", "tool_calls": "reply_tool_calls"}
+_FINISH = "reply_finish_reason"
 _SECONDS_BETWEEN_REPORTS = 10
 
 
 def check_field_names(path: Path, records: Sequence[Record]) -> None:
-    added = _FIELD_NAMES.values()
+    added = [*_FIELD_NAMES.values(), _FINISH]
     taken = [(_place(one), name) for one in records for name in added if not is_blank(one.record.get(name))]
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
@@ -50,10 +52,26 @@ def answers_for(
         )
         try:
             ready[index] = request, prompt_for(model, request)
+            Answer(model, *ready[index])  # Only for its checks: a file's worth of them would fill the memory.
         except UsageError as error:
             problems.append((_place(record), str(error)))
     report_bad_records(path, problems, skip=False, way_out="")
+    _add_finish_reasons(model, journal, shared.max_tokens)
     return ((index, Answer(model, *ready[index])) for index in ready if index not in journal.replies)
+
+
+def _add_finish_reasons(model: TextModel, journal: Journal, limit: int | None) -> None:
+    """For replies from version 1, their length tells. One that its default limit may have cut is written again."""
+    for index, fields in [item for item in journal.replies.items() if _FINISH not in item[1]]:
+        # With reasoning or calls, the marks around them counted too.
+        texts = [str(text) for text in fields.values()]
+        length = len(encode_text(model.tokenizer, "\n\n".join(texts), add_special_tokens=False)) + 2 * (len(texts) - 1)
+        if limit is None and length > 0.9 * RELEASED_LIMIT:
+            del journal.replies[index]
+        elif "reply_tool_calls" in fields:
+            fields[_FINISH] = "tool_calls"
+        else:
+            fields[_FINISH] = "length" if length >= (limit or RELEASED_LIMIT) else "stop"
 
 
 def answer_all(
@@ -61,16 +79,14 @@ def answer_all(
 ) -> None:
     if journal.replies:
         logger.info("Going on after the %d of %d replies in %s.", len(journal.replies), total, journal.path)
-    cut_short, reported = 0, time.monotonic()
+    reported = time.monotonic()
 
     def hear(index: int, reply: Reply, _: Progress) -> None:
-        nonlocal cut_short
         if reply.error:
             raise reply.error
         if reply.finish:
             fields = {_FIELD_NAMES[name]: value for name, value in message_fields(reply.parts).items()}
-            journal.add(index, {"reply": ""} | fields)
-            cut_short += reply.cut_short
+            journal.add(index, {"reply": ""} | fields | {_FINISH: reply.finish})
             bar.update()
 
     with progress_bar("Answering", total=total, initial=len(journal.replies), unit="record") as bar:
@@ -81,6 +97,7 @@ def answer_all(
             if not shows_bars() and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 logger.info("Answered %d of %d records.", len(journal.replies), total)
                 reported = time.monotonic()
+    cut_short = sum(fields[_FINISH] == "length" for fields in journal.replies.values())
     logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
 
 

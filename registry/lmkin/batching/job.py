@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from lmkin.batching.journal import Journal
+from lmkin.batching.journal import RELEASED_LIMIT, Journal
 from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.prompts import Prompt, read_prompts
@@ -30,7 +31,7 @@ def batch(
     system: Annotated[str | None, Flag("A system message.", metavar="TEXT")] = None,
     adapter: Annotated[Location | None, Flag("A LoRA adapter's folder or hub id.", metavar="DIR", repeats=True)] = None,
     low_bit: flags.LowBit = None,
-    max_new_tokens: Annotated[int, Flag("The longest reply.")] = 512,
+    max_new_tokens: Annotated[int | None, Flag("The longest reply.", unset="the end of the context")] = None,
     temperature: Annotated[float | None, Flag("0 always takes the likeliest token.", unset=_OWN)] = None,
     top_k: Annotated[int | None, Flag("Sample among this many tokens, or 0.", unset=_OWN)] = None,
     top_p: Annotated[float | None, Flag("Sample within this much probability.", unset=_OWN)] = None,
@@ -81,14 +82,21 @@ def batch(
         raise UsageError(f"The output is plain JSON Lines, so call it {name}.")
     inputs = [split_suffix(path)[0], *(Path(one).expanduser() for one in (model, adapter, model_dir) if one)]
     target = check_target(str(out), overwrite=overwrite, inputs=inputs, folder=False)
+    unfinished = target.with_name(target.name + ".unfinished")
+    check_target(unfinished, overwrite=True, inputs=inputs, folder=False)
     records = read_prompts(path, encoding=encoding, columns=columns)
     check_field_names(path, records)
 
     loading: dict[str, Any] = {"low_bit": low_bit, "dtype": dtype, "hub": hub}
     loading |= {"revision": revision, "model_dir": model_dir}
-    choices = [asked, system, max_new_tokens, template_options, loading, *map(_identity, (model, adapter, model_dir))]
-    with claim(target.with_name(target.name + ".unfinished")):
-        journal = Journal(target, _digest(choices, records), overwrite=overwrite)
+    others = [template_options, loading, *map(_identity, (model, adapter, model_dir))]
+
+    def run(limit: int | None) -> str:
+        return _digest([asked, system, limit, *others], records)
+
+    with claim(unfinished):
+        released = partial(run, max_new_tokens or RELEASED_LIMIT)
+        journal = Journal(unfinished, run(max_new_tokens), released, overwrite=overwrite)
         (opened,) = capacity.fit(open_models(model, [adapter], trust_remote_code=trust_remote_code, **loading))
         shared = Request(template_options=template_options or {}, max_tokens=max_new_tokens, options=asked)
         answers = answers_for(opened, path, records, shared, system, journal)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from queue import SimpleQueue
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
+
+_LEAST_ROOM = 512
 
 
 class Conversation:
@@ -83,17 +86,17 @@ class Conversation:
         text: str | Mapping[str, Any],
         on_text: Callable[[str], object] = lambda piece: None,
         *,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         **generate_options: Any,
     ) -> Reply:
         """Answer `text`, or a whole message, passing each new piece to `on_text`.
 
-        An interrupted reply is remembered as far as it came.
+        Without `max_new_tokens`, only the context limits it. An interrupted reply is remembered as far as it came.
         """
         return self._reply(text, on_text, Event(), max_new_tokens, generate_options)
 
     def stream(
-        self, text: str | Mapping[str, Any], *, max_new_tokens: int = 512, **generate_options: Any
+        self, text: str | Mapping[str, Any], *, max_new_tokens: int | None = None, **generate_options: Any
     ) -> Iterator[str]:
         """`reply` as a generator of pieces. The model waits while a piece is being used, and stops if it is closed."""
         pieces: SimpleQueue[str | BaseException | None] = SimpleQueue()
@@ -134,7 +137,7 @@ class Conversation:
         text: str | Mapping[str, Any],
         on_text: Callable[[str], object],
         closed: Event,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         options: dict[str, Any],
     ) -> Reply:
         check_limit(max_new_tokens)
@@ -146,12 +149,11 @@ class Conversation:
             stops=as_strings(options.pop("stop_strings", None)),
             options=options,
         )
-        request = self._fitted(request, max_new_tokens)
+        request = self._fitted(request)
         answer = Answer(self._model, request)
-        if forgotten := len(self.messages) + 1 - len(request.messages):
+        if unseen := len(self.messages) + 1 - len(request.messages):
             length = self.context_length
-            logger.warning("To stay within %d tokens, the %d oldest messages were forgotten.", length, forgotten)
-            self.messages = [dict(message) for message in request.messages[:-1]]
+            logger.warning("To stay within %d tokens, the prompt leaves out the %d oldest messages.", length, unseen)
 
         def hear(progress: Progress) -> None:
             if progress.text:
@@ -174,17 +176,22 @@ class Conversation:
             raise answer.reply.error
         return answer.reply
 
-    def _fitted(self, request: Request, max_new_tokens: int) -> Request:
-        """The oldest turns go when the reply would not fit otherwise."""
-        *earlier, question = request.messages
-        kept = [message for message in earlier if message["role"] == "system"]
-        turns = [message for message in earlier if message["role"] != "system"]
-        longest = self.context_length - min(max_new_tokens, self.context_length // 2)
-        while turns and len(prompt_ids(self._model, request)) > longest:
-            questions = (place for place in range(1, len(turns)) if turns[place]["role"] == "user")
-            del turns[: next(questions, len(turns))]
-            request = replace(request, messages=[*kept, *turns, question])
-        return request
+    def _fitted(self, request: Request) -> Request:
+        """Without as many of the oldest turns as it takes to leave room for the reply."""
+        messages, context = request.messages, self.context_length
+        longest = context - min(request.max_tokens or max(_LEAST_ROOM, context // 4), context // 2)
+
+        def from_turn(start: int) -> Request:
+            kept = (message for message in messages[:start] if message["role"] == "system")
+            return replace(request, messages=[*kept, *messages[start:]])
+
+        def fits(start: int) -> bool:
+            return len(prompt_ids(self._model, from_turn(start))) <= longest
+
+        starts = [place for place, message in enumerate(messages) if place and message.get("role") == "user"]
+        if not starts or fits(0):
+            return request
+        return from_turn(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 
 def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:

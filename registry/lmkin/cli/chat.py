@@ -42,7 +42,7 @@ def chat(
         from lmkin.chat import Conversation
         from lmkin.generation.options import SAMPLING_OPTIONS, asked_options, check_limit
 
-        check_limit(given.get("max_new_tokens", 1))
+        check_limit(given.get("max_new_tokens"))
         options = asked_options(**{name: given.pop(name, None) for name in (*SAMPLING_OPTIONS, "max_new_tokens")})
         conversation = Conversation.open(model, **given)
     if prompt is not None:

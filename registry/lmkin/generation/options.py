@@ -35,8 +35,8 @@ def asked_options(**asked: Any) -> dict[str, Any]:
     return given if given.keys().isdisjoint(_ASK_FOR_SAMPLING) else {"do_sample": True} | given
 
 
-def check_limit(max_new_tokens: int) -> None:
-    if max_new_tokens < 1:
+def check_limit(max_new_tokens: int | None) -> None:
+    if max_new_tokens is not None and max_new_tokens < 1:
         raise UsageError(f"max_new_tokens must be 1 or more, not {max_new_tokens}.")
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from lmkin.generation.capacity import ONE_CONVERSATION, Capacity
 from lmkin.generation.model import TextModel
@@ -54,9 +55,8 @@ class Answer:
         is_reply, tokenizer = is_conversation(model, request), model.tokenizer.backend_tokenizer
         form = model.chat_format if is_reply else None
         reasoning, calls, own_stops = (form.reasoning, form.tool_calls, form.stop_strings) if form else (None, None, ())
-        names = [tool["function"]["name"] for tool in request.tools if "function" in tool]
         prompt_end = tokenizer.decode(ids[-8:], skip_special_tokens=False)
-        self._sorter = ReplySorter(reasoning, calls, names, prompt_end=prompt_end)
+        self._sorter = ReplySorter(reasoning, calls, list(request.functions), prompt_end=prompt_end)
         stops = [*request.stops, *as_strings(settings.get("stop_strings")), *own_stops]
         self._stream = TextStream(tokenizer, () if is_reply else ids, stops, self._sorter.markers)
         self._one_call, self._news = request.one_call, Progress()
@@ -97,14 +97,16 @@ class Pipeline:
     """Answers in the making, for the models of one base. It is for one thread at a time."""
 
     def __init__(self, model: TextModel, capacity: Capacity = ONE_CONVERSATION, *, speculate: bool = True) -> None:
+        backend: Any = model.backend
+        padding = 0 if model.module is None else backend.set_aside(capacity.cache_bytes)
         self._scheduler = Scheduler(
-            model.backend,
+            backend,
             # Only the engine's logits are the same however many tokens go at once.
             speculate=speculate and model.module is None,
             max_running=capacity.parallel,
             kept_caches=capacity.kept_caches,
             prefill=capacity.prefill,
-            cache_bytes=capacity.cache_bytes,
+            cache_bytes=capacity.cache_bytes - padding,
             cache_dtype=model.cache_dtype,
         )
         self._open: dict[Generation, tuple[Answer, Callable[[Progress], object]]] = {}

@@ -38,6 +38,14 @@ class Request:
     constraint: Callable[[], Constraint] | None = None
     """Called once for each reply."""
 
+    @property
+    def functions(self) -> dict[str, Mapping[str, Any]]:
+        """By name. Other kinds of tools are a vendor's own, which only its template knows."""
+        found = [tool.get("function") for tool in self.tools if "function" in tool or tool.get("type") == "function"]
+        if not all(isinstance(one, Mapping) and isinstance(one.get("name"), str) and one["name"] for one in found):
+            raise RequestError("Each tool needs a 'function' with a 'name'.", "tools")
+        return {function["name"]: function for function in found}
+
 
 class RequestError(UsageError):
     """`about` is the field of the `Request`, or the option, at fault, so that a protocol can give its own name."""

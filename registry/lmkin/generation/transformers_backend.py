@@ -1,8 +1,11 @@
 """The scheduler's step on transformers models, on any device. A feed's `adapter` is the model that it runs on."""
 
 import math
+import sys
+from bisect import insort
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -86,25 +89,39 @@ class _Cache:
 
 
 class _Stack:
-    """The caches of sequences that decode together, padded on the left. It lasts while the same ones do."""
+    """The caches of sequences that decode together, padded on the left. It lasts while the same ones do.
+
+    Caches move in and out a layer at a time, so none is held twice. If that is interrupted, they are computed again.
+    """
 
     def __init__(self, members: list[_Cache]) -> None:
-        self.members, self.width = members, max(member.computed for member in members)
+        lengths = [member.computed for member in members]
+        self.members, self.width = members, max(lengths)
 
         def stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
             return torch.cat([pad(tensor, (0, 0, self.width - tensor.shape[-2], 0)) for tensor in tensors])
 
-        layers = zip(*(member.layers() for member in members), strict=True)
+        layers = zip(*[_emptying(member.hand_over()) for member in members], strict=True)
         self.cache = DynamicCache(tuple(map(stacked, zip(*pairs, strict=True))) for pairs in layers)
-        for member in members:
-            member.past, member.stack = None, self
+        for member, length in zip(members, lengths, strict=True):
+            member.computed, member.stack = length, self
 
     def dissolve(self) -> None:
-        for row, member in enumerate(self.members):
-            own = (slice(row, row + 1), slice(None), slice(self.width - member.computed, self.width))
-            member.past = DynamicCache((layer.keys[own], layer.values[own]) for layer in self.cache.layers)
-            member.stack = None
-        self.members, self.cache = [], None
+        members, cache, self.members, self.cache = self.members, self.cache, [], None
+        lengths, pasts = [member.computed for member in members], [DynamicCache() for _ in members]
+        for member in members:
+            member.computed, member.stack = 0, None
+        for index, pair in enumerate(_emptying(cache) if members else ()):
+            for row, (past, length) in enumerate(zip(pasts, lengths, strict=True)):
+                past.update(*(tensor[row : row + 1, :, self.width - length : self.width] for tensor in pair), index)
+        for member, past, length in zip(members, pasts, lengths, strict=True):
+            member.past, member.computed = past, length
+
+
+def _emptying(cache: DynamicCache) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    while cache.layers:
+        layer = cache.layers.pop(0)
+        yield layer.keys, layer.values
 
 
 class TransformersBackend:
@@ -114,6 +131,12 @@ class TransformersBackend:
         self.architecture, self._bytes_for = architecture, bytes_for
         self._steady_length, self._may_stack = _steady_length(architecture) if architecture else 0, stacks
         self._stacks: list[_Stack] = []
+        self._padding_bytes = sys.maxsize
+
+    def set_aside(self, cache_bytes: int) -> int:
+        """How much of the caches' memory it takes for padding. Sequences that would need more decode apart."""
+        self._padding_bytes = cache_bytes // 16 if self._may_stack else 0
+        return self._padding_bytes
 
     def new_cache(self, dtype: str = "") -> _Cache:
         """It is in the model's own dtype."""
@@ -137,13 +160,29 @@ class TransformersBackend:
                 results[place] = _scores(feed, cache)
             else:
                 results[place] = _forward(feed, cache) if self.architecture else _through_generate(feed, cache)
-        for model, caches in together.items():
-            results |= zip(caches, self._decode(model, list(caches.values())), strict=True)
+        batches = [
+            (model, {place: caches[place] for place in places})
+            for model, caches in together.items()
+            for places in self._of_like_length(caches, self._padding_bytes / len(together))
+        ]
         for stack in self._stacks:
-            if not any(stack.members == list(caches.values()) for caches in together.values()):
+            if not any(stack.members == list(caches.values()) for _, caches in batches):
                 stack.dissolve()
         self._stacks = [stack for stack in self._stacks if stack.members]
+        for model, caches in batches:
+            results |= zip(caches, self._decode(model, list(caches.values())), strict=True)
         return [results[place].float().cpu().numpy() for place in range(len(feeds))]
+
+    def _of_like_length(self, caches: dict[int, _Cache], spare_bytes: float) -> list[list[int]]:
+        """Their places, in groups. Each cut is the one that saves the most padding, until the rest fits."""
+        places = sorted(caches, key=lambda place: -caches[place].computed)
+        lengths, cuts = [caches[place].computed for place in places], [0, len(places)]
+        while True:
+            members = [(first, one, end) for first, end in pairwise(cuts) for one in range(first, end)]
+            padding = sum(lengths[first] - lengths[one] for first, one, _ in members)
+            if padding * self._bytes_for(1) <= spare_bytes:
+                return [places[first:end] for first, end in pairwise(cuts)]
+            insort(cuts, max(((lengths[first] - lengths[one]) * (end - one), one) for first, one, end in members)[1])
 
     def _decode(self, model: Any, caches: list[_Cache]) -> torch.Tensor:
         stack = caches[0].stack
