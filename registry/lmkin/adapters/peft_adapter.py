@@ -7,8 +7,9 @@ from pathlib import Path
 from lmkin.adapters import swift
 from lmkin.adapters.fields import Fields
 from lmkin.adapters.lora_config import CONFIG_FILE, LoraSettings, read_start
-from lmkin.adapters.record import read_record
-from lmkin.checkpoints.layout import PEFT_FILES
+from lmkin.adapters.merged import refuse_second_use
+from lmkin.adapters.record import check_base, read_record
+from lmkin.checkpoints.layout import PEFT_FILES, entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.weights.tensor import LazyTensor, stored
@@ -59,6 +60,13 @@ class PeftAdapter:
                 f"the adapter in {folder} is empty: it holds no tensors. DeepSpeed, FSDP and a patched state_dict can "
                 "cause this; save it again from the gathered model"
             )
+
+    def check_base(self, folder: Path) -> None:
+        """Refuse a model that the adapter is known not to belong on. A plugin's own format tells nothing."""
+        if entry_file(folder) is not None:
+            refuse_second_use(self.folder, self.tensors, base := Checkpoint(folder))
+            if self.record:
+                check_base(self.record, base)
 
 
 class LoraAdapter(PeftAdapter):

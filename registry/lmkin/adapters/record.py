@@ -8,6 +8,7 @@ from typing import Any
 
 from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.checkpoints.jsonfile import read_json, write_json
+from lmkin.checkpoints.provenance import Provenance, is_converted
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError, UsageError
@@ -93,24 +94,33 @@ def read_record(folder: str | Path) -> AdapterRecord | None:
     )
 
 
-def check_base(record: AdapterRecord, base: str | Path | Checkpoint) -> None:
-    """Refuse a base whose weights are not those that the adapter was trained on."""
-    checkpoint = base if isinstance(base, Checkpoint) else Checkpoint(base)
-    if record.fingerprint is None or record.fingerprint == fingerprint(checkpoint):
+def record_of(base: ResolvedModel, its_fingerprint: str | None, quantization: BaseQuantization) -> AdapterRecord:
+    return AdapterRecord(
+        model_type=base.model_type,
+        hub=base.hub,
+        model_id=base.model_id or str(base.folder),
+        revision=base.revision,
+        fingerprint=its_fingerprint,
+        quantization=quantization,
+    )
+
+
+def check_base(record: AdapterRecord, base: Checkpoint) -> None:
+    """Refuse a base whose weights are neither those that the adapter was trained on nor a copy of them."""
+    sources = Provenance.of(base).made_from
+    if record.fingerprint in (None, *sources) or record.fingerprint == fingerprint(base):
         return
     trained_on = record.model_id or record.model_type or "another model"
     if record.hub:
         trained_on += f" ({record.hub}, revision {record.revision or 'unknown'})"
-    integers = (
-        info.dtype in ("int8", "uint8", "int32") and len(info.shape) == 2 for info in checkpoint.tensors.values()
-    )
-    if (is_gguf := is_gguf_name(checkpoint.files[0])) or any(integers):
-        name, state = (checkpoint.files[0], "converted") if is_gguf else (checkpoint.folder, "quantised")
-        logger.warning("%s is %s, so it cannot be checked against %s", name, state, trained_on)
+    name = base.files[0].resolve() if is_gguf_name(base.files[0]) else base.folder
+    if is_converted(base) and not sources:
+        logger.warning("%s does not say what it was made from, so it cannot be checked against %s", name, trained_on)
         return
     raise UsageError(
-        f"wrong base: the adapter was trained on {trained_on}, and the weights in {checkpoint.folder} differ from "
-        f'those. To use it with this base anyway, remove "fingerprint" from the adapter\'s {RECORD_FILE}'
+        f"wrong base: the adapter was trained on {trained_on}, and the weights in {name} "
+        f"{'were made from others' if sources else 'differ from those'}. To use it with this base anyway, remove "
+        f'"fingerprint" from the adapter\'s {RECORD_FILE}'
     )
 
 

@@ -110,8 +110,9 @@ def read_header(file: Path) -> tuple[dict[str, TensorInfo], dict[str, str]]:
         if file.suffix == ".safetensors":
             tensors, metadata = read_safetensors_header(file)
         elif is_gguf_name(file):
-            stored = read_gguf_header(file).tensors
-            tensors = {name: TensorInfo(**one._asdict()) for name, one in stored.items()}
+            header = read_gguf_header(file)
+            tensors = {name: TensorInfo(**one._asdict()) for name, one in header.tensors.items()}
+            metadata = {key: str(value) for key, value in header.metadata.items() if key.startswith("lmkin_")}
         elif file.suffix == ".pdparams":
             from lmkin.checkpoints.paddle_header import read_paddle_header
 

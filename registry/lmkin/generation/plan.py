@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkin.adapters.peft_adapter import LoraAdapter, PeftAdapter
-from lmkin.adapters.record import BaseQuantization, check_base, read_record, resolve_base
+from lmkin.adapters.record import BaseQuantization, read_record, resolve_base
 from lmkin.architecture import Architecture
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.engine.adapter import AdapterWeights, read_adapter
@@ -87,8 +87,7 @@ def _variant(base: ResolvedModel, folder: Path | None) -> Variant:
     if folder is None:
         return Variant(None, base)
     adapter = PeftAdapter(folder)
-    if adapter.record:
-        check_base(adapter.record, base.folder)
+    adapter.check_base(base.folder)
     return Variant(adapter, with_adapter(base, folder).as_model(base))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from lmkin.adapters.merged import refuse_second_use
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import BaseQuantization, check_base
 from lmkin.checkpoints.config_edits import with_dtype
@@ -20,6 +21,8 @@ from lmkin.weights.encoding import Weights
 def plan_merge(base: Weights, adapters: list[WeightedAdapter], base_quant: str, dtype: str | None) -> MergePlan:
     check_described_tensors(base)
     for one in adapters:
+        if one.weight == 1:  # With another weight, it may well be meant to add to its own share, or take that away.
+            refuse_second_use(one.adapter.folder, one.adapter.tensors, base.checkpoint)
         if one.record:
             check_base(one.record, base.checkpoint)
     quantization = BaseQuantization()

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 
+from lmkin.adapters.merged import digest
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.checkpoints.atomic import atomic_folder, check_room
+from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.merging.companions import choose_companions
 from lmkin.merging.inputs import WeightedAdapter
@@ -46,6 +48,7 @@ def write_merge(
         is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
         device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
     unsafe_name = "model_state.pdparams" if base.is_paddle else "pytorch_model.bin"
+    metadata = {"format": "np" if base.is_paddle else "pt"} | _provenance(base, adapters).metadata
 
     def write(plan: MergePlan, place: Path) -> Tally:
         with CheckpointWriter(
@@ -53,7 +56,7 @@ def write_merge(
             {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()},
             max_shard_size=shard_size,
             name="model.safetensors" if safe_serialization else unsafe_name,
-            metadata={"format": "np" if base.is_paddle else "pt"},
+            metadata=metadata,
             write_through=replacing,
         ) as writer:
             tally = write_plan(plan, writer, device)
@@ -91,6 +94,13 @@ def write_merge(
             *(report.dtype, 100 * report.rounded_away, wider),
         )
     return report
+
+
+def _provenance(base: Weights, adapters: list[WeightedAdapter]) -> Provenance:
+    """The output is a copy of nothing. It holds the base's adapters and these, but none that was subtracted."""
+    weights = dict.fromkeys(Provenance.of(base.checkpoint).adapters, 1.0)
+    weights |= {digest(one.adapter.tensors): one.weight for one in adapters if one.weight}
+    return Provenance(adapters=tuple(name for name, weight in weights.items() if weight > 0))
 
 
 def _in_float32(plan: MergePlan) -> MergePlan:

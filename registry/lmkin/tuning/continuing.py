@@ -1,7 +1,6 @@
 """`--from-adapter`: a new run that starts from an adapter's weights, and so has its rank and targets."""
 
 import dataclasses
-import hashlib
 from collections.abc import Set
 from typing import Any
 
@@ -29,13 +28,6 @@ def settings_for(adapter: LoraAdapter, settings: TuneSettings, given: Set[str]) 
     if method == "none" or settings.quantization or not adapter.record:
         return settings
     return dataclasses.replace(settings, quant=method, dtype=settings.dtype or adapter.record.quantization.dtype)
-
-
-def digest(adapter: LoraAdapter) -> str:
-    total = hashlib.sha256()
-    for _, tensor in sorted(adapter.tensors.items()):
-        total.update(tensor.load().float().numpy().tobytes())
-    return total.hexdigest()
 
 
 def resume_adapter(base: Any, adapter: LoraAdapter) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkin.adapters.peft_adapter import LoraAdapter
-from lmkin.adapters.record import check_base, resolve_base
+from lmkin.adapters.record import resolve_base
 from lmkin.checkpoints.layout import entry_file, is_complete, weight_files
 from lmkin.data.examples import read_examples
 from lmkin.errors import LmkinError, UsageError
@@ -97,8 +97,8 @@ class _Inputs:
     def resolve(self, *, weights: bool) -> ResolvedModel:
         record = self.start.record if self.start else None
         resolved = resolve_base(self._model, record, weights=weights, ownerless_ids=False, **self._source)
-        if record and (entry := entry_file(resolved.folder)) and is_complete(entry):
-            check_base(record, resolved.folder)
+        if self.start and (entry := entry_file(resolved.folder)) and is_complete(entry):
+            self.start.check_base(resolved.folder)
         return resolved
 
     def plan(self, resolved: ResolvedModel) -> "RunPlan":

@@ -10,8 +10,9 @@ import torch
 from peft import LoraConfig, TaskType
 from transformers import set_seed
 
+from lmkin.adapters.merged import digest
 from lmkin.adapters.peft_adapter import LoraAdapter
-from lmkin.adapters.record import AdapterRecord, BaseQuantization
+from lmkin.adapters.record import BaseQuantization, record_of
 from lmkin.checkpoints.atomic import check_room
 from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.checkpoints.side_files import TOKENIZER_FILES, side_files
@@ -127,7 +128,7 @@ def _identity(
         "--quant": settings.quantization,
         "--dtype": dtype,
         "--keep-best": settings.keep_best or None,
-        "the adapter of --from-adapter": continuing.digest(start) if start else None,
+        "the adapter of --from-adapter": digest(start.tensors) if start else None,
     }
 
 
@@ -161,14 +162,7 @@ def _describe(
 ) -> Description:
     if quantization.method != "none":
         quantization = dataclasses.replace(quantization, float_modules=float_modules(model))
-    record = AdapterRecord(
-        model_type=resolved.model_type,
-        hub=resolved.hub,
-        model_id=resolved.model_id or str(resolved.folder),
-        revision=resolved.revision,
-        fingerprint=base,
-        quantization=quantization,
-    )
+    record = record_of(resolved, base, quantization)
     described = dataclasses.replace(resolved, folder=plan.folder)
     profile, template, generation = chat_profile(described, plan.tokenizer), None, None
     # Plain text teaches no format, but an adapter that had one keeps it.

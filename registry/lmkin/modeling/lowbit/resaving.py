@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lmkin.checkpoints.claim import stamp
 from lmkin.checkpoints.fingerprint import fingerprint
+from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.reader import Checkpoint, row_chunks
 from lmkin.checkpoints.side_files import TEMPLATE_FILES, TOKENIZER_FILES, side_files
 from lmkin.errors import LmkinError
@@ -18,17 +19,18 @@ class Lineage:
     """What a model was made from, and the saves that it has itself read or written."""
 
     def __init__(self, folder: Path) -> None:
-        self.source = ""
+        self.source, self.provenance = "", Provenance()
         self._own_saves: list[object] = []
         try:
             checkpoint = Checkpoint(folder)
         except LmkinError:  # Weights in a plugin's own format.
             return
         if CONFIG_KEY in checkpoint.metadata:
-            self.source = str(checkpoint.metadata.get(SOURCE_KEY, ""))
+            self.source, self.provenance = str(checkpoint.metadata.get(SOURCE_KEY, "")), Provenance.of(checkpoint)
             self.remember(folder)
         else:
-            digest = hashlib.sha256(fingerprint(checkpoint).encode())
+            weights = fingerprint(checkpoint)
+            self.provenance, digest = Provenance.of_a_copy(checkpoint, weights), hashlib.sha256(weights.encode())
             for file in side_files(folder, (*TOKENIZER_FILES, *TEMPLATE_FILES)).values():
                 digest.update(file.read_bytes())
             self.source = digest.hexdigest()[:32]

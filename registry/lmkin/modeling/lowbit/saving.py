@@ -55,7 +55,7 @@ class Origin:
     def __init__(self, resolved: ResolvedModel, form: BlockFormat, config_as_loaded: dict[str, Any]) -> None:
         self.folder, self.form, self.needs_code = resolved.folder, form, resolved.needs_remote_code()
         self.lineage = Lineage(resolved.folder)
-        self.metadata: dict[str, str] = {}
+        self.metadata = self.lineage.provenance.metadata
         self._file_config = resolved.config | resolved.config_updates
         self._config_as_loaded = config_as_loaded
 
