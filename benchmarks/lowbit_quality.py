@@ -28,6 +28,7 @@ from benchmarks.quality_chart import draw
 from lmkin.calibration.sampling import write_text
 from lmkin.data.chat_setup import set_up_chat
 from lmkin.data.corpus import PlainText, open_corpus
+from lmkin.data.tokens import Tokenizing
 from lmkin.evaluation.scoring import Predictor, score
 from lmkin.evaluation.sequences import example_sequences, text_sequences
 from lmkin.generation.opening import open_models
@@ -56,7 +57,8 @@ class Judge:
             self._sequences[kind] = list(text_sequences(PlainText(work / f"{kind}.txt"), self.tokenizer, LENGTH))
         chats: Any = open_corpus(Path(__file__).with_name("quality_chats.jsonl"))
         setup = set_up_chat(resolve(model), self.tokenizer)
-        self._sequences["chat"] = list(example_sequences(chats, self.tokenizer, setup, LENGTH))
+        file = Tokenizing(tokenizer=self.tokenizer, chat=setup, path=chats.path, max_length=LENGTH, window=LENGTH)
+        self._sequences["chat"] = list(example_sequences(chats, file))
         self._predict, self._kept = Predictor(network, self.name), dict[str, list[np.ndarray]]()
 
     def __call__(self, asked: list[tuple[list[int], int]]) -> list[np.ndarray]:

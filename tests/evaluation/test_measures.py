@@ -224,3 +224,26 @@ def test_mistakes_get_one_message(llama, text, tmp_path, run_cli):
     ]:
         status, out, err = run_cli("eval", llama, *arguments)
         assert (status, out, cause in err, "--skip-bad" in err) == (1, "", True, False), err
+
+
+def test_a_file_is_judged_as_a_whole_wherever_a_long_record_stands(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmkin.evaluation.sequences._EXAMPLES_AT_ONCE", len(PAIRS))
+
+    def measured(*pairs):
+        path = tmp_path / "chats.jsonl"
+        path.write_text("".join(json.dumps({"prompt": q, "completion": a}) + "\n" for q, a in pairs))
+        return lmkin.evaluate(llama, path, dtype="float32")
+
+    long, wanted = ("word " * 300, "no"), measured(*PAIRS)
+    assert "too_long" not in wanted
+    for pairs in ([*PAIRS, long], [long, *PAIRS]):
+        assert measured(*pairs) == close_to({**wanted, "too_long": 1}, 1e-5)
+    with pytest.raises(lmkin.LmkinError, match=r"no example in .* has a reply within its first 256"):
+        measured(long)
+
+
+def test_a_conversation_is_measured_whole_beyond_the_window_of_plain_text(llama, tmp_path, monkeypatch):
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": "the cat " * 10, "completion": TEXT}))
+    wanted = lmkin.evaluate(llama, path, max_length=256)
+    monkeypatch.setattr("lmkin.evaluation.measuring.DEFAULT_WINDOW", 16)
+    assert lmkin.evaluate(llama, path) == wanted and wanted["replies"] == 1

@@ -287,8 +287,7 @@ def test_the_text_that_is_rendered_grows_as_the_turns_do(template, monkeypatch):
     assert work(300) <= 10 * work(30)
 
 
-@pytest.mark.parametrize("shape", ["text", "completion"])
-def test_a_huge_record_is_tokenised_only_as_far_as_it_is_kept(plan, monkeypatch, shape):
+def test_a_huge_record_is_tokenised_only_as_far_as_it_is_kept(plan, monkeypatch):
     lengths, encode = [], spelling._encode_start
 
     def watched(*arguments):
@@ -296,7 +295,7 @@ def test_a_huge_record_is_tokenised_only_as_far_as_it_is_kept(plan, monkeypatch,
         return found
 
     def record(count):
-        return {shape: "some words, " * count} | ({} if shape == "text" else {"prompt": "a"})
+        return {"prompt": "a", "completion": "some words, " * count}
 
     short = plan(checkpoint("baichuan2-7b"), record(40), max_length=64)
     monkeypatch.setattr(spelling, "_encode_start", watched)

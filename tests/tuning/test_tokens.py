@@ -14,7 +14,7 @@ from lmkin.tuning.batches import Splitter, Steps
 from lmkin.tuning.plan import make_plan
 from lmkin.tuning.preview import describe
 from lmkin.tuning.settings import TuneSettings
-from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read
+from tests.support import FAMILIES, VARIANTS, checkpoint, copy_of, read, write_llama
 from tests.tuning.helpers import trained_runs, write_examples
 
 FORMATS = ["baichuan-7b", "baichuan2-7b", "chatglm2-6b", "chatglm3-6b", "qwen-7b"]
@@ -79,13 +79,55 @@ def test_a_reply_of_weight_0_is_only_context(variant):
 
 def test_cut_and_dropped_examples_are_counted_aloud_and_a_cut_reply_does_not_stop(caplog):
     long = "word " * 50
-    examples = [conversation("a", long), conversation(long, "b"), conversation("a", "b"), Example(text=long)]
+    examples = [conversation("a", long), conversation(long, "b"), conversation("a", "b")]
     plan = plan_for(checkpoint("baichuan2-7b"), *examples, max_length=20)
-    assert (plan.cut, plan.dropped, [len(e) + 1 for e in plan.training]) == (2, 1, [20, 5, 20])
-    assert [example.targets[-1] == 2 for example in plan.training] == [False, True, False]
-    assert "2 were cut to 20 tokens and 1 were dropped" in caplog.text
+    assert (plan.cut, plan.dropped, [len(e) + 1 for e in plan.training]) == (1, 1, [20, 5])
+    assert [example.targets[-1] == 2 for example in plan.training] == [False, True]
+    assert "1 were cut to 20 tokens and 1 were dropped" in caplog.text
     with pytest.raises(UsageError, match="raise --max-length"):
         plan_for(checkpoint("baichuan2-7b"), examples[1], max_length=20)
+
+
+def test_a_conversation_is_trained_whole_up_to_the_context_and_refused_beyond(tmp_path):
+    folder = write_llama(tmp_path, max_position_embeddings=8192)
+    per_word = len(plan_for(folder, Example(text="word " * 100)).first) / 100
+    fits, too_long = (conversation("word " * int(length / per_word), "yes") for length in (7000, 9000))
+    plan = plan_for(folder, fits)
+    assert len(plan.first) > 6000 and plan.first.targets[-1] == plan.tokenizer.eos_token_id
+    late_reply = Example((*conversation("a", "b").messages, *too_long.messages), line=4)
+    with pytest.raises(UsageError, match=r"(?s)line 4: longer than the model's 8192.*--max-length 8192.*--skip-bad"):
+        plan_for(folder, fits, late_reply)
+    assert plan_for(folder, fits, too_long, skip_bad=True).digest() == plan.digest()
+
+
+@pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "qwen-7b"])
+@pytest.mark.parametrize("max_length", [None, 20])
+def test_every_token_of_a_long_text_is_trained_once(variant, max_length):
+    text = " ".join(map(str, range(2000)))
+    plan = plan_for(checkpoint(variant), Example(text=text), max_length=max_length)
+    opening, ids = plan.tokenizer.encode(""), plan.tokenizer.encode(text)
+    trained = [token for window in plan.training for run in trained_runs(window) for token in run]
+    assert trained == [*ids[max(len(opening), 1) :], plan.tokenizer.eos_token_id] and len(plan.training) > 1
+    for window in plan.training:
+        assert len(window) < plan.max_length and window.ids[: len(opening)].tolist() == opening
+        assert (window.ids[1:] == window.targets[:-1])[max(len(opening) - 1, 0) :].all()
+
+
+def test_nothing_that_is_trained_on_is_measured_on():
+    folder, examples = checkpoint("qwen-7b"), [conversation("say", str(number)) for number in range(6)]
+    plan = plan_for(folder, *examples * 4, held_out=0.3)
+    trained, measured = ({one.targets.tobytes() for one in part} for part in (plan.training, plan.held_out))
+    assert (len(trained), len(measured)) == (4, 2) and not trained & measured
+    settings = TuneSettings(validation="other.jsonl")
+    assert len(make_plan(resolve(folder), examples[:4], folder, settings, examples[2:]).held_out) == 2
+    with pytest.raises(UsageError, match=r"every example in other\.jsonl is trained on too"):
+        make_plan(resolve(folder), examples, folder, settings, examples[2:])
+
+
+def test_a_run_of_the_first_version_resumes_on_the_tokens_that_it_cut():
+    folder, examples = checkpoint("baichuan2-7b"), [Example(text="word " * 5000), conversation("a", "word " * 5000)]
+    plan = make_plan(resolve(folder), examples, folder, TuneSettings(), run_version=1)
+    assert [len(one) + 1 for one in plan.training] == [resolve(folder).context_length] * 2
 
 
 def test_a_conversation_that_the_format_cannot_hold_is_reported_with_its_line():

@@ -15,6 +15,7 @@ _LINES = {
     "loss": ("Loss", ".4f"),
     "replies": ("Replies", ",d"),
     "exact_match": ("Exact match", ".1%"),
+    "too_long": ("Too long to measure whole", ",d"),
     "reference_perplexity": ("Reference's perplexity", ".3f"),
     "kl": ("KL from the reference", ".5f"),
     "top1_agreement": ("Same top token", ".1%"),

@@ -16,12 +16,12 @@ Command = Callable[..., None]
 _SHARED = {"hub": HubOption, "revision": RevisionOption, "model_dir": ModelDirOption, "trust_remote_code": TrustOption}
 
 
-def flags_of(job: Callable[..., Any], without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each keyword of `job` that has a `Flag`, or that chooses the model's source.
+def flags_of(*jobs: Callable[..., Any], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each keyword of `jobs` that has a `Flag`, or that chooses the model's source.
 
-    The command's `**options` get those that the user typed. `job` must import quickly, since every command does so.
+    The command's `**options` get those that the user typed. `jobs` must import quickly, since every command does so.
     """
-    keywords = (one for one in inspect.signature(job).parameters.values() if one.name not in without)
+    keywords = (one for job in jobs for one in inspect.signature(job).parameters.values() if one.name not in without)
     flags = {one.name: one.replace(annotation=option) for one in keywords if (option := _option(one))}
 
     def add_flags(command: Command) -> Command:

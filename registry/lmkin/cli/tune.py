@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from lmkin.cli.console import HubOption, ModelArgument, ModelDirOption, RevisionOption, TrustOption
+from lmkin.cli.console import ModelArgument
 from lmkin.cli.flags import flags_of
+from lmkin.tuning import job
 from lmkin.tuning.settings import TuneSettings
 
 
-@flags_of(TuneSettings)
+@flags_of(job.tune, TuneSettings)
 def tune(
     model: ModelArgument,
     data: Annotated[
@@ -20,27 +21,17 @@ def tune(
     ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder for the adapter and its checkpoints.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show counts and an example; load no weights.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in OUT.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in OUT.")] = False,
-    model_dir: ModelDirOption = None,
-    hub: HubOption = None,
-    revision: RevisionOption = None,
-    trust_remote_code: TrustOption = False,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Train a LoRA or QLoRA adapter on a file of examples."""
-    from lmkin.tuning import job
-
-    source: dict[str, Any] = {"model_dir": model_dir, "hub": hub, "revision": revision}
-    source["trust_remote_code"] = trust_remote_code
     # Under a launcher, every process would say the same.
     speaks = os.environ.get("RANK", "0") == "0"
     if not speaks:
         logging.getLogger("lmkin").setLevel(logging.ERROR)
     if dry_run:
-        report = job.dry_run(model, data, settings, **source)
+        report = job.dry_run(model, data, **options)
     else:
-        result = job.tune(model, data, out, resume=resume, overwrite=overwrite, **source, **settings)
+        result = job.tune(model, data, out, **options)
         held_out_loss = "" if result.held_out_loss is None else f", held-out loss {result.held_out_loss:.4f}"
         report = f"Saved {result.folder}: {len(result.losses)} steps, last loss {result.losses[-1]:.4f}{held_out_loss}"
         report += f" at step {result.best_step}, the best" if result.best_step else ""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lmkin.data.examples import Example, Message, report_bad_records
+from lmkin.data.windows import UNTRAINED, windows
 from lmkin.errors import UsageError
 from lmkin.progress import progress_bar
 from lmkin.text.dialect import THINK_TAGS, Dialect
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-UNTRAINED = -100
+UNLIMITED = 2**31
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,60 @@ class TokenizedExample:
         return int((self.targets != UNTRAINED).sum())
 
 
+@dataclass(kw_only=True)
+class Tokenizing:
+    """Takes a file's examples one at a time, and judges them together at its end."""
+
+    tokenizer: Any
+    chat: ChatSetup | None
+    path: Path
+    max_length: int
+    window: int | None = None
+    """Plain text is split into sequences of this many tokens. Without it, it is cut as a conversation is."""
+    refusal: str | None = None
+    """What to say of an example beyond `max_length`. Without it, that is cut, or dropped if no reply is left."""
+    count: int = 0
+    cut: int = 0
+    dropped: int = 0
+    problems: list[tuple[str, str]] = field(default_factory=list)
+
+    def add(self, example: Example) -> list[TokenizedExample]:
+        self.count += 1
+        if self.chat and example.messages:
+            sequences = _conversation(example, self.tokenizer, self.chat, self.max_length)
+        elif self.window:
+            sequences = _in_windows(example, self.tokenizer, self.window)
+        else:
+            sequences = iter([_text(example, self.tokenizer, self.max_length)])
+        try:
+            fitting, is_whole = _fit(sequences, self.max_length, self.count - 1)
+        except UsageError as error:
+            self.problems.append((example.place, str(error)))
+            return []
+        if self.refusal and example.messages and not is_whole:
+            self.problems.append((example.place, self.refusal))
+            return []
+        self.dropped += not fitting
+        self.cut += bool(fitting) and not is_whole
+        return fitting
+
+    def finish(self, *, skip_bad: bool | None) -> None:
+        """`skip_bad` is None for a command that has no such option."""
+        if skip_bad is None:
+            report_bad_records(self.path, self.problems, skip=False, way_out="")
+        report_bad_records(self.path, self.problems, skip=bool(skip_bad) and len(self.problems) < self.count)
+        if self.dropped + len(self.problems) == self.count:
+            raise UsageError(
+                f"no example in {self.path} has a reply within its first {self.max_length} tokens; shorten them, or "
+                "raise --max-length if the model has more positions"
+            )
+        if self.cut or self.dropped:
+            logger.warning(
+                "of %d examples, %d were cut to %d tokens and %d were dropped, as their replies begin later",
+                *(self.count, self.cut, self.max_length, self.dropped),
+            )
+
+
 @dataclass(frozen=True)
 class Tokenized:
     examples: list[TokenizedExample]
@@ -53,35 +108,15 @@ class Tokenized:
 
 
 def tokenize(
-    examples: Sequence[Example], tokenizer: Any, chat: ChatSetup | None, *, max_length: int, path: Path, skip_bad: bool
+    examples: Sequence[Example], tokenizer: Any, chat: ChatSetup | None, *, skip_bad: bool, **options: Any
 ) -> Tokenized:
-    """Cut each example to `max_length` tokens, and drop those that are left with nothing to train."""
-    kept, problems, cut, dropped = [], [], 0, 0
-    for index, example in enumerate(progress_bar("Tokenising", examples)):
-        sequences = (
-            _conversation(example, tokenizer, chat, max_length)
-            if chat and example.messages
-            else iter([_text(example, tokenizer, max_length)])
-        )
-        try:
-            fitting, is_whole = _fit(sequences, max_length, index)
-        except UsageError as error:
-            problems.append((example.place, str(error)))
-            continue
-        kept += fitting
-        dropped += not fitting
-        cut += bool(fitting) and not is_whole
-    report_bad_records(path, problems, skip=skip_bad and len(problems) < len(examples))
-    if not kept:
-        raise UsageError(f"no example in {path} has a token to train within its first {max_length}; raise --max-length")
-    if cut or dropped:
-        logger.warning(
-            "of %d examples, %d were cut to %d tokens and %d were dropped, as their replies begin later (--max-length)",
-            *(len(examples), cut, max_length, dropped),
-        )
+    """All at once. `options` are those of `Tokenizing`."""
+    file = Tokenizing(tokenizer=tokenizer, chat=chat, **options)
+    kept = [sequence for example in progress_bar("Tokenising", examples) for sequence in file.add(example)]
+    file.finish(skip_bad=skip_bad)
     if chat:
         _say_what_the_template_leaves_out(examples, dialect_of(tokenizer))
-    return Tokenized(kept, cut, dropped)
+    return Tokenized(kept, file.cut, file.dropped)
 
 
 def prompt_ids(example: Example, tokenizer: Any, max_tokens: int | None = None) -> list[int]:
@@ -93,6 +128,15 @@ def prompt_ids(example: Example, tokenizer: Any, max_tokens: int | None = None) 
 def opening_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before any text."""
     return [token for token in encode_text(tokenizer, "") if token != tokenizer.eos_token_id]
+
+
+def _in_windows(example: Example, tokenizer: Any, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    ids, targets = _text(example, tokenizer, None)
+    if len(ids) < size:
+        return iter([(ids, targets)])
+    opening = opening_ids(tokenizer)
+    opening = opening if ids[: len(opening)].tolist() == opening else []
+    return windows([ids[len(opening) :].tolist(), targets[-1:].tolist()], opening, size)
 
 
 def _fit(
@@ -113,7 +157,7 @@ def _fit(
     return kept, is_whole
 
 
-def _text(example: Example, tokenizer: Any, max_length: int) -> tuple[np.ndarray, np.ndarray]:
+def _text(example: Example, tokenizer: Any, max_length: int | None) -> tuple[np.ndarray, np.ndarray]:
     ids, opening = encode_text(tokenizer, example.text, max_tokens=max_length), opening_ids(tokenizer)
     if opening and ids[: len(opening)] != opening and ids[-len(opening) :] == opening:
         # Such a tokenizer makes a prompt, all of which sees itself. What is to be predicted must come after it.

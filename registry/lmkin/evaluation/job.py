@@ -18,7 +18,9 @@ def evaluate(
     adapter: Annotated[Location | None, Flag("An adapter's folder or hub id.", metavar="DIR")] = None,
     low_bit: Annotated[str | None, Flag("Quantise MODEL to this type first.", metavar="TYPE")] = None,
     reference: Annotated[Location | None, Flag("Also measure how far MODEL is from this one.", metavar="MODEL")] = None,
-    max_length: Annotated[int | None, Flag("The most tokens that the model sees at once.", unset="2048")] = None,
+    max_length: Annotated[
+        int | None, Flag("The most tokens that the model sees at once.", unset="its context; 2048 of plain text")
+    ] = None,
     dtype: Annotated[str | None, Flag("Of both models.", unset="what is fast on the device")] = None,
     encoding: Annotated[str | None, Flag("DATA's text encoding.", unset="UTF-8")] = None,
     columns: Annotated[str | Mapping[str, str] | None, Flag("Rename its columns.", metavar="THEIRS=OURS,...")] = None,

@@ -4,6 +4,7 @@ from typing import Any
 
 from lmkin.data.chat_setup import set_up_chat
 from lmkin.data.corpus import Corpus, PlainText
+from lmkin.data.tokens import UNLIMITED, Tokenizing
 from lmkin.errors import UsageError
 from lmkin.evaluation.replies import ReplyJudge
 from lmkin.evaluation.scoring import Evaluation, Predictor, score
@@ -12,7 +13,7 @@ from lmkin.generation.opening import load_models, load_tokenizers
 from lmkin.generation.plan import Plan
 from lmkin.host.resolve import ResolvedModel
 
-DEFAULT_MAX_LENGTH = 2048
+DEFAULT_WINDOW = 2048
 _LEAST_SHARED_VOCABULARY = 0.9
 
 
@@ -20,18 +21,23 @@ def measure(corpus: Corpus, plans: list[Plan], max_length: int | None) -> Evalua
     """`plans` are the model's, and the reference's if there is one."""
     for plan in plans:
         require_causal(plan.resolved)
-    length = _length(max_length, [plan.resolved for plan in plans])
+    longest = _longest(max_length, [plan.resolved for plan in plans])
+    window = max_length or min(DEFAULT_WINDOW, longest)
     tokenizer, *others = (load_tokenizers(plan)[0] for plan in plans)
     if others:
         _check_vocabularies(tokenizer, others[0], plans[1].resolved)
     measured = _predictor(plans[0], tokenizer)
     compared = _predictor(plans[1], others[0]) if others else None
     if isinstance(corpus, PlainText):
-        return score(text_sequences(corpus, tokenizer, length), measured, compared, None)
+        return score(text_sequences(corpus, tokenizer, window), measured, compared, None)
     has_chats = any(example.messages for example in corpus.examples())
     chat = set_up_chat(plans[0].variants[0].described, tokenizer) if has_chats else None
     judge = ReplyJudge(measured, tokenizer, chat.all_stop_ids) if chat else None
-    return score(example_sequences(corpus, tokenizer, chat, length), measured, compared, judge)
+    file = Tokenizing(tokenizer=tokenizer, chat=chat, path=corpus.path, max_length=longest, window=window)
+    result = score(example_sequences(corpus, file), measured, compared, judge)
+    if file.cut or file.dropped:
+        result["too_long"] = file.cut + file.dropped
+    return result
 
 
 def require_causal(resolved: ResolvedModel) -> None:
@@ -43,11 +49,11 @@ def _predictor(plan: Plan, tokenizer: Any) -> Predictor:
     return Predictor(load_models(plan, [tokenizer])[0], str(plan.resolved.gguf or plan.resolved.folder))
 
 
-def _length(asked: int | None, models: list[ResolvedModel]) -> int:
+def _longest(asked: int | None, models: list[ResolvedModel]) -> int:
     limits = [limit for model in models if (limit := model.context_length)]
     if asked and limits and asked > min(limits):
         raise UsageError(f"--max-length {asked} is more than the model's {min(limits)} positions.")
-    return asked or min([DEFAULT_MAX_LENGTH, *limits])
+    return asked or min(limits, default=UNLIMITED)
 
 
 def _check_vocabularies(tokenizer: Any, other: Any, compared: ResolvedModel) -> None:

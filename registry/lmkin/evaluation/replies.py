@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkin.data.tokens import UNTRAINED
+from lmkin.data.windows import UNTRAINED
 from lmkin.evaluation.sequences import Predict, Sequence
 from lmkin.text.encoding import encode_text
 

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from lmkin.data.tokens import UNTRAINED
+from lmkin.data.windows import UNTRAINED
 from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.evaluation.replies import ReplyJudge
@@ -27,6 +27,7 @@ class Evaluation(TypedDict):
     loss: float
     replies: NotRequired[int]
     exact_match: NotRequired[float]
+    too_long: NotRequired[int]
     reference_perplexity: NotRequired[float]
     kl: NotRequired[float]
     top1_agreement: NotRequired[float]

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
 
-from lmkin.data.chat_setup import ChatSetup
 from lmkin.data.corpus import Examples, PlainText
-from lmkin.data.tokens import UNTRAINED, opening_ids, tokenize
-from lmkin.errors import UsageError
-from lmkin.text.encoding import encode_text
+from lmkin.data.tokens import Tokenizing, opening_ids
+from lmkin.data.windows import windows
 
 _EXAMPLES_AT_ONCE = 512
 _TOKENS_IN_BATCH = 1024
@@ -29,22 +27,21 @@ class Sequence:
 
 
 def text_sequences(text: PlainText, tokenizer: Any, max_length: int) -> Iterator[Sequence]:
-    return _windows(text.token_ids(tokenizer), opening_ids(tokenizer), max_length)
+    return starmap(Sequence, windows(text.token_ids(tokenizer), opening_ids(tokenizer), max_length))
 
 
-def example_sequences(file: Examples, tokenizer: Any, chat: ChatSetup | None, max_length: int) -> Iterator[Sequence]:
-    """The tokens that `tune` would train on, except that a long text is measured to its end."""
-    examples, opening = file.examples(), opening_ids(tokenizer)
+def example_sequences(file: Examples, tokenizing: Tokenizing) -> Iterator[Sequence]:
+    """The tokens that `tune` would train on."""
+    examples = file.examples()
     while some := list(islice(examples, _EXAMPLES_AT_ONCE)):
-        sequences: list[Sequence] = []
-        for example in some:
-            if not example.messages:
-                ids = encode_text(tokenizer, example.text, add_special_tokens=False)
-                sequences += _windows([ids, [tokenizer.eos_token_id]], opening, max_length)
-        if chats := [example for example in some if example.messages]:
-            tokenized = tokenize(chats, tokenizer, chat, max_length=max_length, path=file.path, skip_bad=False)
-            sequences += [Sequence(one.ids, one.targets, has_replies=True) for one in tokenized.examples]
-        yield from sorted(sequences, key=lambda sequence: len(sequence.ids))
+        sequences = [
+            Sequence(one.ids, one.targets, has_replies=bool(example.messages))
+            for example in some
+            for one in tokenizing.add(example)
+        ]
+        if not tokenizing.problems:  # After one, the rest is only checked.
+            yield from sorted(sequences, key=lambda sequence: len(sequence.ids))
+    tokenizing.finish(skip_bad=None)
 
 
 def batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
@@ -56,26 +53,3 @@ def batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
         batch.append(sequence)
     if batch:
         yield batch
-
-
-def _windows(parts: Iterable[list[int]], opening: list[int], max_length: int) -> Iterator[Sequence]:
-    """Every token is predicted once. Each window opens as a text does, or else with the token before it."""
-    lead, waiting = opening, list[int]()
-    size = max_length - max(len(opening), 1)
-    if size < 1:
-        raise UsageError(f"--max-length {max_length} leaves no room after the tokens that open every text.")
-    for part in parts:
-        waiting += part
-        if not lead:
-            lead, waiting = waiting[:1], waiting[1:]
-        whole = len(waiting) - len(waiting) % size
-        for start in range(0, whole, size):
-            yield _window(lead, waiting[start : start + size])
-            lead = opening or [waiting[start + size - 1]]
-        del waiting[:whole]
-    if waiting:
-        yield _window(lead, waiting)
-
-
-def _window(lead: list[int], predicted: list[int]) -> Sequence:
-    return Sequence(np.array([*lead, *predicted[:-1]]), np.array([UNTRAINED] * (len(lead) - 1) + predicted))

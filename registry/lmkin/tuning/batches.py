@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lmkin.data.tokens import UNTRAINED, TokenizedExample
+from lmkin.data.tokens import TokenizedExample
+from lmkin.data.windows import UNTRAINED
 
 # What one more forward pass costs, counted in tokens of padding. A GPU pays more for a pass and less for a token.
 _PASS_COST = {"cpu": 96}

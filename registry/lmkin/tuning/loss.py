@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lmkin.data.tokens import UNTRAINED
+from lmkin.data.windows import UNTRAINED
 
 
 def summed_loss(

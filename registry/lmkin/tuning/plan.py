@@ -12,16 +12,18 @@ import numpy as np
 
 from lmkin.data.chat_setup import ChatSetup, set_up_chat
 from lmkin.data.examples import Example
-from lmkin.data.tokens import TokenizedExample, tokenize
+from lmkin.data.tokens import UNLIMITED, TokenizedExample, tokenize
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.text.loading import load_tokenizer
+from lmkin.tuning.run_folder import FORMAT_VERSION
 from lmkin.tuning.settings import TuneSettings
 from lmkin.weights.folder import is_quantized
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MAX_LENGTH = 4096
+DEFAULT_WINDOW = 4096
+"""Of plain text. A longer one would cost memory, and train no more tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,22 +55,23 @@ def make_plan(
     path: Path,
     settings: TuneSettings,
     validation: Sequence[Example] = (),
+    run_version: int = FORMAT_VERSION,
 ) -> RunPlan:
+    """A run that an earlier release began goes on with the sequences that it began with."""
     if resolved.config.get("is_encoder_decoder"):
         raise not_causal(resolved)
     if settings.quantization and is_quantized(resolved):
         raise UsageError("the model is stored quantised already, and trains as it is; leave out --qlora and --quant")
-    max_length = _max_length(resolved, settings.max_length)
+    limits = _limits(resolved, settings, run_version)
     tokenizer = load_tokenizer(resolved)
     chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in (*examples, *validation)) else None
-    limits: dict[str, Any] = {"max_length": max_length, "skip_bad": settings.skip_bad}
     tokenized = tokenize(examples, tokenizer, chat, path=path, **limits)
     _warn_beyond_training_length(resolved, tokenized.examples)
-    training, held_out = _split(tokenized.examples, settings.held_out, settings.seed)
+    copies = range(len(examples)) if run_version == 1 else _first_copies(examples)
+    training, held_out = _split(tokenized.examples, copies, settings.held_out, settings.seed)
     if settings.validation is not None:
-        held_out = tokenize(validation, tokenizer, chat, path=Path(settings.validation), **limits).examples
-        if shared := len(set(examples) & set(validation)):
-            logger.warning("%d of the validation examples are trained on too, so their loss will look too good", shared)
+        unseen = validation if run_version == 1 else _unseen(validation, examples, settings.validation)
+        held_out = tokenize(unseen, tokenizer, chat, path=Path(settings.validation), **limits).examples
     steps_per_epoch = math.ceil(len(training) / settings.batch_size)
     return RunPlan(
         tokenizer=tokenizer,
@@ -79,7 +82,7 @@ def make_plan(
         folder=resolved.folder,
         cut=tokenized.cut,
         dropped=tokenized.dropped,
-        max_length=max_length,
+        max_length=limits["max_length"],
         steps=settings.max_steps or math.ceil(settings.epochs * steps_per_epoch),
     )
 
@@ -91,16 +94,30 @@ def not_causal(resolved: ResolvedModel) -> UsageError:
     )
 
 
-def _max_length(resolved: ResolvedModel, asked: int | None) -> int:
-    context = resolved.context_length
+def _limits(resolved: ResolvedModel, settings: TuneSettings, run_version: int) -> dict[str, Any]:
+    """The keywords of `tokenize`. Only `--max-length` allows a conversation to be cut."""
+    asked, context = settings.max_length, resolved.context_length
     if asked and context and asked > context:
         raise UsageError(f"--max-length {asked} is more than the model's {context} positions")
-    return asked or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+    window = asked or min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
+    if run_version == 1:
+        return {"max_length": window, "skip_bad": settings.skip_bad}
+    too_long = f"longer than the model's {context} tokens. Shorten it, or have it cut with --max-length {context}"
+    return {
+        "max_length": asked or context or UNLIMITED,
+        "window": asked or min(window, _unscaled_length(resolved) or window),
+        "refusal": None if asked else too_long,
+        "skip_bad": settings.skip_bad,
+    }
+
+
+def _unscaled_length(resolved: ResolvedModel) -> int | None:
+    rotaries = resolved.architecture.rotaries if resolved.architecture else ()
+    return min(filter(None, (rotary.ntk_length or rotary.logn_length for rotary in rotaries)), default=None)
 
 
 def _warn_beyond_training_length(resolved: ResolvedModel, examples: list[TokenizedExample]) -> None:
-    rotaries = resolved.architecture.rotaries if resolved.architecture else ()
-    length = min(filter(None, (rotary.ntk_length or rotary.logn_length for rotary in rotaries)), default=None)
+    length = _unscaled_length(resolved)
     if length and (count := sum(len(example.ids) > length for example in examples)):
         logger.warning(
             "%d examples are longer than %d tokens. Beyond that, this model rescales its attention when it generates "
@@ -109,13 +126,30 @@ def _warn_beyond_training_length(resolved: ResolvedModel, examples: list[Tokeniz
         )
 
 
+def _first_copies(examples: Sequence[Example]) -> list[int]:
+    """For each example, the index of the first that equals it."""
+    first: dict[Example, int] = {}
+    return [first.setdefault(example, index) for index, example in enumerate(examples)]
+
+
+def _unseen(validation: Sequence[Example], trained: Sequence[Example], name: object) -> list[Example]:
+    """The loss on an example that is trained on would look too good."""
+    seen = set(trained)
+    if not (unseen := [example for example in validation if example not in seen]):
+        raise UsageError(f"every example in {name} is trained on too. Give others, or set some aside with --held-out")
+    if shared := len(validation) - len(unseen):
+        logger.info("%d of the validation examples are trained on too, so the loss is measured without them.", shared)
+    return unseen
+
+
 def _split(
-    examples: list[TokenizedExample], share: float, seed: int
+    examples: list[TokenizedExample], copies: Sequence[int], share: float, seed: int
 ) -> tuple[list[TokenizedExample], list[TokenizedExample]]:
-    """The sequences of one conversation stay together."""
-    sources = list(dict.fromkeys(example.source for example in examples))
+    """The sequences of one example stay together, and with those of its copies."""
+    sources = list(dict.fromkeys(copies[example.source] for example in examples))
     count = max(round(share * len(sources)), 1) if share else 0
     if count >= len(sources):
-        raise UsageError(f"--held-out {share} leaves none of the {len(sources)} examples to train on")
+        raise UsageError(f"--held-out {share} leaves none of the {len(sources)} different examples to train on")
     chosen = {sources[index] for index in np.random.default_rng(seed).permutation(len(sources))[:count]}
-    return [one for one in examples if one.source not in chosen], [one for one in examples if one.source in chosen]
+    held_out = [one for one in examples if copies[one.source] in chosen]
+    return [one for one in examples if copies[one.source] not in chosen], held_out

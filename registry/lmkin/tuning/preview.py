@@ -6,7 +6,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from lmkin.data.tokens import UNTRAINED, TokenizedExample
+from lmkin.data.tokens import UNLIMITED, TokenizedExample
+from lmkin.data.windows import UNTRAINED
 from lmkin.tuning.plan import RunPlan
 
 _CONTEXT, _TRAINED, _STOP = "context", "TRAINED", "STOP"
@@ -22,7 +23,7 @@ def describe(plan: RunPlan) -> str:
     split = f", as {len(examples)} sequences" if len(examples) > trained + held_out else ""
     lines = [
         f"examples: {trained + held_out + plan.dropped} ({trained} to train on, {held_out} held out){split}",
-        f"over {plan.max_length} tokens: {plan.cut} cut, {plan.dropped} dropped",
+        *[f"over {plan.max_length} tokens: {plan.cut} cut, {plan.dropped} dropped"] * (plan.max_length < UNLIMITED),
         f"tokens: {sum(lengths)} ({sum(e.trained_tokens for e in examples)} trained); longest example: {max(lengths)}",
         f"steps: {plan.steps}",
         "",

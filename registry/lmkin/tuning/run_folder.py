@@ -20,7 +20,8 @@ from lmkin.tuning import seal as sealing
 logger = logging.getLogger(__name__)
 
 RUN_FILE = "lmkin_run.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 cut every long example, and let copies of an example be both trained on and measured."""
 
 
 class RunFolder:
@@ -30,9 +31,12 @@ class RunFolder:
         self.path, self.resume, self._overwrite = path, resume, overwrite
         self.started = datetime.now()
         """When the run began, which is the date that its chat template sees."""
+        self.version = FORMAT_VERSION
         if resume:
             with suppress(LmkinError, KeyError, TypeError, ValueError):
-                self.started = datetime.fromisoformat(read_json(path / RUN_FILE)["started"])
+                run = read_json(path / RUN_FILE)
+                self.version = 1 if run["format_version"] == 1 and self._holds_results() else FORMAT_VERSION
+                self.started = datetime.fromisoformat(run["started"])
 
     def check(self) -> None:
         """Refuse a folder that holds anything but a run of ours, or a run that would be lost."""
@@ -98,7 +102,7 @@ class RunFolder:
     def begin(self, identity: dict[str, Any], steps: int, keep: list[Path]) -> None:
         """Claim the folder. An earlier adapter stays until the new one is ready."""
         self._remove(folder for folder in self._checkpoint_folders() if folder not in keep)
-        run = {"format_version": FORMAT_VERSION, "steps": steps, "started": self.started.isoformat(timespec="seconds")}
+        run = {"format_version": self.version, "steps": steps, "started": self.started.isoformat(timespec="seconds")}
         with atomic_file(self.path / RUN_FILE, overwrite=True) as file:
             write_json(file, {**run, "identity": identity})
 
@@ -127,8 +131,8 @@ class RunFolder:
 
     def _check_is_same_run(self, identity: dict[str, Any], steps: int) -> None:
         run = read_json(self.path / RUN_FILE)
-        if run.get("format_version") != FORMAT_VERSION or not isinstance(run.get("identity"), dict):
-            raise CheckpointError(f"{self.path / RUN_FILE} is damaged, or was written by a newer lmkin")
+        if run.get("format_version") != self.version or not isinstance(run.get("identity"), dict):
+            raise CheckpointError(f"{self.path / RUN_FILE} is damaged, or was written by a newer lmkin: upgrade lmkin")
         changes = [
             f"{name} was {run['identity'].get(name)} and is now {value}" if name.startswith("--") else f"{name} changed"
             for name, value in identity.items()

@@ -61,7 +61,7 @@ class TuneSettings:
     seed: Annotated[int, _optimiser("For the adapter's start, the order and the split.")] = 0
 
     max_length: Annotated[
-        int | None, _examples("Cut examples to this many tokens.", unset="the model's, up to 4096")
+        int | None, _examples("Cut conversations, and split texts, at this many tokens.", unset="cut nothing")
     ] = None
     held_out: Annotated[float, _examples("Share of examples only to measure on.")] = 0.0
     validation: Annotated[_File, _examples("Other examples, only to measure on.", metavar="FILE")] = None
