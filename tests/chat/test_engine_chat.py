@@ -64,7 +64,7 @@ def test_neither_torch_nor_transformers_is_imported(base, saved, tmp_path, run_c
         done = subprocess.run([sys.executable, "-X", "importtime", "-m", "lmkin", *arguments], capture_output=True)
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
         assert done.returncode == 0 and "numpy" in imported and b"fast path" in done.stderr
-        assert imported.isdisjoint({"torch", "transformers", "peft", "huggingface_hub", "fastapi"})
+        assert imported.isdisjoint({"torch", "transformers", "peft", "huggingface_hub", "starlette"})
         assert done.stdout.decode() == run_cli(*arguments, "--no-speculate")[1]
 
 

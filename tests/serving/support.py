@@ -21,7 +21,7 @@ def serving(models, *, parallel=4, cache_size="1GB", **options):
         thread = threading.Thread(target=server.run)
         thread.start()
         try:
-            with connect(server.url, options.get("api_key")) as client:
+            with connect(server.url, next(iter(options.get("keys", ())), None)) as client:
                 client.server = server
                 yield client
         finally:

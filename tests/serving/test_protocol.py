@@ -153,12 +153,13 @@ def test_completions_score_and_continue_a_text(client, base, low_bit):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"name": "a"}}),
         ("tool_choice", "required"),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("audio", {"voice": "x"}),
         ("store", True),
-        ("reasoning_effort", "low"),
+        ("num_ctx", 10**6),
+        ("functions", [{"name": "f"}]),
         ("no_such_thing", 1),
         ("chat_template_kwargs", {"enable_tinking": False}),
         ("chat_template_kwargs", {"eos_token": "x"}),
@@ -169,7 +170,7 @@ def test_completions_score_and_continue_a_text(client, base, low_bit):
         ("temperature", -1),
         ("temperature", "1"),
         ("top_logprobs", 2),
-        ("stop", [""]),
+        ("stop", ["a"] * 17),
         ("logit_bias", {"608": 1}),
         ("messages", []),
         ("messages", [{"role": "user"}]),
@@ -189,7 +190,7 @@ def test_other_bad_requests_get_openais_error_shape(client, base):
     for name in ("other", str(base), "../base"):
         with pytest.raises(openai.NotFoundError, check=lambda error: error.code == "model_not_found"):
             said(client, model=name)
-    for prompt in ([608], [-1], [[]], [2**70], ["a"] * 17):
+    for prompt in ([608], [-1], [[]], [2**70], ["a"] * 257):
         with pytest.raises(openai.BadRequestError, check=lambda error: error.param == "prompt"):
             client.completions.create(prompt=prompt, **GREEDY)
     bodies = (b"", b"[]", b"\xff", b"[" * 9999, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}')

@@ -104,7 +104,7 @@ def test_a_failing_model_is_an_error_for_that_request_alone(model):
 
 
 def test_the_key(model):
-    with serving({"base": model}, api_key="secret") as client:
+    with serving({"base": model}, keys=["secret"]) as client:
         assert client.models.list().data
         for wrong in ("secre", "secrets", "none"):
             with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from lmkin.generation.opening import open_models
@@ -89,6 +88,3 @@ def test_reasoning_and_several_calls(tmp_path):
         assert (
             len(client.chat.completions.create(**asked, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
         )
-        with pytest.raises(openai.BadRequestError, match="strict"):
-            strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
-            client.chat.completions.create(**asked | {"tools": strict})

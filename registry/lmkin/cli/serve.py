@@ -10,5 +10,5 @@ from lmkin.serving import job
 
 @flags_of(job.serve)
 def serve(model: ModelArgument, **options: Any) -> None:
-    """Offer a model to applications, behind OpenAI's protocol."""
+    """Offer a model to applications, behind OpenAI's and Anthropic's protocols."""
     job.serve(model, adapter=named_values(options.pop("adapter", None), "--adapter", "NAME=DIR"), **options)

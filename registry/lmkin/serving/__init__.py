@@ -1,1 +1,1 @@
-"""Many requests at once, behind OpenAI's protocol."""
+"""Many requests at once, behind the protocols that clients speak."""

@@ -1,100 +1,165 @@
 """The routes."""
 
 import asyncio
-import hmac
-import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lmkin.generation.model import TextModel
 from lmkin.generation.pipeline import Answer
-from lmkin.serving.orders import chat_answers, completion_answers
-from lmkin.serving.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody, Refusal, parse
-from lmkin.serving.responses import ChatResponder, CompletionResponder, Json, Responder
-from lmkin.serving.worker import Job, Worker
+from lmkin.serving import orders
+from lmkin.serving.access import Access
+from lmkin.serving.protocol import MAX_BODY_BYTES, NOTHING_STORED, Body, Json, Refusal, Responder, as_json
+from lmkin.serving.protocols.chat_completions import ChatBody, ChatResponder
+from lmkin.serving.protocols.completions import CompletionBody, CompletionResponder
+from lmkin.serving.protocols.messages import MessagesBody, MessagesResponder
+from lmkin.serving.protocols.responses import ResponsesBody, ResponsesResponder
+from lmkin.serving.reading import parse
+from lmkin.serving.worker import Job, News, Worker
+
+PROTOCOLS: Mapping[str, tuple[type[Body], type[Responder]]] = {
+    "/v1/chat/completions": (ChatBody, ChatResponder),
+    "/v1/completions": (CompletionBody, CompletionResponder),
+    "/v1/responses": (ResponsesBody, ResponsesResponder),
+    "/v1/messages": (MessagesBody, MessagesResponder),
+}
+SILENCE_SECONDS = 10.0
+
+_COUNTERS: Mapping[str, type[Body]] = {
+    "/v1/messages/count_tokens": MessagesBody,
+    "/v1/responses/input_tokens": ResponsesBody,
+}
+_NOT_OFFERED = {
+    "/v1/embeddings": "this server writes text, and offers no embeddings",
+    "/v1/images": "this server writes text, and makes no images",
+    "/v1/audio": "this server writes text, and neither reads nor makes audio",
+    **dict.fromkeys(("/v1/responses/", "/v1/conversations", "/v1/files"), NOTHING_STORED),
+}
+_LARGE_BODY_BYTES = 2**18
+
+_Result = TypeVar("_Result")
 
 
-def build_app(models: Mapping[str, TextModel], worker: Worker, api_key: str | None) -> FastAPI:
+def build_app(models: Mapping[str, TextModel], worker: Worker, access: Access) -> ASGIApp:
     """The first of `models` answers a request that names none."""
-    started = int(time.time())
-    watchers: set[asyncio.Task[None]] = set()
+    site = _Site(models, worker, access)
+    routes = [
+        *(Route(path, partial(site.answer, *protocol), methods=["POST"]) for path, protocol in PROTOCOLS.items()),
+        *(Route(path, partial(site.count, kind), methods=["POST"]) for path, kind in _COUNTERS.items()),
+        Route("/v1/models", site.list_models),
+        Route("/v1/models/{name:path}", site.show_model),
+        Route("/health", site.health),
+    ]
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _refuse))
+    for_pages = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], allow_private_network=True)
 
-    async def check_key(http: Request) -> None:
-        scheme, _, given = http.headers.get("authorization", "").partition(" ")
-        matches = api_key is None or hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
-        if not matches or (api_key and scheme.lower() != "bearer"):
-            raise Refusal(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        http = Request(scope)
+        serve: ASGIApp = for_pages if access.origins else app
+        try:
+            access.check_page(http.headers)
+        except Refusal as refusal:
+            serve = await _refuse(http, refusal)
+        await serve(scope, receive, send)
 
-    def find(name: str | None) -> str:
-        if name is not None and name not in models:
-            message = f"There is no model {name[:100]!r} here. /v1/models lists those that are."
-            raise Refusal(404, message, param="model", code="model_not_found")
-        return name or next(iter(models))
+    return guarded
 
-    def describe(name: str) -> Json:
-        length = models[name].context_length
-        return {"id": name, "object": "model", "created": started, "owned_by": "lmkin", "max_model_len": length}
 
-    async def watch(http: Request, job: Job) -> None:
+class _Site:
+    def __init__(self, models: Mapping[str, TextModel], worker: Worker, access: Access) -> None:
+        self._models, self._worker, self._access, self._started = models, worker, access, int(time.time())
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._large_body = asyncio.Lock()
+
+    async def health(self, http: Request) -> Response:
+        return _json({"status": "ok"})
+
+    async def list_models(self, http: Request) -> Response:
+        self._access.key_of(http.headers)
+        names = [*self._models]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return _json({"object": "list", "data": [*map(self._describe, names)], **page})
+
+    async def show_model(self, http: Request) -> Response:
+        self._access.key_of(http.headers)
+        return _json(self._describe(self._find(http.path_params["name"])))
+
+    async def count(self, kind: type[Body], http: Request) -> Response:
+        self._access.key_of(http.headers)
+        count = await self._prepared(http, kind, lambda body, name: orders.count_tokens(body, self._models[name]))
+        return _json({"input_tokens": count} | ({} if kind is MessagesBody else {"object": "response.input_tokens"}))
+
+    async def answer(self, kind: type[Body], shape: type[Responder], http: Request) -> Response:
+        key = self._access.key_of(http.headers)
+        self._worker.check_room(1)
+
+        def order(body: Body, name: str) -> tuple[Body, list[Answer], Responder]:
+            answers = orders.answers(body, self._models[name], key)
+            return body, answers, shape(body, name, self._models[name], [answer.reply for answer in answers])
+
+        body, answers, responder = await self._prepared(http, kind, order)
+        job = self._worker.start(answers)
+        self._watchers.add(watcher := asyncio.create_task(self._watch(http, job)))
+        watcher.add_done_callback(self._watchers.discard)
+        if body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_events(job, responder), media_type="text/event-stream", headers=headers)
+        async for _ in job.news():
+            pass
+        return await run_in_threadpool(lambda: _json(responder.whole()))
+
+    async def _prepared(self, http: Request, kind: type[Body], prepare: Callable[[Body, str], _Result]) -> _Result:
+        """Off the event loop. Large bodies take turns, so that a crowd of them needs no more memory than one."""
+
+        def work() -> _Result:
+            body = parse(kind, text)
+            return prepare(body, self._find(body.model))
+
+        if len(text := await _body(http)) < _LARGE_BODY_BYTES:
+            return await run_in_threadpool(work)
+        async with self._large_body:
+            return await run_in_threadpool(work)
+
+    async def _watch(self, http: Request, job: Job) -> None:
         """The server reports a disconnection when the client leaves, and also when the response is complete."""
         try:
             while (await http.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            worker.close(job)
+            self._worker.close(job)
 
-    async def respond(
-        http: Request, request: Any, places: int, order: Callable[..., list[Answer]], shape: type[Responder]
-    ) -> Response:
-        name = find(request.model)
-        job = worker.open(places)
-        watchers.add(watcher := asyncio.create_task(watch(http, job)))
-        watcher.add_done_callback(watchers.discard)
-        answers = await run_in_threadpool(order, request, models[name])
-        worker.start(job, answers)
-        responder = shape(request, name, models[name], [answer.reply for answer in answers])
-        if request.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(job, responder), media_type="text/event-stream", headers=headers)
-        async for _ in job.news():
-            pass
-        return await run_in_threadpool(lambda: JSONResponse(responder.whole()))
+    def _find(self, name: str | None) -> str:
+        if name is not None and name not in self._models:
+            message = f"There is no model {name[:100]!r} here. Ask for {' or '.join(map(repr, self._models))}."
+            raise Refusal(404, message, param="model", code="model_not_found")
+        return name or next(iter(self._models))
 
-    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
-
-    @routes.get("/models")
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [describe(name) for name in models]})
-
-    @routes.get("/models/{name:path}")
-    async def show_model(name: str) -> Response:
-        return JSONResponse(describe(find(name)))
-
-    @routes.post("/chat/completions")
-    async def chat(http: Request) -> Response:
-        request = parse(ChatBody, await _body(http))
-        return await respond(http, request, request.n, chat_answers, ChatResponder)
-
-    @routes.post("/completions")
-    async def complete(http: Request) -> Response:
-        request = parse(CompletionBody, await _body(http))
-        return await respond(http, request, request.n * len(request.prompt), completion_answers, CompletionResponder)
-
-    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _refuse))
-    app.include_router(routes)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return JSONResponse({"status": "ok"})
-
-    return app
+    def _describe(self, name: str) -> Json:
+        """With OpenAI's fields and then Anthropic's, which share the route."""
+        length, when = self._models[name].context_length, datetime.fromtimestamp(self._started, UTC)
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "lmkin",
+            "max_model_len": length,
+            "type": "model",
+            "display_name": name,
+            "created_at": when,
+            "lifecycle": "active",
+            "max_input_tokens": length,
+        }
 
 
 async def _body(http: Request) -> bytes:
@@ -112,23 +177,36 @@ async def _body(http: Request) -> bytes:
     return bytes(body)
 
 
-async def _events(job: Job, responder: Responder) -> AsyncIterator[str]:
-    def as_events(chunks: Iterable[Json]) -> str:
-        return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
+async def _events(job: Job, responder: Responder) -> AsyncIterator[bytes]:
+    def events_of(news: list[News]) -> bytes:
+        return b"".join(event for index, progress in news for event in responder.events(index, progress))
 
-    yield as_events(responder.first_chunks())
+    yield b"".join(responder.opening())
+    last_sent = time.monotonic()
     try:
-        async for news in job.news():
-            yield as_events(chunk for index, progress in news for chunk in responder.chunks(index, progress))
+        async for news in job.news(SILENCE_SECONDS):
+            events = await run_in_threadpool(events_of, news) if responder.slow else events_of(news)
+            if events or time.monotonic() - last_sent >= SILENCE_SECONDS:
+                yield events or responder.sign_of_life()
+                last_sent = time.monotonic()
     except Refusal as refusal:
-        yield as_events([refusal.body])
+        yield b"".join(responder.failure(refusal))
     else:
-        yield as_events(responder.last_chunks()) + "data: [DONE]\n\n"
+        yield b"".join(responder.closing())
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
+    path = http.scope["path"]
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}: {http.method} {http.url.path[:100]}")
+        offered = f"the routes are POST {', '.join(PROTOCOLS)}, and GET /v1/models and /health"
+        why = next((why for start, why in _NOT_OFFERED.items() if path.startswith(start)), offered)
+        error = Refusal(error.status_code, f"There is no {http.method} {path[:100]}: {why}.")
     if not isinstance(error, Refusal):
         error = Refusal(500, f"The server failed: {type(error).__name__}.")
-    return JSONResponse(error.body, error.status, {"Retry-After": "1"} if error.status == 503 else None)
+    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in http.headers
+    body = (MessagesResponder if is_anthropic else Responder).error(error)
+    return _json(body, error.status, {"Retry-After": "1"} if error.status == 503 else None)
+
+
+def _json(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(as_json(body), status, headers, "application/json")

@@ -1,118 +1,138 @@
-"""OpenAI's requests. A parameter that is not here, or a value that cannot be honoured, is refused by name."""
+"""What every protocol is made of. A parameter that no body lists, or a value that cannot be honoured, is refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic_core import to_json
+
+from lmkin.generation.model import TextModel
+from lmkin.generation.options import SAMPLING_OPTIONS
+from lmkin.generation.request import Progress, Reply, Request
+
+Json = dict[str, Any]
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_CHOICES = 16
-MAX_ALTERNATIVES = 20
+MAX_VALUES = 2**18
+MAX_ITEMS = 8192
+MAX_TOOLS = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-MAX_MESSAGES = 8192
+MAX_BIASES = 2**14
+_MAX_FIELDS = 100
+
+TEXT_ONLY = "this server reads only text, and no images, audio or files"
+NO_HOSTED_TOOLS = "this server takes only functions that the client runs, and has no hosted tools"
+NOTHING_STORED = "this server stores nothing, so send the whole conversation each time"
 
 
 class Refusal(Exception):
-    """An answer in OpenAI's error shape."""
+    """Each protocol gives it a shape of its own."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status, self.param, self.code = status, param, code
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    hints: ClassVar[Sequence[str]] = ()
+    """Fields that cannot change a reply. They are passed over, as nulls are, and as `cache_control` is anywhere."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _without_hints(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if len(given) > _MAX_FIELDS:
+            raise ValueError(f"it has more than {_MAX_FIELDS} fields")
+        idle = [name for name in ("cache_control", *cls.hints) if name in given and name not in cls.model_fields]
+        return {key: value for key, value in given.items() if value is not None and key not in idle}
 
 
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"only text parts can be read, and this one is {kind!r:.40}")
-    return "".join(part["text"] for part in content)
+class Echoed(Strict):
+    """A piece of the conversation so far, which clients send back with fields of their own."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
-def _listed(value: Any) -> Any:
-    """One stop string, one text or one list of token ids, as a list of such."""
-    is_ids = isinstance(value, list) and value and type(value[0]) is int
-    return [value] if is_ids or isinstance(value, str) else value
+class Text(Echoed):
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class _CalledFunction(BaseModel):
-    """Clients send back what they have added to a call, so more fields are allowed."""
-
-    name: str
-    arguments: str
+_Item = TypeVar("_Item")
+# A fault in every item of a list would cost far more to report than the list did to send.
+Many = Annotated[list[_Item], Field(max_length=MAX_ITEMS, fail_fast=True)]
 
 
-class _Call(BaseModel):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
+def by_type(kinds: Mapping[str, type[Strict]], why_no_other: str, default: str | None = None) -> PlainValidator:
+    """Reads an object as the class that its `type` names."""
+
+    def read(given: Any) -> Strict:
+        if not isinstance(given, dict):
+            raise ValueError("it must be an object")
+        if not isinstance(kind := given.get("type") or default, str):
+            raise ValueError("it needs a type")
+        if kind not in kinds:
+            raise ValueError(f"its type is {kind[:60]!r}, but {why_no_other}")
+        return kinds[kind].model_validate(given)
+
+    return PlainValidator(read)
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_joined)] = None
-    name: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    annotations: list[Any] = Field([], max_length=0, exclude=True)
+def refused(why: str) -> PlainValidator:
+    """For a parameter that is known, so that its refusal can name the way out."""
 
-    @model_validator(mode="after")
-    def _has_content(self) -> "Message":
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs content")
-        return self
+    def read(given: Any) -> None:
+        if given:
+            raise ValueError(why)
 
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": self.content or ""}
+    return PlainValidator(read)
 
 
-class _Function(_Strict):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: Literal[False] | None = None
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Tool(_Strict):
-    type: Literal["function"]
-    function: _Function
+def _as_stops(given: Any) -> Any:
+    stops = [given] if isinstance(given, str) else given
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-class _StreamOptions(_Strict):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+def _few_biases(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > MAX_BIASES:
+        raise ValueError(f"it names more than {MAX_BIASES:,} tokens")
+    return given
 
 
-class _TextFormat(_Strict):
-    type: Literal["text"]
+Content = Annotated[Many[_Item], BeforeValidator(_as_parts)]
+"""A text, or a list of parts."""
+Texts = Content[
+    Annotated[Text, by_type(dict.fromkeys(("text", "input_text", "output_text", "refusal"), Text), TEXT_ONLY)]
+]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(_as_stops),
+]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class Body(_Strict):
+class Body(Strict):
+    """The parameters that every protocol takes, also where its maker lacks them."""
+
+    hints: ClassVar[Sequence[str]] = (
+        *("metadata", "service_tier", "verbosity", "prediction", "keep_alive"),
+        *("prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    )
+    max_values: ClassVar[int] = MAX_VALUES
+    names: ClassVar[Mapping[str, str]] = {}
+    """The protocol's own for the fields of a `Request`."""
+
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOPS),
-        BeforeValidator(_listed),
-    ] = []
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    store: Annotated[None, refused(NOTHING_STORED)] = None
+    num_ctx: int = Field(1, ge=1)
 
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -120,75 +140,88 @@ class Body(_Strict):
     top_k: int | None = Field(None, ge=-1, le=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+        BeforeValidator(_few_biases),
+    ] = {}
 
-    user: str | None = None
-    """This and its like below are labels, which ask for nothing."""
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    cache_salt: str = ""
 
-    @model_validator(mode="after")
-    def _has_one_limit(self) -> "Body":
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ValueError("max_tokens and max_completion_tokens differ; give one")
-        return self
-
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
-
-    response_format: _TextFormat | None = None
-    modalities: list[Literal["text"]] = []
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] = {}
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    def requests(self, model: TextModel) -> list[Request]:
+        """One for each prompt. `orders.answers` adds the sampling options and the owner."""
+        raise NotImplementedError
 
     @property
-    def template_options(self) -> dict[str, Any]:
-        named = self.model_dump(include={"enable_thinking", "reasoning_effort"}, exclude_none=True)
-        return self.chat_template_kwargs | named
+    def choices_each(self) -> int:
+        return 1
+
+    @property
+    def labels(self) -> list[str]:
+        """Whose request it says it is."""
+        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+
+    @property
+    def options(self) -> Json:
+        options = self.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True)
+        options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        if penalty := self.either("repetition_penalty", "repeat_penalty"):
+            options["repetition_penalty"] = penalty
+        return options | {"top_k": 0} if self.top_k == -1 else options
+
+    def either(self, name: str, other_name: str) -> Any:
+        given = {getattr(self, name), getattr(self, other_name)} - {None}
+        if len(given) > 1:
+            raise Refusal(400, f"{name} and {other_name} differ. Give one.", param=name)
+        return next(iter(given), None)
 
 
-class CompletionBody(Body):
-    prompt: Annotated[list[str | list[int]], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_listed)]
-    max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
-    echo: bool = False
-    best_of: int | None = None
-    suffix: Literal[""] = ""
+class Responder:
+    """The replies to one body, whole or as server-sent events. Its errors are in OpenAI's shape."""
+
+    slow = False
+    """Its events take too long to make on the event loop."""
+
+    def __init__(self, body: Any, name: str, model: TextModel, replies: Sequence[Reply]) -> None:
+        self._body, self._name, self._replies = body, name, replies
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def opening(self) -> Iterable[bytes]:
+        return ()
+
+    def events(self, index: int, progress: Progress) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def closing(self) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def sign_of_life(self) -> bytes:
+        """Clients and proxies give up on a silent stream, and a long prompt takes minutes."""
+        return b": waiting\n\n"
+
+    def failure(self, refusal: Refusal) -> Iterator[bytes]:
+        yield event(self.error(refusal))
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
-_Kind = TypeVar("_Kind", bound=Body)
+def as_json(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
 
 
-def parse(kind: type[_Kind], body: bytes) -> _Kind:
-    try:
-        given = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise Refusal(400, f"The body is not valid JSON in UTF-8: {error}.") from None
-    if not isinstance(given, dict):
-        raise Refusal(400, "The body must be a JSON object.")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        fault = error.errors(include_url=False, include_input=False)[0]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in fault["loc"]).lstrip(".")
-    param = str(fault["loc"][0])[:60] if fault["loc"] else "max_tokens"
-    if fault["type"] == "extra_forbidden":
-        raise Refusal(400, f"The parameter {path} is not supported.", param=param, code="unsupported_parameter")
-    cause = fault["msg"].removeprefix("Value error, ")
-    raise Refusal(400, f"{path or param} cannot be honoured: {cause[0].lower()}{cause[1:]}.", param=param)
+def event(data: Json) -> bytes:
+    """Named after its type, if it has one. Some clients end a line wherever Unicode does."""
+    line = as_json(data)
+    for character in "" if line.isascii() else "\x85\u2028\u2029":
+        line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return (b"event: %s\n" % data["type"].encode() if "type" in data else b"") + b"data: %s\n\n" % line

@@ -1,10 +1,11 @@
 """The HTTP server on one thread, and the model on another."""
 
+import ipaddress
 import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import uvicorn
@@ -13,6 +14,7 @@ from lmkin.errors import LmkinError, UsageError
 from lmkin.generation.capacity import Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.pipeline import Pipeline
+from lmkin.serving.access import Access
 from lmkin.serving.app import build_app
 from lmkin.serving.protocol import Refusal
 from lmkin.serving.worker import Worker
@@ -30,14 +32,17 @@ class Server:
         capacity: Capacity,
         listener: socket.socket,
         *,
-        api_key: str | None = None,
+        keys: Sequence[str] = (),
+        origins: Sequence[str] = (),
+        host: str = "localhost",
         max_queue: int = 256,
         speculate: bool = True,
     ) -> None:
         pipeline = Pipeline(next(iter(models.values())), capacity, speculate=speculate)
-        self._worker, self._listener = Worker(pipeline, capacity.parallel + max_queue), listener
+        self._worker, self._listener = Worker(pipeline, capacity.parallel, max_queue), listener
+        access = Access(keys, origins, host.lower() if is_loopback(listener) else None)
         config = uvicorn.Config(
-            build_app(models, self._worker, api_key),
+            build_app(models, self._worker, access),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -81,6 +86,10 @@ class Server:
         """Take no more requests. Those under way get a few seconds, or none if this is said twice."""
         self._deadline = time.monotonic() + (GRACE_SECONDS if self._deadline is None else 0)
         self._http.should_exit = True
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def bind(host: str, port: int) -> socket.socket:

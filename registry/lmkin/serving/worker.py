@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from queue import Empty, SimpleQueue
 
 from lmkin.errors import LmkinError, UsageError
@@ -21,16 +22,19 @@ News = tuple[int, Progress]
 class Job:
     """One request's answers. It belongs to the event loop."""
 
-    def __init__(self, places: int) -> None:
-        self.places, self.loop = places, asyncio.get_running_loop()
-        self.answers: Sequence[Answer] = ()
+    def __init__(self, answers: Sequence[Answer], places: int) -> None:
+        self.answers, self.places, self.loop = answers, places, asyncio.get_running_loop()
         self.inbox: asyncio.Queue[News | Refusal] = asyncio.Queue()
 
-    async def news(self) -> AsyncIterator[list[News]]:
-        """All that has arrived each time, until every answer is finished."""
-        unfinished = self.places
+    async def news(self, patience: float | None = None) -> AsyncIterator[list[News]]:
+        """All that has arrived each time, until every answer is finished. After `patience` seconds, that is nothing."""
+        unfinished = len(self.answers)
         while unfinished:
-            arrived = [await self.inbox.get(), *(self.inbox.get_nowait() for _ in range(self.inbox.qsize()))]
+            arrived = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    arrived.append(await self.inbox.get())
+            arrived += [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
             news = [item for item in arrived if not isinstance(item, Refusal)]
             unfinished -= sum(progress.finish is not None for _, progress in news)
             yield news
@@ -40,27 +44,27 @@ class Job:
 
 
 class Worker:
-    """`open`, `start` and `close` are for the event loop, and `work` for the thread that runs the model."""
+    """`check_room`, `start` and `close` are for the event loop, and `work` for the thread that runs the model."""
 
-    def __init__(self, pipeline: Pipeline, places: int) -> None:
-        self._pipeline, self._places = pipeline, places
+    def __init__(self, pipeline: Pipeline, parallel: int, max_queue: int) -> None:
+        self._pipeline, self._parallel, self._places = pipeline, parallel, parallel + max_queue
         self._open: set[Job] = set()
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._started: set[Job] = set()
+        self._started: dict[Job, Iterator[int]] = {}
+        """Each with the indices of its answers that the pipeline has yet to get."""
         self._mail: list[tuple[Job, News | Refusal]] = []
 
-    def open(self, places: int) -> Job:
-        if places > self._places:
-            raise Refusal(400, f"This server takes at most {self._places} choices at once.", param="n")
+    def check_room(self, places: int) -> None:
         if places + sum(job.places for job in self._open) > self._places:
             raise Refusal(503, "The server's queue is full. Try again shortly.", code="queue_full")
-        self._open.add(job := Job(places))
-        return job
 
-    def start(self, job: Job, answers: Sequence[Answer]) -> None:
-        if job in self._open:
-            job.answers = answers
-            self._orders.put(lambda: self._add(job))
+    def start(self, answers: Sequence[Answer]) -> Job:
+        """A long list takes no more places than can run at once. As each answer ends, the next joins the queue."""
+        job = Job(answers, min(len(answers), self._parallel))
+        self.check_room(job.places)
+        self._open.add(job)
+        self._orders.put(lambda: self._add(job))
+        return job
 
     def close(self, job: Job) -> None:
         """Free the job's places, whether it has finished or not."""
@@ -93,16 +97,21 @@ class Worker:
         _post([*mail, *((job, refusal) for job in jobs)])
 
     def _add(self, job: Job) -> None:
-        self._started.add(job)
-        for index, answer in enumerate(job.answers):
-            self._pipeline.add(answer, partial(self._hear, job, index))
+        self._started[job] = iter(range(len(job.answers)))
+        self._add_next(job, job.places)
+
+    def _add_next(self, job: Job, count: int) -> None:
+        for index in islice(self._started.get(job, ()), count):
+            self._pipeline.add(job.answers[index], partial(self._hear, job, index))
 
     def _hear(self, job: Job, index: int, progress: Progress) -> None:
         failure = job.answers[index].reply.error
         self._mail.append((job, _as_refusal(failure) if failure else (index, progress)))
+        if progress.finish:
+            self._orders.put(lambda: self._add_next(job, 1))
 
     def _drop(self, job: Job) -> None:
-        self._started.discard(job)
+        self._started.pop(job, None)
         for answer in job.answers:
             self._pipeline.cancel(answer)
 
