@@ -51,6 +51,12 @@ def edit_json(path, *removed, **changed):
     Path(path).write_text(json.dumps(data), encoding="utf-8")
 
 
+def accepting(model):
+    """Options for a GGUF export. llama.cpp cannot normalise text as Baichuan 1's vocabulary does."""
+    vocabulary = Path(model, "tokenizer.model")
+    return {"allow_other_ids": vocabulary.is_file() and b"nmt_nfkc" in vocabulary.read_bytes()}
+
+
 def expected_tensors(variant):
     from safetensors.torch import load_file
 

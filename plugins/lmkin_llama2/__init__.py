@@ -164,6 +164,7 @@ def export_targets() -> list[ExportTarget]:
             features=(*plain, "embedding_scale", "residual_scale", "logit_scale"),
             settings=_granite_settings,
             reopen=_reopen_granite,
+            describe=_describe_granite,
             general=True,
         ),
     ]
@@ -182,8 +183,15 @@ def _granite_settings(network: Architecture) -> dict[str, Any]:
 
 
 def _reopen_granite(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    scales = {own: metadata.get(key, 1.0) for key, own in _GRANITE_SCALES.items()}
+    usual = {"attention_multiplier": config["head_dim"] ** -0.5}
+    scales = {own: metadata.get(key) or usual.get(own, 1.0) for key, own in _GRANITE_SCALES.items()}
     return config | scales | {"architectures": ["GraniteForCausalLM"]}
+
+
+def _describe_granite(config: Mapping[str, Any]) -> Architecture:
+    embedding, residual, attention, divisor = (config[key] for key in _GRANITE_SCALES.values())
+    scales = {"embedding_scale": embedding, "residual_scale": residual, "attention_scale": attention}
+    return llama_style(config, known=_GRANITE_SCALES.values(), logit_scale=1 / divisor, **scales)
 
 
 def _stock_refusal(network: Architecture) -> str | None:

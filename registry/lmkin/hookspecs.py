@@ -138,11 +138,16 @@ class ExportTarget:
     """For GGUF, the way back: the config.json of the model in such a file. It is given one with Llama's keys and
     this name as its `model_type`, and the file's metadata without the `<name>.` in front of the keys. `qkv_bias` is set
     where the attention's output has no bias."""
+    describe: Callable[[Mapping[str, Any]], Architecture | None] = lambda config: None
+    """For GGUF: the network of the config that `reopen` gives, where no installed plugin describes it."""
     stripping_names: Collection[str] = ()
     """llama.cpp drops the white space after control tokens if a file's `general.name` holds one of these."""
 
     def computes(self, feature: str) -> bool:
         return feature in self.features or feature in self.needs
+
+    def strips_spaces(self, title: str) -> bool:
+        return any(word in title.lower() for word in self.stripping_names)
 
 
 @hookspec

@@ -17,6 +17,7 @@ from lmkin.modeling.classes import load_config
 from tests.export.llama_cpp import serve
 from tests.support import (
     ALL_VARIANTS,
+    accepting,
     checkpoint,
     copy_of,
     edit_json,
@@ -32,7 +33,7 @@ TYPES = {"sym_int4": "Q4_0", "asym_int4": "Q4_1", "sym_int5": "Q5_0", "asym_int5
 
 
 def export(model, tmp_path, **options):
-    return lmkin.export_model(model, tmp_path / "model.gguf", "gguf", **options)[0]
+    return lmkin.export_model(model, tmp_path / "model.gguf", "gguf", **accepting(model) | options)[0]
 
 
 def assert_same_distribution(llama, ids, logits, tokenizer, tolerance):
@@ -130,7 +131,9 @@ def test_low_bit_blocks_go_over_unchanged(variant, low_bit, tmp_path):
     model = lowbit.AutoModelForCausalLM.from_pretrained(checkpoint(variant), load_in_low_bit=low_bit)
     model.save_low_bit(tmp_path / "low")
     file = export(tmp_path / "low", tmp_path)
-    direct = lmkin.export_model(checkpoint(variant), tmp_path / "direct.gguf", "gguf", low_bit=low_bit)[0]
+    direct = lmkin.export_model(
+        checkpoint(variant), tmp_path / "direct.gguf", "gguf", low_bit=low_bit, **accepting(checkpoint(variant))
+    )[0]
 
     def rows(path):
         tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if tensor.tensor_type.name == TYPES[low_bit]]

@@ -8,7 +8,7 @@ import lmkin
 from lmkin.host import dispatch
 from tests.export.llama_cpp import serve
 from tests.families.modern import write_modern
-from tests.support import ROOT, write_llama
+from tests.support import ROOT, checkpoint, write_llama
 
 TEXTS = ("Hello, WORLD's camelCase 12345!", "  two  spaces\n\n\tand/\n你好 😀", "a<|end|>b <|end|> c", "x    y")
 CORPUS = [(ROOT / "LICENSE").read_text(), *TEXTS * 20]
@@ -21,8 +21,8 @@ def with_tokenizer(folder, name, backend, **options):
     return folder
 
 
-def export(folder):
-    return lmkin.export_model(folder, folder.with_suffix(".gguf"), "gguf")[0]
+def export(folder, **options):
+    return lmkin.export_model(folder, folder.with_suffix(".gguf"), "gguf", **options)[0]
 
 
 def assert_same_ids(folder, texts=TEXTS):
@@ -64,15 +64,25 @@ def test_gemmas_kind_with_runs_of_spaces_and_an_image_token_that_has_no_row(tmp_
     assert_same_ids(with_tokenizer(tmp_path / "model", "gemma3_text", backend))
 
 
-@pytest.mark.parametrize("normalized", [True, False])
-def test_an_added_word_gets_the_same_ids_or_a_warning(normalized, tmp_path, caplog):
+@pytest.mark.parametrize("flags", [{}, {"normalized": True}, {"lstrip": True}, {"single_word": True}])
+def test_an_added_word_gets_the_same_ids_or_is_refused(flags, tmp_path):
     folder = write_llama(tmp_path / "model", vocab_size=640)
     tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
-    tokenizer.add_tokens([AddedToken("glimmerscope", normalized=normalized)])
+    tokenizer.add_tokens([AddedToken("glimmerscope", **{"normalized": False} | flags)])
     tokenizer.save_pretrained(folder)
-    with serve(export(folder)) as llama:
-        same = llama.encode("a glimmerscope b") == tokenizer.encode("a glimmerscope b", add_special_tokens=False)
-    assert same == (not normalized) == ("'glimmerscope'" not in caplog.text)
+    if flags:
+        with pytest.raises(ValueError, match=r"other ids.*'glimmerscope'.*--allow-other-ids"):
+            export(folder)
+        assert not folder.with_suffix(".gguf").exists()
+    with serve(export(folder, allow_other_ids=bool(flags))) as llama:
+        texts = ("a glimmerscope b", "aglimmerscopeb")
+        same = all(llama.encode(text) == tokenizer.encode(text, add_special_tokens=False) for text in texts)
+    assert same == (not flags)
+
+
+def test_a_vocabulary_that_normalises_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"other ids.*full-width"):
+        lmkin.export_model(checkpoint("baichuan-7b"), tmp_path / "model.gguf", "gguf")
 
 
 @pytest.mark.parametrize("to", ["gguf", "transformers"])

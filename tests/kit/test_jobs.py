@@ -16,7 +16,7 @@ from lmkin.kit.outlook import jobs_for_folder
 from lmkin.testing import write_tiny_checkpoint
 from tests.export.test_modern import assert_llama_cpp_gives, stock_logits
 from tests.families.modern import CONFIGS, SIZES, write_modern
-from tests.support import ALL_VARIANTS, ROOT, checkpoint
+from tests.support import ALL_VARIANTS, ROOT, accepting, checkpoint
 
 
 def rows(output):
@@ -43,7 +43,9 @@ def test_what_is_said_of_a_name_holds_for_its_folder(variant, tmp_path):
             written = bool(lmkin.export_model(folder, tmp_path / to, to))
         except lmkin.LmkinError:
             written = False
-        assert getattr(named, to).works == getattr(found, to).works == written
+        needs_consent = to == "gguf" and accepting(folder)["allow_other_ids"] and getattr(named, to).works
+        assert ("--allow-other-ids" in getattr(found, to).detail) == needs_consent
+        assert (getattr(named, to).works and not needs_consent) == getattr(found, to).works == written
 
 
 def test_the_readmes_plugin_is_fast_and_exports(register, tmp_path, monkeypatch):
@@ -56,7 +58,11 @@ def test_the_readmes_plugin_is_fast_and_exports(register, tmp_path, monkeypatch)
     with torch.no_grad():
         found, wanted = model(ids).logits, AutoModelForCausalLM.from_pretrained(folder)(ids).logits
     assert lowbit.runtime_info(model).native_passes == 1 and (found - wanted).norm() < 0.05 * wanted.norm()
-    assert_llama_cpp_gives(lmkin.export_model(folder, tmp_path / "a.gguf", "gguf")[0], stock_logits(folder), 0.005)
+    assert_llama_cpp_gives(
+        file := lmkin.export_model(folder, tmp_path / "a.gguf", "gguf")[0], stock_logits(folder), 0.005
+    )
+    with torch.no_grad():
+        assert (lmkin.get_model_tokenizer(file, "float32")[0](ids).logits - wanted).norm() < 0.005 * wanted.norm()
 
 
 def test_info_on_names(run_cli):

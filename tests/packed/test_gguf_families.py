@@ -5,12 +5,16 @@ import pytest
 import torch
 
 import lmkin
+from lmkin.architecture import Rotary, llama_style
+from lmkin.generation.plan import make_plan
 from lmkin.host.resolve import resolve
+from lmkin.modeling import DecoderConfig, DecoderForCausalLM
+from lmkin.testing import write_tiny_checkpoint
 from tests.export.llama_cpp import serve
 from tests.export.test_gguf import with_random_weights
-from tests.families.modern import CONFIGS, write_modern
+from tests.families.modern import CONFIGS, SIZES, write_modern
 from tests.packed.support import TEXTS, logits_of, rewritten
-from tests.support import ALL_VARIANTS, checkpoint, copy_of, write_llama
+from tests.support import ALL_VARIANTS, accepting, checkpoint, copy_of, write_llama
 
 # llama.cpp has no such network, or has it only at its real depth.
 NOT_EXPORTED = ("13b", "chatglm-6b")
@@ -18,7 +22,7 @@ MESSAGES = [{"role": role, "content": f"the {role}"} for role in ("user", "assis
 
 
 def export(folder, tmp_path, **options):
-    return lmkin.export_model(folder, tmp_path / "model.gguf", "gguf", **options)[0]
+    return lmkin.export_model(folder, tmp_path / "model.gguf", "gguf", **accepting(folder) | options)[0]
 
 
 def assert_same_model(file, folder, length=48):
@@ -80,3 +84,41 @@ def test_the_first_qwen_as_llama_cpps_converter_writes_it(tmp_path):
         expected = llama.log_probabilities(list(range(10, 26)), logits_of(ours).shape[-1], 64)
     found = logits_of(theirs, ids=range(10, 26))[-1]
     assert (found - expected).std() < 0.005 * found.std()
+
+
+@pytest.mark.parametrize(
+    "differences",
+    [
+        {"attention_scale": 0.2, "embedding_scale": 3.0, "residual_scale": 0.4, "logit_scale": 0.5},
+        {"qkv_bias": True},
+        {"out_bias": True},
+        {"mlp_bias": True},
+        {"qkv_bias": True, "mlp_bias": True},
+        {"qkv_bias": True, "head_dim": 32, "positions": Rotary(dims=32)},
+        {"qk_norms": True},
+    ],
+    ids=" ".join,
+)
+def test_a_plugins_model_in_a_foreign_architecture_opens_without_the_plugin(differences, tmp_path):
+    class Config(DecoderConfig):
+        model_type = "foreign"
+        describe = staticmethod(lambda name, config: llama_style(config, interleaved=True, **differences))
+
+    class Model(DecoderForCausalLM):
+        config_class = Config
+
+    class Plugin:
+        model_specs = lmkin.hookimpl(lambda self: [lmkin.ModelSpec(name="foreign")])
+        identify_model = lmkin.hookimpl(lambda self, config: "foreign" if config["model_type"] == "foreign" else None)
+        describe_decoder = lmkin.hookimpl(lambda self, config: Config.describe("", config))
+        model_class = lmkin.hookimpl(lambda self: Model)
+
+    name = lmkin.register_plugin(Plugin(), "foreign")
+    try:
+        folder = write_tiny_checkpoint(tmp_path / "model", SIZES | {"model_type": "foreign"})
+        file, original = export(folder, tmp_path), logits_of(folder)
+    finally:
+        lmkin.unregister_plugin(name)
+    for source in (file, lmkin.export_model(file, tmp_path / "again.gguf", "gguf")[0]):
+        assert (logits_of(source) - original).std() < 0.003 * original.std()
+    assert make_plan(resolve(file), low_bit="sym_int8").on_engine

@@ -22,7 +22,7 @@ from lmkin.weights.folder import open_weights
 from lmkin.weights.ggml_types import ggml_matrix
 from tests.export.llama_cpp import run_llama_cpp, serve
 from tests.packed.support import TEXTS, load, logits_of, rewritten
-from tests.support import SMOLLM
+from tests.support import SMOLLM, write_llama
 
 IDS = list(range(40, 60))
 
@@ -151,6 +151,8 @@ def test_sampling_and_stop_tokens_come_from_the_file(gguf_of, tmp_path):
         ({"own_keys": {"attention.head_count_kv": 4}}, r"attn_k.weight.*is \[128, 256\], not \[256, 256\]"),
         ({"own_keys": {"rope.scaling.type": "new"}}, "rotary scaling 'new'"),
         ({"own_keys": {"rope.scaling.attn_factor": 2.0}}, "attn_factor"),
+        ({"own_keys": {"attention.clamp_kqv": 8.0}}, "attention.clamp_kqv"),
+        ({"own_keys": {"attention.causal": False}}, "attention.causal"),
         ({"keys": {"tokenizer.ggml.model": "bert"}}, "kind 'bert'"),
         ({"keys": {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"}}, "rule 'new'"),
         ({"keys": {"tokenizer.ggml.eos_token_id": 10**6}}, "eos_token_id"),
@@ -162,9 +164,18 @@ def test_what_cannot_be_followed_is_named(gguf_of, tmp_path, changes, named):
         load(rewritten(gguf_of("Q4_K_M"), tmp_path / "edited.gguf", **changes))
 
 
-def test_an_unknown_setting_is_reported(gguf_of, tmp_path, caplog):
-    resolve(rewritten(gguf_of("Q4_K_M"), tmp_path / "edited.gguf", own_keys={"attention.clamp_kqv": 8.0}))
-    assert "attention.clamp_kqv" in caplog.text
+def test_a_folder_as_it_is_downloaded(gguf_of, tmp_path):
+    file = shutil.copyfile(gguf_of("Q4_K_M"), tmp_path / "model-Q4_K_M.gguf")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "model-Q8_0.gguf").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "._model-Q4_K_M.gguf").write_bytes(bytes(4096))
+    shutil.copyfile(file, tmp_path / "mmproj-F16.gguf")
+    rewritten(file, tmp_path / "importance.gguf", keys={"general.type": "imatrix"})
+    assert resolve(tmp_path).gguf == file
+    shutil.copyfile(file, tmp_path / "model-Q5_0.gguf")
+    with pytest.raises(UsageError, match=r"Name one: model-Q4_K_M.gguf, model-Q5_0.gguf.$"):
+        resolve(tmp_path)
+    assert resolve(write_llama(tmp_path)).gguf is None
 
 
 def _one_key(kind, payload):

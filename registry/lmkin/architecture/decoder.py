@@ -36,6 +36,7 @@ class Architecture:
     mlp_size: int
     norm_eps: float
     max_positions: int
+    """The length of its context. YaRN raises it to the length that it stretches to."""
     positions: Rotary | Alibi
     names: ModuleNames = field(default_factory=ModuleNames)
 
@@ -97,6 +98,8 @@ class Architecture:
                 raise CheckpointError(f"{len(each)} {name} do not fit {self.num_layers} layers.")
         own = tuple(self.own_blocks)
         object.__setattr__(self, "own_blocks", () if own == self._usual_blocks else own)
+        stretched = (int(one.yarn.factor * one.yarn.length) for one in self.rotaries if one.yarn)
+        object.__setattr__(self, "max_positions", max([self.max_positions, *stretched]))
 
     @property
     def blocks(self) -> Sequence[Block]:

@@ -14,6 +14,8 @@ from lmkin.data.corpus import Corpus
 from lmkin.errors import UsageError
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.export.modelfile import Modelfile
+from lmkin.gguf.agreement import other_ids
+from lmkin.gguf.metadata import TITLE_KEY
 from lmkin.gguf.network import network_keys
 from lmkin.gguf.rotary import rotary_tables
 from lmkin.gguf.tensors import stored_shape
@@ -33,7 +35,9 @@ from lmkin.weights.tensor import LazyTensor
 class GgufExport:
     """Making one refuses all that can be refused without the weights, so that no calibration is waited for in vain."""
 
-    def __init__(self, model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool) -> None:
+    def __init__(
+        self, model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool, allow_other_ids: bool
+    ) -> None:
         self._model, self._target, self._overwrite = model, target, overwrite
         self._types, resolved = BlockTypes(model.stored, form), model.resolved
         main, length = self._types.main, model.context_length()
@@ -47,6 +51,12 @@ class GgufExport:
         self._keys = general_keys(title, main.ggml_name if main else "F16")
         self._keys |= network_keys(model.architecture, model.target, length)
         self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, spellings, gguf_splitters(), model.name)
+        strips = model.target.strips_spaces(self._keys[TITLE_KEY])
+        if not allow_other_ids and (texts := other_ids(model.tokenizer, self._keys, strips_spaces=strips)):
+            raise UsageError(
+                f"llama.cpp would give other ids than {model.name} knows to {texts}, and no GGUF file can change that. "
+                "If you accept it, or will send it ids, pass --allow-other-ids (allow_other_ids=True)."
+            )
         self._modelfile = Modelfile(model, target, length, overwrite=overwrite)
 
     def write_calibrated(self, corpus: Corpus | None) -> list[Path]:

@@ -19,6 +19,9 @@ def export_model(
     calibrate: Calibrate = False,
     calibration_data: CalibrationData = None,
     encoding: Encoding = None,
+    allow_other_ids: Annotated[
+        bool, Flag("Write a GGUF file even if llama.cpp would tokenise some text otherwise.")
+    ] = False,
     max_shard_size: ShardSize = "2GB",
     overwrite: Overwrite = False,
     model_dir: Location | None = None,
@@ -58,7 +61,7 @@ def export_model(
     if to == "gguf":
         from lmkin.export.gguf_file import GgufExport
 
-        export = GgufExport(opened, target, form, overwrite=overwrite)
+        export = GgufExport(opened, target, form, overwrite=overwrite, allow_other_ids=allow_other_ids)
         return export.write_calibrated(corpus) if calibrate else export.write()
     from lmkin.export.stock import write_stock
 

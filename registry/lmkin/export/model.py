@@ -46,7 +46,7 @@ class ExportedModel:
 
     @property
     def name(self) -> str:
-        return str(self.resolved.model_type)
+        return _name(self.resolved)
 
     def tensors(self, usual_names: ModuleNames) -> dict[str, LazyTensor]:
         target = self.target
@@ -61,8 +61,6 @@ class ExportedModel:
         length = self.architecture.max_positions
         limits: list[tuple[int | None, str]] = []
         for rotary in self.architecture.rotaries:
-            if rotary.yarn:
-                length = max(length, int(rotary.yarn.factor * rotary.yarn.length))
             rescales = "the training length of {}. Beyond it the model rescales its attention (dynamic NTK or log-n)"
             limits += [(rotary.ntk_length, rescales), (rotary.logn_length, rescales)]
             if rotary.dynamic and not self.target.computes("dynamic"):
@@ -85,14 +83,14 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     if mapping.refusal:
         raise UsageError(f"{resolved.model_type} cannot be exported: {mapping.refusal}")
     architecture, doubt = resolved.architecture, why_untrusted(resolved)
-    if resolved.entry is None or architecture is None or doubt:
+    if architecture is None or doubt:
         raise UsageError(
             f"{resolved.model_id or resolved.folder} cannot be exported: {doubt}. If transformers knows the model, its "
             "float folder already is a stock one, which llama.cpp's own converter takes."
         )
     has_class = resolved.config.get("model_type") in CONFIG_MAPPING
-    as_itself = to == "transformers" and has_class and is_stock(resolved.entry)
-    target = None if as_itself else choose_target(architecture, mapping, to, resolved.entry.name)
+    as_itself = to == "transformers" and has_class and (resolved.entry is None or is_stock(resolved.entry))
+    target = None if as_itself else choose_target(architecture, mapping, to, _name(resolved))
     stored = open_weights(resolved)
     target = target or own_target(architecture, stored.config)
     weights, tokenizer = DecoderWeights(stored, architecture), load_tokenizer(resolved)
@@ -111,6 +109,10 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
     return ExportedModel(
         resolved, architecture, mapping, target, stored, weights, tokenizer, profile.stop_ids, sampling, as_itself
     )
+
+
+def _name(resolved: ResolvedModel) -> str:
+    return str(resolved.model_type or resolved.config.get("model_type"))
 
 
 def _check_rows(tokenizer: PreTrainedTokenizerBase, rows: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import PeftAdapter
 from lmkin.architecture import Architecture
+from lmkin.architecture.limits import stated_context
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.generation.model import TextModel
 from lmkin.generation.plan import Plan
@@ -30,7 +31,8 @@ def text_models(
 ) -> list[TextModel]:
     """`facts` are each one's own fields: its tokenizer at least."""
     config = modules[0].config.get_text_config()
-    stated = int(getattr(config, "max_position_embeddings", None) or UNSTATED_CONTEXT)
+    keys = config.to_dict() | {"max_position_embeddings": getattr(config, "max_position_embeddings", None)}
+    stated = stated_context(keys) or UNSTATED_CONTEXT
     bytes_for = partial(_cache_bytes, config, architecture, modules[0].dtype.itemsize)
     # The fast path keeps caches of its own kind, which cannot be stacked.
     is_low_bit = any(isinstance(part, LowBitModel) for part in modules[0].modules())

@@ -1,11 +1,8 @@
 """Which files, in a folder or on a hub, hold a model."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-
-from lmkin.errors import UsageError
 
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
@@ -35,15 +32,3 @@ def models_among(names: Iterable[str], wanted: str) -> list[str]:
     files = [name for name in files if not re.search(r"mmproj|imatrix\.gguf", name.lower())]
     ending = rf"(?:^|[-./]|_(?!k|\d)){re.escape(wanted.lower())}(?:-\d+-of-\d+)?\.gguf$" if wanted else ""
     return [name for name in files if re.search(ending, name.lower())]
-
-
-def gguf_in(path: Path) -> Path | None:
-    """`path` if it is a GGUF file, or the one that a folder without a config.json holds."""
-    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on over-long names)
-        return path if is_gguf_name(path) else None
-    if not os.path.isdir(path) or any((path / name).exists() for name in ("config.json", "adapter_config.json")):  # noqa: PTH112
-        return None
-    names = first_parts(file.name for file in path.iterdir())
-    if len(names) > 1:
-        raise UsageError(f"{path} holds several GGUF files. Name one: {', '.join(names[:40])}.")
-    return path / names[0] if names else None

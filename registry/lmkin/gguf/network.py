@@ -1,6 +1,6 @@
 """A network as a file's keys, and back as a config.json. A target's `settings` and `reopen` add what is its own."""
 
-import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,6 @@ from lmkin.gguf.rotary import AMPLITUDE, rotary_config, rotary_keys
 from lmkin.gguf.tensors import FUSED_QKV
 from lmkin.hookspecs import ExportTarget
 
-logger = logging.getLogger(__name__)
-
 _VOCABULARY, _CONTEXT, _BLOCKS = "vocab_size", "context_length", "block_count"
 _HIDDEN, _MLP, _EXPERT_MLP = "embedding_length", "feed_forward_length", "expert_feed_forward_length"
 _HEADS, _KV_HEADS = "attention.head_count", "attention.head_count_kv"
@@ -24,6 +22,8 @@ _EXPERTS, _CHOSEN_EXPERTS = "expert_count", "expert_used_count"
 # The tensors say these, or they only record how the model was made.
 _REDUNDANT = {_VOCABULARY, _MLP, _EXPERT_MLP, _VALUE_SIZE, "tensor_data_layout", "rope.scaling.finetuned"}
 _MAX_EXPERTS = 4096
+# Keys with one of these words change what llama.cpp computes. Others describe the model, or concern other programs.
+_SWITCH = re.compile("alibi|clamp|softcap|scale|scaling|expert|rope|residual")
 
 
 def network_keys(architecture: Architecture, target: ExportTarget, context_length: int) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def target_of(file: Path, offered: Iterable[ExportTarget]) -> ExportTarget:
     return targets[name]
 
 
-def read_config(file: Path, target: ExportTarget, *, warn: bool = False) -> dict[str, Any]:
+def read_config(file: Path, target: ExportTarget) -> dict[str, Any]:
     metadata = Metadata(file, f"{target.name}.")
     tensors = {name: info for part in gguf_parts(file) for name, info in read_gguf_header(part).tensors.items()}
     try:
@@ -76,8 +76,12 @@ def read_config(file: Path, target: ExportTarget, *, warn: bool = False) -> dict
         raise CheckpointError(f"{file} lacks a setting of {target.name}, or has a broken one: {error!r}") from None
     if AMPLITUDE in metadata.unread and metadata[AMPLITUDE] != 1:
         raise CheckpointError(f"{file} sets {AMPLITUDE} without a rotary scaling, which no config.json can say.")
-    if warn and (unread := sorted(key for key in metadata.unread - _REDUNDANT if metadata[key])):
-        logger.warning("%s has settings that lmkin does not know, and so ignores: %.300s.", file, ", ".join(unread))
+    unread = sorted(key for key in metadata.unread - _REDUNDANT if _SWITCH.search(key) and metadata[key])
+    if unread := unread + (["attention.causal"] if metadata.get("attention.causal") is False else []):
+        raise CheckpointError(
+            f"{file} sets {', '.join(unread):.300}, which lmkin cannot follow in a {target.name} model. Upgrade lmkin, "
+            "or use the model's transformers folder."
+        )
     return config
 
 
@@ -113,12 +117,10 @@ def _llama_style(metadata: Metadata, tensors: dict[str, StoredTensor]) -> dict[s
     }
     if _LAYER_NORM_EPS not in metadata or _RMS_NORM_EPS in metadata:
         config["rms_norm_eps"] = metadata.number(_RMS_NORM_EPS)
-    has_out_bias = in_first_block(f"{GGUF_NAMES.attention_out}.bias")
-    optional = {
-        "attention_bias": has_out_bias,
-        "qkv_bias": in_first_block(f"{GGUF_NAMES.qkv[0]}.bias", f"{FUSED_QKV}.bias") and not has_out_bias,
-        "mlp_bias": in_first_block(f"{GGUF_NAMES.down}.bias"),
-    }
+    has_mlp_bias = in_first_block(f"{GGUF_NAMES.down}.bias")
+    has_qkv_bias = in_first_block(f"{GGUF_NAMES.qkv[0]}.bias", f"{FUSED_QKV}.bias")
+    has_out_bias = in_first_block(f"{GGUF_NAMES.attention_out}.bias") or (has_qkv_bias and has_mlp_bias)
+    optional = {"attention_bias": has_out_bias, "qkv_bias": has_qkv_bias and not has_out_bias, "mlp_bias": has_mlp_bias}
     if metadata.get(_EXPERTS):
         config["num_local_experts"] = count = metadata.size(_EXPERTS)
         if count > _MAX_EXPERTS or count != rows_of(f"{GGUF_NAMES.blocks}.0.{GGUF_NAMES.router}"):

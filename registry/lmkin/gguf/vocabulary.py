@@ -14,6 +14,8 @@ STOP_KEYS = {"eos": "eos_token_id", "eot": "eot_token_id", "eom": "eom_token_id"
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 SPACE = "▁"
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+"""Where llama.cpp drops the white space after whole tokens, it keeps it after these."""
 
 Splitters = Mapping[str, Sequence[str]]
 """The steps of each of llama.cpp's rules for splitting text, as the hook `gguf_splitters` gives them."""

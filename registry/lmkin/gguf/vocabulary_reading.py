@@ -52,15 +52,12 @@ class Vocabulary:
         return list(dict.fromkeys(named + ends))
 
     def tokenizer_json(self, target: ExportTarget, splitters: Splitters) -> dict[str, Any]:
-        # In some models llama.cpp drops white space after whole tokens, but for those that open a text.
-        title = Metadata(self._metadata.file).text(TITLE_KEY, "").lower()
-        strips_spaces = any(word in title for word in target.stripping_names)
+        strips_spaces = target.strips_spaces(Metadata(self._metadata.file).text(TITLE_KEY, ""))
         parts = self._sentencepiece() if self._kind == keys.SENTENCEPIECE else self._byte_level(splitters)
         flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
-        keeps = ("<unk>", "<s>", "<|endoftext|>")
         added = [
             {"id": index, "content": text, "special": kind != USER_DEFINED, **flags}
-            | {"rstrip": strips_spaces and text not in keeps}
+            | {"rstrip": strips_spaces and text not in keys.NEVER_STRIPPING}
             for index, (text, kind) in enumerate(zip(self.tokens, self._types, strict=False))
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]

@@ -1,17 +1,13 @@
 """A fast tokenizer as one of llama.cpp's two BPE vocabularies: sentencepiece's kind, or the byte-level kind."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from lmkin.errors import UsageError
 from lmkin.gguf import vocabulary as keys
 from lmkin.gguf.vocabulary import BYTE, CONTROL, NORMAL, SPACE, UNUSED, USER_DEFINED, WHOLE_WORDS, Splitters
-
-logger = logging.getLogger(__name__)
 
 
 def respelled(text: str, spellings: Mapping[str, str]) -> str:
@@ -42,8 +38,6 @@ def vocabulary_keys(
     added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index < rows}
     is_sentencepiece = saved["model"].get("byte_fallback")
     found = _sentencepiece(backend, saved, tokens, types) if is_sentencepiece else _byte_level(saved, splitters, name)
-    if found.get(keys.ADDS_SPACE):  # Respelled tokens are no longer found in plain text.
-        _warn_of_spaces(tokenizer, {index: one for index, one in added.items() if one.content not in spellings})
     for index, token in added.items():
         # llama.cpp would print a user-defined token's mark for a space as it stands.
         if token.special or not (is_sentencepiece and SPACE in tokens[index]):
@@ -78,24 +72,6 @@ def _adds_space(saved: dict[str, Any]) -> bool:
     return any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
 
 
-def _warn_of_spaces(tokenizer: Any, added: dict[int, Any]) -> None:
-    """llama.cpp cuts an added token out of the text, and starts what follows it with a space of its own."""
-    encode, template = partial(tokenizer.encode, add_special_tokens=False), tokenizer.chat_template or ""
-    differing = [
-        token.content
-        for index, token in added.items()
-        if not token.special or (token.content in template and not token.rstrip)
-        if encode(f"a {token.content} b") != [*encode("a "), index, *encode(" b")]
-        or encode(f"{token.content}b")[1:] != encode("b")
-    ]
-    if differing:
-        logger.warning(
-            "llama.cpp puts a space token beside added tokens such as %s, where this tokenizer does not, so text that "
-            "holds them gets other ids there. Send it ids rather than text where that matters.",
-            ", ".join(map(repr, differing[:3])),
-        )
-
-
 def _sentencepiece(backend: Any, saved: dict[str, Any], tokens: list[str], types: list[int]) -> dict[str, Any]:
     """llama.cpp joins the neighbours that make the best-scoring token, so a token scores by its first merge."""
     ranks: dict[str, int] = {}
@@ -107,11 +83,6 @@ def _sentencepiece(backend: Any, saved: dict[str, Any], tokens: list[str], types
             types[index] = BYTE
         elif text in whole and not adds_space:  # Otherwise llama.cpp would put a space after each of them.
             types[index] = USER_DEFINED
-    if any(step["type"] in ("Precompiled", "NFKC") for step in _steps(saved["normalizer"])):
-        logger.warning(
-            "llama.cpp does not apply this vocabulary's NFKC normalisation, and does not keep its markup pieces whole. "
-            "Text with full-width letters or brackets, carriage returns or HTML tags gets other ids there."
-        )
     scores = [0.0 if text in whole else -float(ranks.get(text, len(ranks) + 1)) for text in tokens]
     return {keys.KIND: keys.SENTENCEPIECE, keys.SPLITTER: "default", keys.SCORES: scores, keys.ADDS_SPACE: adds_space}
 

@@ -1,18 +1,54 @@
 """The folder that stands for a GGUF file, so that every job finds the side files that it finds in any other model."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.checkpoints.layout import GGUF_LINK
 from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder
+from lmkin.errors import CheckpointError, UsageError
+from lmkin.gguf.files import first_parts, is_gguf_name
+from lmkin.gguf.metadata import Metadata
 from lmkin.gguf.network import read_config, target_of
 from lmkin.gguf.sampling import read_sampling
 from lmkin.gguf.vocabulary import Splitters
 from lmkin.gguf.vocabulary_reading import Vocabulary
 from lmkin.hookspecs import ExportTarget
 from lmkin.host import dispatch
+
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pdparams", ".pt", ".pth", ".npz")
+_POINTER_BYTES = 1024
+
+
+def gguf_in(path: Path) -> Path | None:
+    """`path` if it is a GGUF file, or the one model in a folder that has no other weights."""
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on over-long names)
+        return path if is_gguf_name(path) else None
+    if not os.path.isdir(path) or (path / "adapter_config.json").exists():  # noqa: PTH112
+        return None
+    files = list(path.glob("[!.]*"))
+    if (path / "config.json").exists() and any(file.suffix in _OTHER_WEIGHTS for file in files):
+        return None
+    # The parts of a large file lie in a folder that is named for its type.
+    names = first_parts(file.relative_to(path).as_posix() for file in (*files, *path.glob("[!.]*/[!.]*-of-*")))
+    if len(names) > 1:
+        names = [name for name in names if _may_be_a_model(path / name)] or names
+    if len(names) > 1:
+        raise UsageError(f"{path} holds several GGUF files. Name one: {', '.join(names[:40])}.")
+    return path / names[0] if names else None
+
+
+def _may_be_a_model(file: Path) -> bool:
+    """Not a projector for images, an importance matrix or an adapter, nor a file that Git LFS has not fetched."""
+    if "mmproj" in file.name.lower() or not file.is_file() or file.stat().st_size < _POINTER_BYTES:
+        return False
+    try:
+        metadata = Metadata(file)
+    except CheckpointError:
+        return True
+    return metadata.get("general.type", "model") == "model" and metadata.get("general.architecture") != "clip"
 
 
 def gguf_target(file: Path) -> ExportTarget:
@@ -26,7 +62,7 @@ def gguf_splitters() -> Splitters:
 def folder_for(file: Path) -> tuple[Path, dict[str, Any]]:
     """A temporary folder under the file's own name, and the config in it."""
     target = gguf_target(file)
-    config = read_config(file, target, warn=True)
+    config = read_config(file, target)
     vocabulary = Vocabulary(file, config["vocab_size"])
     stops = vocabulary.stop_ids()
     ids: dict[str, Any] = {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "pad")}

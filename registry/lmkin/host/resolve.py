@@ -11,17 +11,18 @@ from typing import Any
 
 from lmkin import hubs
 from lmkin.architecture import NAME_KEY, Architecture
+from lmkin.architecture.limits import check_config, stated_context
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.errors import CheckpointError, HubError, LmkinError, PluginError, StorageError, UsageError
 from lmkin.gguf import network
-from lmkin.gguf.files import gguf_in, is_gguf_name
+from lmkin.gguf.files import is_gguf_name
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.host import dispatch
 from lmkin.host.dispatch import Entry
-from lmkin.host.gguf_folder import folder_for, gguf_target
+from lmkin.host.gguf_folder import folder_for, gguf_in, gguf_target
 from lmkin.host.registry import canonical, registry
 
 logger = logging.getLogger(__name__)
@@ -30,8 +31,6 @@ Location = str | os.PathLike[str]
 SOURCE_OPTIONS = ("model_dir", "hub", "revision", "trust_remote_code")
 CHECKED_KEY = "lmkin_checked"
 _BESIDE_THE_NETWORK = re.compile(r"^(lmkin_|bigdl_|architectures$|auto_map$|use_cache$)|_token_id$")
-
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +68,8 @@ class ResolvedModel:
         described = None
         try:
             described = self.entry.ask("describe_decoder", config=self.config) if self.entry else None
+            if described is None and self.gguf:
+                described = gguf_target(self.gguf).describe(self.config)
         except CheckpointError as error:
             if self.entry and self.entry.implements("model_class"):
                 raise
@@ -96,10 +97,7 @@ class ResolvedModel:
     @property
     def context_length(self) -> int | None:
         """The most positions that the model takes, if it says."""
-        if self.architecture:
-            return self.architecture.max_positions
-        config = self.config.get("text_config") or self.config
-        return next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
+        return self.architecture.max_positions if self.architecture else stated_context(self.config)
 
     @cached_property
     def chat_format(self) -> ChatFormat | None:
@@ -293,7 +291,8 @@ def read_config(folder: Path) -> dict[str, Any]:
                 f"model of it with `lmkin merge BASE {folder} OUT`."
             )
         raise CheckpointError(f"{folder} has no config.json, so it is not a model folder.")
-    return read_json(folder / "config.json")
+    check_config(config := read_json(folder / "config.json"), folder / "config.json")
+    return config
 
 
 def _owner(named: Entry | None, config: dict[str, Any], folder: Path, *, warn: bool) -> Entry | None:

@@ -9,6 +9,7 @@ from itertools import islice
 from lmkin.compat.transformers import quietly
 from lmkin.errors import LmkinError
 from lmkin.evaluation.measuring import require_causal
+from lmkin.export.gguf_file import GgufExport
 from lmkin.export.model import open_model
 from lmkin.generation.opening import load_tokenizers
 from lmkin.generation.plan import make_plan
@@ -79,7 +80,10 @@ def _fast_path(resolved: ResolvedModel) -> Verdict:
 
 
 def _exported_as(resolved: ResolvedModel, to: str) -> str:
-    return open_model(resolved, to).target.name
+    opened = open_model(resolved, to)
+    if to == "gguf":
+        GgufExport(opened, resolved.folder / "model.gguf", None, overwrite=False, allow_other_ids=False)
+    return opened.target.name
 
 
 def _verdict(check: Callable[[], str | None]) -> Verdict:

@@ -1,11 +1,13 @@
 """The tensors of a GGUF file, under the names and in the row order of the model that its config describes."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from lmkin.architecture import Architecture
 from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
@@ -30,13 +32,28 @@ def decode(weights: Weights) -> Weights:
     if (network := weights.architecture) is None:
         raise UsageError(f"{file} cannot be opened: {weights.resolved.description}.")
     tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in TABLES}
-    by_role = DecoderWeights(replace(weights, tensors=tensors), as_stored(network, gguf_target(file), tensors))
+    in_file = as_stored(network, gguf_target(file), tensors)
+    by_role = DecoderWeights(replace(weights, tensors=tensors | _absent_biases(in_file, tensors)), in_file)
     tensors = by_role.arranged(network.names, interleaved=any(rotary.interleaved for rotary in network.rotaries))
     if network.offset_norms:
         tensors |= {name: shifted(one, -1) for name, one in tensors.items() if name.endswith("norm.weight")}
     kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})
     config = with_dtype(weights.config, "float16", "torch_dtype") if kinds else weights.config
     return replace(weights, tensors=tensors, config=config, stored_quant=" and ".join(kinds) or None)
+
+
+def _absent_biases(network: Architecture, tensors: Collection[str]) -> dict[str, LazyTensor]:
+    """Zeros for a bias of the attention that no block has: transformers' Llama has all four or none."""
+    absent: dict[str, LazyTensor] = {}
+    for roles in (("q", "k", "v"), ("out",)):
+        rows = {f"{path}.bias": one.rows for path, one in network.layers() if one.bias and one.role in roles}
+        if rows.keys().isdisjoint(tensors):
+            absent |= {name: _zeros(name, count) for name, count in rows.items()}
+    return absent if len(absent) < sum(one.bias for _, one in network.layers()) else {}
+
+
+def _zeros(name: str, count: int) -> LazyTensor:
+    return from_arrays(name, (count,), "float32", lambda rows: np.zeros(count, np.float32)[rows or slice(None)])
 
 
 def _tensor(weights: Weights, name: str) -> LazyTensor:
