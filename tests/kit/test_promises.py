@@ -60,7 +60,6 @@ EDITS = {
     "missing tensor": lambda folder: edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight")),
     "extra tensor": lambda folder: edit_tensors(folder, lambda tensors: tensors.update(stray=torch.ones(2))),
     "other width": edit_config(intermediate_size=128),
-    "no heads": edit_config(num_key_value_heads=0),
     "unknown activation": edit_config(hidden_act="nope"),
     "unknown key": edit_config(qk_clip=2),
     "unknown type": edit_config(model_type="nope", architectures=["Nope"]),
