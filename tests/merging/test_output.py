@@ -97,10 +97,11 @@ def test_shards(safe, index, base, tmp_path):
 @pytest.mark.parametrize(("size", "warns"), [(0.1, False), (1e-4, True)])
 def test_rounding_is_measured_and_done_once(size, warns, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(recipe, "CHUNK_ELEMENTS", 2000)
+    monkeypatch.setattr("lmkin.merging.precision._RUN_ELEMENTS", 500)
     folder = write_base("llama", tmp_path / "base", dtype=torch.bfloat16, hidden_size=256)
     train(load(folder), tmp_path / "adapter", size=size)
     with caplog.at_level(logging.WARNING, "lmkin"):
-        report = merge_adapter(folder, tmp_path / "adapter", tmp_path / "out")
+        report = merge_adapter(folder, tmp_path / "adapter", tmp_path / "out", dtype="bfloat16")
 
     before, after = (load_file(path / "model.safetensors") for path in (folder, tmp_path / "out"))
     factors, updates, errors = load_file(tmp_path / "adapter" / "adapter_model.safetensors"), [], []

@@ -111,7 +111,7 @@ def test_output_is_in_paddles_forms(tmp_path):
     assert weight_map.keys() == arrays(base / "model_state.pdparams").keys()
     assert min(weight_map.values()).startswith("model_state-00001-of-")
     with safe_open(tmp_path / "safe" / "model.safetensors", "np") as file:
-        assert file.metadata() == {"format": "np"}
+        assert file.metadata()["format"] == "np"
         for name, shard in weight_map.items():
             array = arrays(tmp_path / "pickled" / shard)[name]
             assert array.dtype == file.get_tensor(name).dtype == np.uint16

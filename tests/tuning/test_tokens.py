@@ -58,7 +58,7 @@ def test_special_token_text_stays_text(variant):
     special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     spelled = " ".join(list(special.values())[:12])
     examples = [conversation("a", "b"), conversation(spelled, spelled), Example(text="a"), Example(text=spelled)]
-    plan = plan_for(checkpoint(variant), *examples)
+    plan = plan_for(checkpoint(variant), *examples, max_length=resolve(checkpoint(variant)).context_length)
     controls = [[token for token in (*e.ids, e.targets[-1]) if token in special] for e in plan.training]
     assert controls[0] == controls[1] and controls[2] == controls[3]
 

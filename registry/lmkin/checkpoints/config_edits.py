@@ -1,9 +1,12 @@
-"""The few keys of config.json that a merge may have to change. Each function returns a new config."""
+"""The few keys of config.json that a merge may have to change. No function changes the config that it is given."""
 
 from collections.abc import Callable
 from typing import Any
 
+from lmkin.checkpoints.tensor_info import BY_PRECISION, dtype_name
+
 Config = dict[str, Any]
+LEAST_DTYPE_KEY = "lmkin_least_dtype"
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "decoder")
 
 
@@ -24,6 +27,14 @@ def with_dtype(config: Config, dtype: str, key: str) -> Config:
     """`key` is used where the config has no dtype yet."""
     edited = _edit(config, lambda name, value: name in ("dtype", "torch_dtype") and value, dtype, tuple(config))
     return edited if edited.get("dtype") or edited.get("torch_dtype") else {**edited, key: dtype}
+
+
+def least_dtype(config: Config) -> str | None:
+    """The narrowest dtype that keeps what was merged into the model, if bfloat16 does not. None once it is lost."""
+    least, own = config.get(LEAST_DTYPE_KEY), dtype_name(config.get("dtype") or config.get("torch_dtype") or "")
+    if least not in BY_PRECISION[1:] or own not in BY_PRECISION[1:]:
+        return None
+    return str(min(least, own, key=BY_PRECISION.index))
 
 
 def unquantized(config: Config) -> Config:

@@ -4,10 +4,10 @@ import json
 import pickle
 import struct
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from lmkin.checkpoints.checksum import size_and_crc
 from lmkin.checkpoints.tensor_info import DTYPES, byte_count
 from lmkin.checkpoints.torch_header import LOCAL_HEADER, read_torch_header
 
@@ -66,10 +66,7 @@ class TorchContainer(Container):
             for member in members:
                 file.seek(member.header_offset)
                 file.seek(sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))[1:]), 1)
-                checksum = 0
-                for start in range(0, member.file_size, 2**22):
-                    checksum = zlib.crc32(file.read(min(2**22, member.file_size - start)), checksum)
-                checksums.append(checksum.to_bytes(4, "little"))
+                checksums.append(size_and_crc(file, member.file_size)[1].to_bytes(4, "little"))
                 end = file.tell()
                 # Bit 3 says that the checksum follows the data, behind a signature.
                 file.seek(end + 4 if member.flag_bits & 8 else member.header_offset + 14)

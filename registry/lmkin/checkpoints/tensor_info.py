@@ -33,6 +33,7 @@ DTYPES = {
 }
 FLOAT_DTYPES = frozenset({"float64", "float32", "float16", "bfloat16"})
 COMPUTE_DTYPES = ("float32", "bfloat16", "float16")
+BY_PRECISION = ("bfloat16", "float16", "float32", "float64")
 _SPELLINGS = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16"}
 _SPELLINGS |= {"bf16": "bfloat16", "double": "float64"}
 
@@ -48,6 +49,11 @@ def parse_dtype(dtype: "torch.dtype | str | None", allowed: Collection[str] = CO
     if name not in (*allowed, "auto"):
         raise UsageError(f"The dtype must be float32, float16 or bfloat16: this works in those, not in {name}.")
     return None if name == "auto" else name
+
+
+def wider(first: str, second: str) -> str:
+    """The float dtype with more digits."""
+    return max(first, second, key=BY_PRECISION.index)
 
 
 def byte_count(shape: tuple[int, ...], dtype: str) -> int:

@@ -50,7 +50,12 @@ def combine(base: Weights, parts: Sequence[Part]) -> MergePlan:
         {name for plan in plans for name in plan.fixed_dtype},
         max((plan.vocabulary for plan in plans if plan.vocabulary), default=None),
         next((plan.model_class for plan in by_head if plan.model_class), None),
+        shares=[_lora_of(part) for part in parts] if len(parts) > 1 else [],
     )
+
+
+def _lora_of(part: Part) -> list[Recipe]:
+    return [_scaled(recipe, part.weight) for recipe in part.plan.recipes.values() if recipe.updates and part.weight]
 
 
 def _recipe_for(plan: MergePlan, name: str) -> Recipe | None:

@@ -29,27 +29,45 @@ logger = logging.getLogger(__name__)
 def choose_companions(
     base: ResolvedModel, adapters: Sequence[Path], plan: MergePlan, same_framework: bool
 ) -> SideFiles:
-    for adapter in adapters:
-        if not same_framework and side_files(adapter, VOCABULARY_FILES):
-            logger.warning("The tokenizer in %s is saved for PaddleNLP, so the output keeps the base's", adapter)
+    for adapter in adapters if not same_framework else ():
+        _check_foreign_tokenizer(base, adapter, plan)
     *lesser, leading = _by_precedence(base, adapters) if same_framework and len(adapters) > 1 else adapters[::-1]
     below = base
     for adapter in lesser:
         below = with_adapter(below, adapter, same_framework=same_framework).as_model(base)
     files = with_adapter(below, leading, same_framework=same_framework)
     check_side_files(files.copied)
-    has_tokenizer = any(side_files(adapter, TOKENIZER_FILES) for adapter in adapters)
-    largest = max(added_token_ids(files).values(), default=0) if has_tokenizer else 0
-    if plan.vocabulary and largest >= plan.vocabulary:
-        logger.warning(
-            "The adapter's tokenizer has ids up to %d, but the embedding has only %d rows", largest, plan.vocabulary
-        )
+    if plan.vocabulary and any(side_files(adapter, TOKENIZER_FILES) for adapter in adapters):
+        _check_added_tokens(base, files, plan.vocabulary)
     if files.has(VOCABULARY_FILES) and (base.chat_format or _end_token_is_unlisted(base, files)):
         _list_stop_tokens(base, files)
     files.edit("config.json", plan.config)
     for name in ("config.json", TOKENIZER_CONFIG, *PROCESSOR_FILES):
         files.edit(name, without_dead_auto_map(files.read(name), files.copied))
     return files
+
+
+def _check_foreign_tokenizer(base: ResolvedModel, adapter: Path, plan: MergePlan) -> None:
+    """transformers cannot load a tokenizer that PaddleNLP saved, so the output keeps the base's."""
+    theirs, ours = (added_token_ids(SideFiles(side_files(folder))) for folder in (adapter, base.folder))
+    first_new_row = base.config.get("vocab_size", 0)
+    new = [text for text, row in theirs.items() if text not in ours and first_new_row <= row < (plan.vocabulary or 0)]
+    if new:
+        raise UsageError(
+            f"the tokenizer in {adapter} adds {new[0]!r}, and is saved for PaddleNLP, so the output would lose that "
+            "token. Merge into the Paddle base, or add the same tokens to this base's tokenizer first"
+        )
+
+
+def _check_added_tokens(base: ResolvedModel, files: SideFiles, rows: int) -> None:
+    """A token for padding is often added without a row, since the model never meets it."""
+    harmless = {token_text(files.read(name).get("pad_token")) for name in (TOKENIZER_CONFIG, "special_tokens_map.json")}
+    beyond = {text: row for text, row in added_token_ids(files).items() if row >= rows and text not in harmless}
+    if beyond and (new := sorted(beyond.keys() - added_token_ids(SideFiles(side_files(base.folder))).keys())):
+        raise UsageError(
+            f"the adapter's tokenizer gives {new[0]!r} the id {beyond[new[0]]}, but the embedding has only {rows} "
+            "rows. Save the adapter with save_embedding_layers=True, or take the tokenizer's files out of its folder"
+        )
 
 
 def _by_precedence(base: ResolvedModel, adapters: Sequence[Path]) -> list[Path]:

@@ -1,6 +1,7 @@
 """Whether the base is whole. A merge copies what it does not change, so it would pass a gap on without a word."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from lmkin.checkpoints.side_files import PROCESSOR_FILES, TEMPLATE_FILES, TOKENI
 from lmkin.errors import CheckpointError
 from lmkin.weights.encoding import Weights
 from lmkin.weights.experts import unstacked
+from lmkin.weights.tensor import LazyTensor
 
 _LFS_POINTER = b"version https://git-lfs."
+LAYER_COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_IN_A_LAYER = re.compile(r"((?:\w+\.)*?(?:layers?|h|blocks?)\.)(\d{1,6})\.(.+)")
 
 
 def check_described_tensors(base: Weights) -> None:
@@ -26,6 +30,34 @@ def check_described_tensors(base: Weights) -> None:
     if re.search("Classification|QuestionAnswering|Reward", str(base.config.get("architectures"))):
         present.add(f"{names.head}.weight")
     refuse_missing(base, [name for name in needed if name not in present])
+
+
+def check_alike_layers(base: Weights) -> None:
+    """For a model that nothing describes, whose layers can only be held against each other.
+
+    Layers may be of several kinds. One is taken to be broken if it alone is another without some of its tensors.
+    """
+    stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in base.tensors:
+        if (found := _IN_A_LAYER.fullmatch(name)) and not name.endswith(("inv_freq", "masked_bias")):
+            stacks[found[1]][int(found[2])].add(found[3])
+    stated = next((base.config[key] for key in LAYER_COUNT_KEYS if type(base.config.get(key)) is int), 0)
+    for prefix, layers in stacks.items():
+        count = max(max(layers) + 1, stated if len(stacks) == 1 else 0)
+        if (absent := next((number for number in range(count) if number not in layers), None)) is not None:
+            refuse_missing(base, [f"all of {prefix}{absent}"])
+        kinds = Counter(map(frozenset, layers.values()))
+        for number, names in layers.items():
+            fuller = [kind for kind in kinds if names < kind] if kinds[frozenset(names)] == 1 else []
+            if lacking := sorted(min(fuller, key=len, default=names) - names):
+                raise CheckpointError(
+                    f"{base.name} lacks {prefix}{number}.{lacking[0]}, which its other layers have; fetch it again. If "
+                    "the model is made that way, describe it in a plugin (`lmkin new-plugin`)"
+                )
+
+
+def damaged(tensor: LazyTensor) -> CheckpointError:
+    return CheckpointError(f"{tensor.label} holds NaN or infinite values, so the base is damaged; fetch it again")
 
 
 def refuse_missing(base: Weights, missing: list[str]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,10 +117,18 @@ def _quantization_of(base: Weights, one: WeightedAdapter, asked: str) -> BaseQua
         )
     if record and method != recorded.method:
         logger.warning("The adapter's record says base_quant %s; merging with %s as asked", recorded.method, method)
-    if not record and asked == "auto" and not base.stored_quant and "bnb-" in base_name.lower():
-        logger.warning("The adapter was trained on %s. If that is quantised, pass --base-quant", base_name)
-    elif not record and asked == "auto" and not base.stored_quant:
+    if not record and asked == "auto" and not base.stored_quant and _is_quantized_twin(base_name, base):
+        raise UsageError(
+            f"{one.adapter.folder} was trained on {base_name}, which is quantised, and {base.name} is not. Give that "
+            "model as the base, or say how to quantise this one with --base-quant nf4, fp4, int8 or none"
+        )
+    if not record and asked == "auto" and not base.stored_quant:
         logger.info("The adapter has no record of its base. If it was trained with QLoRA, pass --base-quant.")
     if recorded.method == "none":
         recorded = BaseQuantization(dtype=recorded.dtype)
     return dataclasses.replace(recorded, method=method)
+
+
+def _is_quantized_twin(trained_on: str, base: Weights) -> bool:
+    """By the way in which bitsandbytes checkpoints are named on the hubs."""
+    return trained_on != base.name and bool(re.search(r"bnb[-_]?([48]bit|nf4|fp4|int8)", trained_on.lower()))

@@ -22,7 +22,8 @@ def merge_adapter(
     safe_serialization: Annotated[bool, Flag("Write safetensors, or else .bin or .pdparams.", panel="Format")] = True,
     device: Annotated["torch.device | str", Flag("auto, cpu, cuda, gpu or npu.", metavar="NAME")] = "auto",
     dtype: Annotated[
-        "torch.dtype | str | None", Flag("float32, float16 or bfloat16.", metavar="TYPE", unset="the base's")
+        "torch.dtype | str | None",
+        Flag("float32, float16 or bfloat16.", metavar="TYPE", unset="the base's, or wider if the update needs it"),
     ] = None,
     base_quant: Annotated[str, Flag("The base in training: auto, none, nf4, fp4 or int8.", metavar="METHOD")] = "auto",
     overwrite: Overwrite = False,
@@ -60,8 +61,9 @@ def merge_adapter(
     return write_merge(
         opened,
         adapters,
-        plan_merge(opened, adapters, base_quant, output_dtype),
+        plan_merge(opened, adapters, base_quant),
         target,
+        dtype=output_dtype,
         shard_size=shard_size,
         safe_serialization=safe_serialization,
         device=chosen_device,

@@ -5,7 +5,6 @@ import dataclasses
 from lmkin.adapters.merged import refuse_second_use
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import BaseQuantization, check_base
-from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.combine import Part, combine
@@ -18,7 +17,7 @@ from lmkin.merging.recipe import MergePlan
 from lmkin.weights.encoding import Weights
 
 
-def plan_merge(base: Weights, adapters: list[WeightedAdapter], base_quant: str, dtype: str | None) -> MergePlan:
+def plan_merge(base: Weights, adapters: list[WeightedAdapter], base_quant: str) -> MergePlan:
     check_described_tensors(base)
     for one in adapters:
         if one.weight == 1:  # With another weight, it may well be meant to add to its own share, or take that away.
@@ -45,9 +44,4 @@ def plan_merge(base: Weights, adapters: list[WeightedAdapter], base_quant: str, 
     if len({part.plan.base_quant for part in parts}) > 1:
         raise UsageError("these adapters were trained on bases that were quantised differently; pass --base-quant")
     plan = combine(base, parts)
-    if dtype is not None:
-        for name, recipe in plan.recipes.items():
-            if recipe.source.is_float and name not in plan.fixed_dtype:
-                recipe.dtype = dtype
-        plan.config = with_dtype(plan.config, dtype, "dtype" if base.is_paddle else "torch_dtype")
     return dataclasses.replace(plan, config=plan.config | base.resolved.config_updates, quantization=quantization)

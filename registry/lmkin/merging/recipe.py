@@ -190,6 +190,8 @@ class MergePlan:
     """Tensors that are not written, each with the written one that it is tied to."""
     quantization: BaseQuantization = field(default_factory=BaseQuantization)
     """What bitsandbytes did to the base of a peft adapter."""
+    shares: list[list[Recipe]] = field(default_factory=list)
+    """Of several adapters, what each one's LoRA layers would make alone."""
 
     @property
     def size(self) -> int:

@@ -22,7 +22,7 @@ class MergeReport:
     dtype: str
     """That of most of the changed values."""
     rounded_away: float
-    """The norm of the rounding error, as a share of the norm of the update. Sampled in large tensors."""
+    """The norm of the rounding error, as a share of the norm of the update. Sampled in a large model."""
     base_quant: str
     verification: Verification | None = None
 

@@ -1,75 +1,50 @@
 """Streaming a plan to disk."""
 
-import logging
 import math
 import os
+import re
 import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 
 import torch
 
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.merging.recipe import MergePlan, Merger, Recipe, Workspace
+from lmkin.merging.completeness import damaged
+from lmkin.merging.recipe import MergePlan, Merger, Recipe, Workspace, same_values
 from lmkin.progress import byte_bar
 from lmkin.weights.tensor import peak
 
 MAX_WORKERS = 8
-ROUNDING_SAMPLE = 8
-"""Rounding is measured on one chunk in this many, since measuring costs as much as merging."""
-
-logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Tally:
-    """Tensors changed, and the sums of squares of the update and of the rounding error."""
-
-    changed: int = 0
-    update: float = 0.0
-    error: float = 0.0
-
-    @property
-    def rounded_away(self) -> float:
-        return math.sqrt(self.error / self.update) if self.update else 0.0
+class Overflow(UsageError):
+    """A value is too large for the dtype of the output."""
 
 
-def write_plan(plan: MergePlan, writer: CheckpointWriter, device: torch.device) -> Tally:
-    """Write every tensor. Workers take a tensor each, so that one's reads and writes overlap another's arithmetic."""
+def write_plan(plan: MergePlan, writer: CheckpointWriter, device: torch.device) -> int:
+    """Write every tensor, and count those that differ from the base's.
+
+    Workers take a tensor each, so that one's reads and writes overlap another's arithmetic.
+    """
     stop, workspace = threading.Event(), Workspace()
     with byte_bar("Merging", plan.size) as bar:
 
-        def run(name: str) -> Tally:
-            recipe, tally = plan.recipes[name], Tally()
+        def run(name: str) -> bool:
+            recipe = plan.recipes[name]
             merger = Merger(recipe, device, workspace)
-            chunks = list(recipe.chunks())
-            # Replaced rows may lie anywhere, so a sample could miss the whole update.
-            step = 1 if recipe.token_rows or recipe.replaces else ROUNDING_SAMPLE
-            weight = len(chunks) / len(chunks[::step])
-            warned = False
-            for number, rows in enumerate(chunks):
+            for rows in recipe.chunks():
                 if stop.is_set():
                     break
                 exact = merger.merged(rows)
                 rounded = workspace.cast(exact, getattr(torch, recipe.dtype))
                 if recipe.source.is_float and not math.isfinite(peak(rounded)):
                     _refuse_non_finite(name, recipe, exact, rounded, merger.unmerged(rows))
-                    if not warned and exact.isnan().any():
-                        logger.warning("%s holds NaN values, which were copied", recipe.source.label)
-                        warned = True
-                if recipe.adapted and recipe.source.is_float and rows and number % step == 0:
-                    before = merger.unmerged(rows)[: len(exact)]
-                    tally.update += weight * _squares(exact[: len(before)], before)
-                    tally.error += weight * _squares(exact[: len(before)], rounded[: len(before)])
                 writer.write(name, rounded)
                 bar.update(rounded.nbytes)
             # peft saves embeddings whole even where training left them alone.
-            is_copy = recipe.replaces and recipe.replaces.shape == recipe.source.shape and not recipe.replaces.computed
-            tally.changed = int(
-                recipe.changed and not (is_copy and not (recipe.updates or recipe.layers or tally.update))
-            )
-            return tally
+            old = recipe.replaces
+            return recipe.changed and not (old and not old.computed and same_values(recipe, Recipe.of(old)))
 
         # These go one at a time, with all cores on each, which keeps the peak to one tensor's worth.
         large = [name for name, recipe in plan.recipes.items() if recipe.needs_whole_tensors]
@@ -86,11 +61,7 @@ def write_plan(plan: MergePlan, writer: CheckpointWriter, device: torch.device) 
             stop.set()
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
-    return Tally(sum(r.changed for r in results), sum(r.update for r in results), sum(r.error for r in results))
-
-
-def _squares(first: torch.Tensor, second: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(second.to(torch.float32, copy=True).sub_(first)).item() ** 2
+    return sum(results)
 
 
 def _refuse_non_finite(
@@ -98,11 +69,13 @@ def _refuse_non_finite(
 ) -> None:
     overflowed = exact.isfinite() & ~rounded.isfinite()
     if overflowed.any():
-        raise UsageError(
+        raise Overflow(
             f"{name} overflows {recipe.dtype}: it reaches {exact[overflowed].abs().max().item():.4g}, and the limit "
             f"is {torch.finfo(rounded.dtype).max:.5g}. Pass --dtype bfloat16 or --dtype float32"
         )
-    if recipe.changed and not base.isfinite().all():
-        raise CheckpointError(f"{recipe.source.label} holds NaN or infinite values")
-    if recipe.changed:
-        raise CheckpointError(f"merging makes NaN or infinite values in {name}: the adapter's values are too extreme")
+    # A mask or a bound for clipping may well be infinite.
+    if not (recipe.changed or exact.isnan().any()) and re.search(r"(mask|masked_bias|_min|_max|_limit)$", name):
+        return
+    if not base.isfinite().all():
+        raise damaged(recipe.source)
+    raise CheckpointError(f"merging makes NaN or infinite values in {name}: the adapter's values are too extreme")

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,13 +15,12 @@ from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.merging.companions import choose_companions
 from lmkin.merging.inputs import WeightedAdapter
+from lmkin.merging.precision import MOST_ROUNDED_AWAY, Rounding
 from lmkin.merging.recipe import MergePlan
-from lmkin.merging.report import MergeReport
-from lmkin.merging.streaming import Tally, write_plan
+from lmkin.merging.report import MergeReport, Verification
+from lmkin.merging.streaming import Overflow, write_plan
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import check_finite
-
-LARGE_ROUNDING_LOSS = 0.1
 
 logger = logging.getLogger(__name__)
 
@@ -31,26 +31,64 @@ def write_merge(
     plan: MergePlan,
     target: str,
     *,
+    dtype: str | None,
+    device: torch.device | None,
+    **options: Any,
+) -> MergeReport:
+    """`options` are the keywords of `_publish`."""
+    check_finite(tensor for one in adapters for tensor in one.adapter.tensors.values())
+    if device is None:
+        is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
+        device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
+    rounding, config_key = Rounding(plan, device), "dtype" if base.is_paddle else "torch_dtype"
+    final = rounding.planned(dtype, config_key)
+    try:
+        changed, verification = _publish(base, adapters, final, target, device=device, **options)
+    except Overflow:
+        if dtype:
+            raise
+        final = rounding.planned("float32", config_key)  # float16 has more digits than bfloat16, but less range.
+        changed, verification = _publish(base, adapters, final, target, device=device, **options)
+
+    if not rounding.has_update and not any(recipe.is_new for recipe in plan.recipes.values()):
+        logger.warning("The adapter changes nothing: its update is zero, as it is before training")
+    if (lost := rounding.lost(final)) > MOST_ROUNDED_AWAY:
+        logger.warning("%.0f%% of the update was rounded away in %s. Leave --dtype out to keep it", 100 * lost, dtype)
+    elif not dtype and final.changed_dtype != plan.changed_dtype:
+        logger.info("The output is %s, since %s would not keep the update.", final.changed_dtype, plan.changed_dtype)
+    return MergeReport(
+        folder=Path(target).expanduser(),
+        tensors=len(final.recipes),
+        changed=changed,
+        dtype=final.changed_dtype,
+        rounded_away=lost,
+        base_quant=final.base_quant,
+        verification=verification,
+    )
+
+
+def _publish(
+    base: Weights,
+    adapters: list[WeightedAdapter],
+    plan: MergePlan,
+    target: str,
+    *,
     shard_size: int,
     safe_serialization: bool,
-    device: torch.device | None,
+    device: torch.device,
     overwrite: bool,
     verify: bool,
-) -> MergeReport:
+) -> tuple[int, Verification | None]:
+    """Returns how many tensors changed."""
     resolved, folders = base.resolved, [one.adapter.folder for one in adapters]
     replacing = overwrite and Path(target).expanduser().exists()
     companions = choose_companions(resolved, folders, plan, same_framework=base.is_paddle == adapters[0].is_paddle)
     unrounded = _in_float32(plan) if verify else plan
     check_room(target, plan.size + companions.size + (0 if unrounded is plan else unrounded.size + companions.size))
-    check_finite(tensor for one in adapters for tensor in one.adapter.tensors.values())
-
-    if device is None:
-        is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
-        device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
     unsafe_name = "model_state.pdparams" if base.is_paddle else "pytorch_model.bin"
     metadata = {"format": "np" if base.is_paddle else "pt"} | _provenance(base, adapters).metadata
 
-    def write(plan: MergePlan, place: Path) -> Tally:
+    def write(plan: MergePlan, place: Path) -> int:
         with CheckpointWriter(
             place,
             {name: (recipe.source.shape, recipe.dtype) for name, recipe in plan.recipes.items()},
@@ -59,13 +97,13 @@ def write_merge(
             metadata=metadata,
             write_through=replacing,
         ) as writer:
-            tally = write_plan(plan, writer, device)
+            changed = write_plan(plan, writer, device)
         companions.write(place)
-        return tally
+        return changed
 
     # Waiting for the disk can take longer than the merge, and matters only when an older output is given up.
     with atomic_folder(target, overwrite=overwrite, inputs=(resolved.folder, *folders), sync=replacing) as staging:
-        tally, verification = write(plan, staging), None
+        changed, verification = write(plan, staging), None
         if verify:
             from lmkin.merging.peft.verify import verify_merge
 
@@ -75,25 +113,7 @@ def write_merge(
                     write(unrounded, twin)
                 live = [(one.adapter, one.weight) for one in adapters if isinstance(one.adapter, LoraAdapter)]
                 verification = verify_merge(resolved, live, plan, staging, twin)
-
-    report = MergeReport(
-        folder=Path(target).expanduser(),
-        tensors=len(plan.recipes),
-        changed=tally.changed,
-        dtype=plan.changed_dtype,
-        rounded_away=tally.rounded_away,
-        base_quant=plan.base_quant,
-        verification=verification,
-    )
-    if not tally.update and not any(recipe.is_new for recipe in plan.recipes.values()):
-        logger.warning("The adapter changes nothing: its update is zero, as it is before training")
-    if report.rounded_away > LARGE_ROUNDING_LOSS:
-        wider = "--dtype float16 or --dtype float32" if report.dtype == "bfloat16" else "--dtype float32"
-        logger.warning(
-            "The update is small for %s: %.0f%% of it was rounded away. Pass %s to keep it",
-            *(report.dtype, 100 * report.rounded_away, wider),
-        )
-    return report
+    return changed, verification
 
 
 def _provenance(base: Weights, adapters: list[WeightedAdapter]) -> Provenance:

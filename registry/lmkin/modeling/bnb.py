@@ -3,6 +3,7 @@
 from typing import Any
 
 from lmkin.adapters.record import BaseQuantization
+from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 
 
@@ -24,7 +25,23 @@ def bnb_config(quantization: BaseQuantization, *, shardable: bool = False) -> An
     )
 
 
-def float_modules(model: Any) -> tuple[str, ...]:
+def quantization_of(model: Any, *, as_stored: bool) -> BaseQuantization:
+    """What loading did to a base. Nothing, if it is quantised `as_stored`."""
+    dtype, settings = dtype_name(model.dtype), getattr(model.config, "quantization_config", None)
+    if as_stored or not (getattr(settings, "load_in_4bit", False) or getattr(settings, "load_in_8bit", False)):
+        return BaseQuantization(dtype=dtype)
+    assert settings is not None
+    if settings.load_in_8bit:
+        return BaseQuantization(method="int8", dtype=dtype, float_modules=_float_modules(model))
+    return BaseQuantization(
+        method=settings.bnb_4bit_quant_type,
+        double_quant=settings.bnb_4bit_use_double_quant,
+        dtype=dtype,
+        float_modules=_float_modules(model),
+    )
+
+
+def _float_modules(model: Any) -> tuple[str, ...]:
     """The linear layers that bitsandbytes left alone."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D

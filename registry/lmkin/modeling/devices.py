@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from lmkin.checkpoints.config_edits import least_dtype
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
 from lmkin.compat.memory import is_out_of_memory
@@ -38,13 +39,18 @@ def stays_on_cpu(device_map: Any) -> bool:
 
 
 def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
-    """`None`, the model's own, on an accelerator. A CPU is slow in float16, and in bfloat16 unless built for it."""
+    """`None`, the model's own, on an accelerator. A CPU is slow in float16, and in bfloat16 unless built for it.
+
+    It is never so narrow that it would round away what was merged into the model.
+    """
     if torch.accelerator.current_accelerator(check_available=True) is not None:
         return supported_dtype("bfloat16") if resolved.dtype == "bfloat16" else None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
     native = has_fast_bfloat16()
     too_large = 4 * parameters > 0.8 * _free_memory()
+    if least := least_dtype(resolved.config):
+        return getattr(torch, least) if too_large else torch.float32
     return torch.bfloat16 if too_large or (native and parameters >= _LARGE_MODEL_PARAMETERS) else torch.float32
 
 

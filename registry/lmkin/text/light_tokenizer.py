@@ -1,13 +1,13 @@
 """A tokenizer that opens without transformers, from what a low-bit folder saves of the full one."""
 
-import zlib
-from collections.abc import Iterable
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from lmkin.checkpoints.checksum import size_and_crc
 from lmkin.checkpoints.jsonfile import read_optional_json, write_json
 from lmkin.checkpoints.side_files import (
     LIGHT_TOKENIZER_FILES,
@@ -111,27 +111,19 @@ def _template_file(folder: Path) -> str | None:
 
 
 def _family_template(resolved: ResolvedModel) -> str:
-    return _checksum([resolved.chat_format.template.encode()] if resolved.chat_format else [])
+    return _checksum(resolved.chat_format.template.encode() if resolved.chat_format else b"")
 
 
 def _sources(resolved: ResolvedModel, saved_in: Path) -> dict[str, Any]:
-    files = _checksums(resolved.folder) | {_BACKEND: _checksum(_chunks(saved_in / _BACKEND))}
+    files = _checksums(resolved.folder) | {_BACKEND: _checksum(saved_in / _BACKEND)}
     return {"model": resolved.model_type, "files": files}
 
 
 def _checksums(folder: Path) -> dict[str, str]:
     files = side_files(folder, (*TOKENIZER_FILES, *TEMPLATE_FILES))
-    return {name: _checksum(_chunks(file)) for name, file in files.items() if name != _TEMPLATE}
+    return {name: _checksum(file) for name, file in files.items() if name != _TEMPLATE}
 
 
-def _chunks(file: Path) -> Iterable[bytes]:
-    with file.open("rb") as stream:
-        yield from iter(lambda: stream.read(2**20), b"")
-
-
-def _checksum(chunks: Iterable[bytes]) -> str:
-    """It guards against edits, not against an attacker, and is several times quicker than a hash."""
-    size = checksum = 0
-    for chunk in chunks:
-        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
-    return f"{size}:{checksum:08x}"
+def _checksum(source: Path | bytes) -> str:
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
+        return "{}:{:08x}".format(*size_and_crc(stream))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from lmkin.adapters.lora_config import CONFIG_FILE
 from lmkin.adapters.record import AdapterRecord, write_record
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.errors import LmkinError, StorageError, UsageError
@@ -42,6 +43,15 @@ def save_adapter(model: Any, folder: Path, *, with_embeddings: bool = False) -> 
         model.save_pretrained(folder, save_embedding_layers=with_embeddings)
     # A form with nothing filled in.
     (folder / "README.md").unlink(missing_ok=True)
+
+
+def save_with_record(model: Any, record: AdapterRecord, save_directory: Any, *arguments: Any, **options: Any) -> None:
+    """peft's `save_pretrained`, with the record beside each adapter. All but the default one go into subfolders."""
+    type(model).save_pretrained(model, save_directory, *arguments, **options)
+    for name in model.peft_config if options.get("is_main_process", True) else ():
+        folder = Path(save_directory, "" if name == "default" else name)
+        if name in (options.get("selected_adapters") or [name]) and (folder / CONFIG_FILE).is_file():
+            write_record(folder, record)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+from lmkin.checkpoints.checksum import size_and_crc
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.checkpoints.layout import PEFT_FILES
 from lmkin.checkpoints.reader import Checkpoint
@@ -47,11 +48,8 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def _checksum(file: Path) -> list[int]:
-    checksum = 0
     with file.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            checksum = zlib.crc32(chunk, checksum)
-        return [stream.tell(), checksum]
+        return list(size_and_crc(stream))
 
 
 def _opens(file: Path) -> bool:

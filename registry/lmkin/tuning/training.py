@@ -14,28 +14,31 @@ from lmkin.adapters.merged import digest
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import BaseQuantization, record_of
 from lmkin.checkpoints.atomic import check_room
+from lmkin.checkpoints.config_edits import least_dtype
 from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.checkpoints.side_files import TOKENIZER_FILES, side_files
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import StorageError, UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.loading.model import load_model
-from lmkin.modeling.bnb import bnb_config, float_modules
+from lmkin.modeling.bnb import bnb_config, quantization_of
 from lmkin.modeling.classes import is_encoder
 from lmkin.modeling.devices import fast_dtype, supported_dtype
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
 from lmkin.tuning import continuing, distributed
 from lmkin.tuning.batches import Splitter, Steps
-from lmkin.tuning.builders import add_lora
+from lmkin.tuning.builders import wrap
 from lmkin.tuning.checkpointing import Checkpoints
 from lmkin.tuning.control_tokens import rows_to_train
 from lmkin.tuning.metrics import Metrics, validation_losses
-from lmkin.tuning.plan import RunPlan, not_causal
+from lmkin.tuning.plan import DEFAULT_WINDOW, RunPlan, not_causal
 from lmkin.tuning.progress import Progress
 from lmkin.tuning.run_folder import RunFolder
 from lmkin.tuning.saving import Description, write_failures
 from lmkin.tuning.settings import ALL_LINEAR, FAMILY_TARGETS, TuneSettings, flag
+from lmkin.tuning.targets import aimed
 from lmkin.tuning.trainer import AdapterTrainer, training_arguments
+from lmkin.weights.folder import is_quantized
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +75,9 @@ def train(
             kept = distributed.on_first_process(lambda: folder.checkpoints_to_keep(identity, plan.steps))
             quantization = BaseQuantization(method=settings.quantization or "none", dtype=dtype)
             model = _load_base(resolved, plan, quantization, args, sharded=sharded)
-            description = _describe(resolved, plan, model, base, quantization, start)
-            model = _adapt(model, resolved, plan, settings, start)
+            description = _describe(resolved, plan, model, base, start)
+            resumed = kept[-1] if kept else None
+            model = _adapt(model, resolved, plan, settings, start, resumed)
             distributed.on_first_process(lambda: _check_room(model, folder, 3 + settings.keep_best - len(kept)))
             if sharded:
                 distributed.shard_base(model, args.device)
@@ -82,7 +86,7 @@ def train(
             trainer = _trainer(model, args, plan, settings, sharded=sharded)
             trainer.saves_embeddings = description.with_embeddings
             checkpoints = Checkpoints(folder, description, keep_best=settings.keep_best)
-            _run(trainer, checkpoints, folder, kept[-1] if kept else None)
+            _run(trainer, checkpoints, folder, resumed)
             step = distributed.on_first_process(lambda: checkpoints.publish(model, trainer.state))
     return TuneResult(
         folder=folder.path,
@@ -94,6 +98,8 @@ def train(
 
 def _fast_dtype(resolved: ResolvedModel) -> str:
     """bfloat16 where the hardware has it: float16 overflows in training, and a CPU emulates both slowly."""
+    if least := least_dtype(resolved.config):  # Else training would start without what was merged into the base.
+        return least if torch.accelerator.is_available() else "float32"
     if torch.accelerator.is_available():
         return str(supported_dtype("bfloat16")).removeprefix("torch.")
     features = torch.cpu.get_capabilities()
@@ -149,6 +155,8 @@ def _load_base(
         raise UsageError("the model does not fit the devices' memory; use --qlora, or more devices with --fsdp")
     if args.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise UsageError(f"{type(model).__name__} does not support --gradient-checkpointing")
+    if max(map(len, plan.training)) > DEFAULT_WINDOW and model.supports_gradient_checkpointing:
+        args.activation_checkpointing = True  # It gives the same weights, and such activations seldom fit.
     return model
 
 
@@ -157,12 +165,9 @@ def _describe(
     plan: RunPlan,
     model: Any,
     base: str,
-    quantization: BaseQuantization,
     start: LoraAdapter | None,
 ) -> Description:
-    if quantization.method != "none":
-        quantization = dataclasses.replace(quantization, float_modules=float_modules(model))
-    record = record_of(resolved, base, quantization)
+    record = record_of(resolved, base, quantization_of(model, as_stored=is_quantized(resolved)))
     described = dataclasses.replace(resolved, folder=plan.folder)
     profile, template, generation = chat_profile(described, plan.tokenizer), None, None
     # Plain text teaches no format, but an adapter that had one keeps it.
@@ -174,14 +179,24 @@ def _describe(
 
 
 def _adapt(
-    model: Any, resolved: ResolvedModel, plan: RunPlan, settings: TuneSettings, start: LoraAdapter | None
+    model: Any,
+    resolved: ResolvedModel,
+    plan: RunPlan,
+    settings: TuneSettings,
+    start: LoraAdapter | None,
+    resumed: Path | None,
 ) -> Any:
     if start:
         model = continuing.resume_adapter(model, start)
         logger.info("Starting from %s, with its rank and targets.", start.folder)
     _check_token_ids(model, plan)
     if not start:
-        model = _add_new_adapter(model, resolved, plan, settings)
+        set_seed(settings.seed)  # Every process starts from the same adapter.
+        model = (
+            _add_new_adapter(model, resolved, plan, settings)
+            if resumed is None
+            else _add_as_in(resumed, model, settings)
+        )
     model.peft_config["default"].base_model_name_or_path = resolved.model_id or str(resolved.folder)
     trainable, total = model.get_nb_trainable_parameters()
     logger.info(
@@ -201,9 +216,14 @@ def _add_new_adapter(model: Any, resolved: ResolvedModel, plan: RunPlan, setting
         target_modules=None if names == [FAMILY_TARGETS] else ALL_LINEAR if names == [ALL_LINEAR] else names,
         trainable_token_indices=rows_to_train(model, plan.tokenizer, plan.chat, settings.control_tokens),
     )
-    # Every process starts from the same adapter.
-    set_seed(settings.seed)
-    return add_lora(model, config, resolved.lora_targets())
+    return wrap(model, aimed(model, config, resolved.lora_targets(), text_only=True))
+
+
+def _add_as_in(checkpoint: Path, model: Any, settings: TuneSettings) -> Any:
+    """Another release may have chosen other layers and rows for the same settings."""
+    config = LoraConfig.from_pretrained(str(checkpoint))
+    config.lora_dropout = settings.dropout
+    return wrap(model, config)
 
 
 def _check_token_ids(model: Any, plan: RunPlan) -> None:
@@ -230,7 +250,7 @@ def _trainer(model: Any, args: Any, plan: RunPlan, settings: TuneSettings, *, sh
     steps = Steps(
         plan.training, count=plan.steps, batch_size=settings.batch_size, seed=settings.seed, splitter=splitter
     )
-    # A vision tower's adapters, or a resting expert's, get no gradient, and DDP would wait for one.
+    # A resting expert's adapters, or those of a tower from --from-adapter, get no gradient, and DDP would wait for one.
     args.ddp_find_unused_parameters = bool(model.config.sub_configs) or "expert" in " ".join(model.config.to_dict())
     return AdapterTrainer(model, args, steps, splitter.share(plan.held_out) if plan.held_out else None, sharded=sharded)
 

@@ -10,6 +10,10 @@ from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import LazyTensor, derived
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_fused_proj": ("gate_proj", "up_proj")}
+_LLAMA_LAYER = (
+    *("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
+    *("post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+)
 _EVERYTHING = slice(None)
 
 
@@ -92,6 +96,17 @@ class PaddleLayout:
                 theirs = self._columns(fused, shape_of(whole)[-1])[members.index(layer)]
                 return View((*shape_of(whole)[:-1], len(theirs)), [Link(whole, theirs=theirs)], flipped)
         return None
+
+    def missing(self) -> list[str]:
+        """What a Paddle base with Llama's names lacks, also where every layer lacks it."""
+        first = next((name for name in self.base.tensors if name.endswith(".layers.0.self_attn.o_proj.weight")), "")
+        if not self.base.is_paddle or first.count(".") != 5:
+            return []
+        body, config = first.partition(".")[0], self.base.config
+        needed = [f"{body}.embed_tokens", f"{body}.norm"]
+        needed += [f"{body}.layers.0.{layer}" for layer in _LLAMA_LAYER] if body == "llama" else []
+        needed += ["lm_head"] if not self.tied and "CausalLM" in str(config.get("architectures")) else []
+        return [f"{path}.weight" for path in needed if self.view(f"{path}.weight") is None]
 
     def _columns(self, fused: str, width: int) -> list[torch.Tensor]:
         """Which outputs of a fused layer belong to each of its members."""

@@ -9,6 +9,8 @@ import torch
 from lmkin.adapters.fields import Fields, is_count
 from lmkin.checkpoints.config_edits import Config, unquantized, with_vocabulary
 from lmkin.errors import UsageError
+from lmkin.merging.completeness import check_alike_layers, refuse_missing
+from lmkin.merging.misfits import no_place, skipped_target, wrong_shape
 from lmkin.merging.paddle.adapter import PaddleAdapter
 from lmkin.merging.paddle.layout import FUSED, Link, PaddleLayout, View
 from lmkin.merging.paddle.rounding import PaddleQuantization, round_trip
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 def plan_paddle(base: Weights, adapter: PaddleAdapter, base_quant: str) -> MergePlan:
     layout = PaddleLayout(base)
+    check_alike_layers(base)
+    refuse_missing(base, layout.missing())
     recipes = {name: Recipe.of(source) for name, source in base.tensors.items()}
     trained_config = Fields(path) if (path := adapter.folder / "config.json").is_file() else None
     quantization = _quantization(base, trained_config, base_quant)
@@ -31,11 +35,11 @@ def plan_paddle(base: Weights, adapter: PaddleAdapter, base_quant: str) -> Merge
     if quantized and (adapter.pissa or adapter.mora or adapter.mixer or adapter.settings.flag("loraga")):
         raise UsageError("PaddleNLP trains only plain LoRA on a quantised base: no pissa, use_mora, loraga or mixer")
     if quantized and adapter.settings.flag("rslora"):
-        logger.warning("PaddleNLP ignores rslora on a quantised base, so the scale is lora_alpha / r")
+        logger.info("PaddleNLP ignores rslora on a quantised base, so the scale is lora_alpha / r")
 
     def locate(name: str, label: str) -> View:
         if (view := layout.view(name)) is None:
-            raise UsageError(f"wrong base: the adapter's {label} has no place in {base.name}")
+            raise no_place(label, base)
         return view
 
     def put(view: View, value: LazyTensor, trained: bool) -> None:
@@ -55,9 +59,7 @@ def plan_paddle(base: Weights, adapter: PaddleAdapter, base_quant: str) -> Merge
         free_axis = _vocabulary_axis(name, layout)
         fixed = [[size for axis, size in enumerate(shape) if axis != free_axis] for shape in (source.shape, view.shape)]
         if fixed[0] != fixed[1] or len(source.shape) != len(view.shape) or not source.is_float:
-            raise UsageError(
-                f"wrong base: {source.label} has shape {list(source.shape)}, and the base calls for {list(view.shape)}"
-            )
+            raise wrong_shape(source, view.shape)
         put(view, source, trained=True)
 
     for module, tensors in adapter.modules.items():
@@ -77,10 +79,7 @@ def plan_paddle(base: Weights, adapter: PaddleAdapter, base_quant: str) -> Merge
     kinds = {re.sub(r"\d+", "", module) for module in adapter.modules}
     for module in (name.removesuffix(".weight") for name in linears):
         if adapter.is_target(module) and module not in adapter.modules and re.sub(r"\d+", "", module) in kinds:
-            raise UsageError(
-                f"wrong base: {adapter.settings.path} targets {module}, but the adapter has no tensors for it. Either "
-                f"{base.name} has more layers than its base, or it is incomplete"
-            )
+            raise skipped_target(adapter.settings.path, module, base)
     config, vocabulary = _fit_vocabulary(base, recipes, layout)
     method = "none" if base.stored_quant else quantization.method
     return MergePlan(recipes, unquantized(config) if quantized else config, method, vocabulary=vocabulary)

@@ -7,10 +7,11 @@ from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import BaseQuantization
 from lmkin.checkpoints.config_edits import with_vocabulary
 from lmkin.errors import UsageError
+from lmkin.merging.completeness import check_alike_layers
+from lmkin.merging.misfits import Misfit
 from lmkin.merging.peft.plan import PeftPlanner
 from lmkin.merging.peft.replication import replicate
 from lmkin.merging.peft.skeleton import Skeleton, described_skeleton, stored_skeleton
-from lmkin.merging.peft.updates import Misfit
 from lmkin.merging.recipe import MergePlan
 from lmkin.weights.encoding import Weights
 
@@ -39,6 +40,8 @@ def plan_peft(base: Weights, adapter: LoraAdapter, quantization: BaseQuantizatio
 
         if skeleton is None and (own_class := family_class(base.resolved)):
             skeleton = known.transformers_skeleton(base, own_class)
+        if skeleton is None and not (adapter.record and adapter.record.fingerprint):  # That vouches for every tensor.
+            check_alike_layers(base)
         skeleton = skeleton or stored_skeleton(base, config.fan_in_fan_out)
         return PeftPlanner(*_grown(base, adapter, skeleton), adapter, quantization).plan()
 

@@ -1,7 +1,7 @@
 """From a peft adapter and the skeleton of its model to a plan.
 
 The planner retraces what happens to the live model: the base is loaded, perhaps quantised, and tied; the adapter's
-whole tensors are loaded; LoRA layers and trainable tokens go on top. It then gives each tensor its stored name.
+whole tensors are loaded; LoRA layers and trainable tokens go on top. `output` then gives each its stored name.
 """
 
 import functools
@@ -12,12 +12,13 @@ from dataclasses import replace
 from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import LoraAdapter, LoraModule
 from lmkin.adapters.record import BaseQuantization
-from lmkin.checkpoints.config_edits import untied
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.merging.completeness import refuse_missing
+from lmkin.merging.misfits import Misfit, no_place, skipped_target, wrong_shape
+from lmkin.merging.peft.output import LiveTensors
 from lmkin.merging.peft.rounding import round_trip
-from lmkin.merging.peft.skeleton import Skeleton, Slot
-from lmkin.merging.peft.updates import Misfit, bias_update, expert_rows, expert_update, in_window, lora_update, residual
+from lmkin.merging.peft.skeleton import Skeleton
+from lmkin.merging.peft.updates import bias_update, expert_rows, expert_update, in_window, lora_update, residual
 from lmkin.merging.recipe import MergePlan, Recipe, main_dtype, same_values
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import LazyTensor, resized, transposed, zeros
@@ -62,11 +63,11 @@ class PeftPlanner:
         self._check_base_is_whole()
         self._check_targets()
         self._check_shapes()
-        return self._finish()
+        method = "none" if self.base.stored_quant else self.quantization.method
+        return LiveTensors(self.base, self.skeleton, self.slots, self.recipes, self.shared).as_plan(method)
 
     def _no_place(self, label: str) -> Misfit:
-        trained_on = f" It was trained on {self.config.base_name}." if self.config.base_name else ""
-        return Misfit(f"wrong base: the adapter's {label} has no place in {self.base.name}.{trained_on}")
+        return no_place(label, self.base, self.config.base_name)
 
     def _find(self, name: str) -> str | None:
         return self.skeleton.locate(name) or (name if name in self.skeleton.legacy else None)
@@ -168,9 +169,7 @@ class PeftPlanner:
     def _replace(self, name: str, source: LazyTensor) -> None:
         slot = self.slots[name]
         if source.shape != slot.shape:
-            raise Misfit(
-                f"wrong base: {source.label} has shape {list(source.shape)}, and the base calls for {list(slot.shape)}"
-            )
+            raise wrong_shape(source, slot.shape)
         if slot.kind == "custom" and not self.skeleton.knows_ties and self.base.config.get("tie_word_embeddings", True):
             raise UsageError(f"{source.label} cannot be merged: the code of {self.base.name} may tie it to another")
         for part in slot.parts:
@@ -297,18 +296,17 @@ class PeftPlanner:
             and name not in self.adapted
             and self.config.surely_targets(name.removesuffix(".weight"))
         ]
+        # A tower that training did not load has layers of the adapted names, but in other places.
+        adapted_names = {name.split(".")[-2] for name in self.adapted}
         for name in skipped:
-            if _without_numbers(name) in kinds:
-                raise Misfit(
-                    f"wrong base: {self.config.path} targets {name.removesuffix('.weight')}, but the adapter has no "
-                    f"tensors for it. Either {self.base.name} has more layers than its base, or it is incomplete"
-                )
+            if _without_numbers(name) in kinds or name.split(".")[-2] not in adapted_names:
+                raise skipped_target(self.config.path, name.removesuffix(".weight"), self.base)
         for name, recipe in self.recipes.items():
             is_saved = name in self.skeleton.slots and self.config.saves_whole(name.rpartition(".")[0])
             if is_saved and name.endswith(".weight") and not recipe.adapted:
                 raise Misfit(f"the adapter lacks {name}, which modules_to_save in {self.config.path} calls for")
         if skipped:
-            logger.warning("The adapter targets %s, but has no tensors for it; it stays as it is", skipped[0])
+            logger.info("The adapter targets %s, but has no tensors for it; it stays as it is", skipped[0])
 
     def _check_shapes(self) -> None:
         for name, recipe in self.recipes.items():
@@ -322,68 +320,6 @@ class PeftPlanner:
                 )
             elif have != want:
                 raise Misfit(f"{recipe.source.label} has shape {list(have)}, and config.json calls for {list(want)}")
-
-    def _finish(self) -> MergePlan:
-        """Give the tensors their stored names, keep tied what still can be, and edit the config to match."""
-        config, skeleton = self.base.config, self.skeleton
-        broken = [
-            members
-            for members in {id(members): members for members in self.shared.values()}.values()
-            if any(self.recipes[name].changed for name in members)
-            and not all(same_values(self.recipes[members[0]], self.recipes[name]) for name in members[1:])
-        ]
-        if broken and skeleton.flag_only_ties:
-            config = untied(config)
-            logger.info("Untied %s: the adapter gives them different values", " and ".join(broken[0]))
-        elif broken:
-            logger.warning(
-                "The adapter gives %s different values, but tie_word_embeddings must stay set in this model. "
-                "transformers 5 keeps them apart, with a warning; older releases would tie them again",
-                " and ".join(broken[0]),
-            )
-        output = {name: Recipe.of(source) for name, source in self.base.tensors.items()}
-        for name, recipe in self.recipes.items():
-            if self.slots[name].stored or name not in self.shared or broken:
-                output[self.slots[name].stored or name] = recipe
-
-        used = {slot.stored for slot in self.slots.values()}
-        declared = config.get("architectures") or [skeleton.model_class]
-        if skeleton.model_class not in (None, *declared) and self._has_new_head():
-            config = {**config, "architectures": [skeleton.model_class]}
-            dropped = [name for name in self.base.tensors if name not in used and not skeleton.legacy]
-            output = {name: recipe for name, recipe in output.items() if name not in dropped}
-            left_out = f", which has no use for {', '.join(dropped[:5])}{' and more' * (len(dropped) > 5)}"
-            logger.info("The output is a %s%s", skeleton.model_class, left_out if dropped else "")
-        buffers = {name for name in self.base.tensors if name not in used and name.endswith("masked_bias")}
-        vocabulary = self.slots[skeleton.embedding] if skeleton.embedding else Slot(())
-        return MergePlan(
-            output,
-            config,
-            "none" if self.base.stored_quant else self.quantization.method,
-            skeleton.float32 | buffers,
-            vocabulary.shape[0] if vocabulary.kind == "embedding" else None,
-            skeleton.model_class,
-            self._left_to_ties(output),
-        )
-
-    def _left_to_ties(self, output: dict[str, Recipe]) -> dict[str, str]:
-        tied = {}
-        for name, members in self.shared.items():
-            written = (self.slots[member].stored for member in members if self.slots[member].stored in output)
-            if (self.slots[name].stored or name) not in output and (twin := next(written, None)):
-                tied[name] = twin
-        return tied
-
-    def _has_new_head(self) -> bool:
-        if not any(recipe.is_new and not recipe.source.computed for recipe in self.recipes.values()):
-            return False
-        for name, slot in self.skeleton.slots.items():
-            if name not in self.recipes and not slot.converted:
-                raise Misfit(
-                    f"{self.skeleton.model_class} needs {name}, which neither {self.base.name} nor the adapter holds: "
-                    "it was random in training and is lost. Add its module to modules_to_save"
-                )
-        return True
 
 
 def _paths(module: LoraModule, name: str) -> tuple[str, str]:

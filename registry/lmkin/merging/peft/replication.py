@@ -4,18 +4,18 @@ import re
 from dataclasses import replace
 
 from lmkin.errors import UsageError
+from lmkin.merging.completeness import LAYER_COUNT_KEYS
 from lmkin.weights.encoding import Weights
 
 MAX_LAYERS = 10_000
 _LAYER = re.compile(r"((?:\w+\.)*?(?:layers|layer|h)\.)(\d+)(\..+)")
-_COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 
 
 def replicate(base: Weights, spans: list[list[int]]) -> Weights:
     """`base` with the layers `range(start, end)` of each span, one span after another."""
     layers = {name: match for name in base.tensors if (match := _LAYER.fullmatch(name))}
     count = len({match[2] for match in layers.values()})
-    keys = [key for key in _COUNT_KEYS if base.config.get(key) == count]
+    keys = [key for key in LAYER_COUNT_KEYS if base.config.get(key) == count]
     if len({match[1] for match in layers.values()}) != 1 or not keys:
         raise UsageError(f"layer_replication cannot be merged into {base.name}: it is not a single stack of layers")
     if not all(0 <= start <= end <= count for start, end in spans):
@@ -35,4 +35,5 @@ def replicate(base: Weights, spans: list[list[int]]) -> Weights:
     tensors = {name: source for name, source in base.tensors.items() if name not in layers}
     for new, old in enumerate(order):
         tensors |= {f"{m[1]}{new}{m[3]}": base.tensors[name] for name, m in layers.items() if int(m[2]) == old}
-    return replace(base, tensors=tensors, config=config)
+    resolved = replace(base.resolved, config=base.resolved.config | config)  # It describes the network.
+    return replace(base, resolved=resolved, tensors=tensors, config=config)

@@ -8,8 +8,9 @@ import torch
 from lmkin.adapters.record import BaseQuantization
 from lmkin.checkpoints.reader import row_chunks
 from lmkin.compat.bitsandbytes import import_bitsandbytes
+from lmkin.merging.completeness import damaged
 from lmkin.weights.bitsandbytes import SCALE_BLOCK
-from lmkin.weights.tensor import LazyTensor, Reader, Rows, bounds
+from lmkin.weights.tensor import LazyTensor, Reader, Rows, bounds, peak
 
 
 def round_trip(source: LazyTensor, quantization: BaseQuantization, load_dtype: str) -> LazyTensor:
@@ -17,8 +18,18 @@ def round_trip(source: LazyTensor, quantization: BaseQuantization, load_dtype: s
     functional = import_bitsandbytes().functional
     dtype, block = getattr(torch, load_dtype), quantization.block_size
 
-    def open_int8(device: torch.device) -> Reader:
+    def open_finite(device: torch.device) -> Reader:
         read = source.open(device)
+
+        def read_finite(rows: Rows) -> torch.Tensor:
+            if not math.isfinite(peak(values := read(rows))):  # Quantising would make a number of it.
+                raise damaged(source)
+            return values
+
+        return read_finite
+
+    def open_int8(device: torch.device) -> Reader:
+        read = open_finite(device)
 
         def read_int8(rows: Rows) -> torch.Tensor:
             values, scales, _ = functional.int8_vectorwise_quant(read(rows).to(dtype).half())
@@ -27,7 +38,7 @@ def round_trip(source: LazyTensor, quantization: BaseQuantization, load_dtype: s
         return read_int8
 
     def open_4bit(device: torch.device) -> Reader:
-        read, columns = source.open(device), source.shape[1]
+        read, columns = open_finite(device), source.shape[1]
         # Blocks run on from row to row, so rows are quantised in groups that hold whole blocks.
         group = block // math.gcd(block, columns)
 

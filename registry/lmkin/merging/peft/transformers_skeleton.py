@@ -140,7 +140,7 @@ def transformers_skeleton(base: Weights, model_class: Any) -> Skeleton:
 def _kind(module: nn.Module, parameter: str, dimensions: int) -> Kind:
     if isinstance(module, nn.MultiheadAttention) and parameter == "in_proj_weight":
         return "linear"
-    if parameter != "weight" and dimensions == 3:
+    if dimensions == 3 and (parameter != "weight" or "Expert" in type(module).__name__):
         return "transposed experts" if getattr(module, "is_transposed", False) else "experts"
     if parameter != "weight":
         return "other"

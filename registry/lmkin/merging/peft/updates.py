@@ -7,13 +7,10 @@ import torch
 from lmkin.adapters.lora_config import LoraSettings
 from lmkin.adapters.peft_adapter import LoraModule
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.merging.misfits import Misfit, wrong_shape
 from lmkin.merging.peft.skeleton import ExpertPart, Slot
 from lmkin.merging.recipe import Delta, Update, principal_factors
 from lmkin.weights.tensor import LazyTensor, derived
-
-
-class Misfit(UsageError):
-    """An adapter's tensor has no place in the model, or not the shape of its place."""
 
 
 def lora_update(module: LoraModule, slot: Slot, rank: int, scale: float, config: LoraSettings) -> Update:
@@ -68,7 +65,7 @@ def _misfit(
         return UsageError(f"{module.path} is a grouped convolution, and its LoRA mixes the groups: no weight does that")
     if len(b.shape) > 1 and a.shape[:1] == b.shape[1:2] != (rank,):
         return Misfit(f"{a.label} has rank {a.shape[0]}, but r and rank_pattern in {config.path.name} give {rank}")
-    return Misfit(f"wrong base: {source.label} has shape {list(source.shape)}, and the base calls for {list(shape)}")
+    return wrong_shape(source, shape)
 
 
 def bias_update(bias: LazyTensor, scale: float) -> Update:
