@@ -33,6 +33,12 @@ def register():
 
 
 @pytest.fixture
+def through_transformers(monkeypatch):
+    """Keeps every model off the engine."""
+    monkeypatch.setenv("LMKIN_FAST_PATH", "0")
+
+
+@pytest.fixture
 def run_cli(monkeypatch, capsys):
     """Runs the command in this process, and gives its exit status, standard output and standard error."""
     import io

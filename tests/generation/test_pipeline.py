@@ -62,7 +62,8 @@ def served(client, messages, limit, **options):
 
 @pytest.mark.parametrize("low_bit", [None, "sym_int8"], ids=["transformers", "engine"])
 @pytest.mark.parametrize("own", OWN_SETTINGS, ids=["greedy", "samples", "bans", "typical"])
-def test_every_caller_gives_the_same_reply(base, tmp_path, run_cli, own, low_bit):
+def test_every_caller_gives_the_same_reply(base, tmp_path, run_cli, own, low_bit, monkeypatch):
+    monkeypatch.setenv("LMKIN_FAST_PATH", "1" if low_bit else "0")
     folder = with_settings(base, tmp_path / "model", own)
     (model,) = open_models(folder, low_bit=low_bit)
     assert (model.module is None) == bool(low_bit)
@@ -85,7 +86,7 @@ def test_every_caller_gives_the_same_reply(base, tmp_path, run_cli, own, low_bit
         check()
 
 
-def test_a_vendors_chat_gives_the_servers_reply():
+def test_a_vendors_chat_gives_the_servers_reply(through_transformers):
     (model,) = open_models(checkpoint("baichuan2-7b"), dtype="float32")
 
     @settings(max_examples=8)
@@ -99,7 +100,9 @@ def test_a_vendors_chat_gives_the_servers_reply():
 
 
 @pytest.mark.parametrize("own", [OWN_SETTINGS[2] | {"stop_strings": None}, {"num_beams": 8}], ids=["bans", "beams"])
-def test_a_checkpoints_settings_give_what_generate_gives_through_every_caller(base, tmp_path, own):
+def test_a_checkpoints_settings_give_what_generate_gives_through_every_caller(
+    base, tmp_path, own, through_transformers
+):
     folder = with_settings(base, tmp_path / "model", own)
     (model,) = open_models(folder)
     reply = Conversation(model, model.tokenizer).reply("Hello", max_new_tokens=20)

@@ -17,6 +17,8 @@ from lmkin.text.encoding import encode_text
 from tests.generation.support import write_adapter
 from tests.support import checkpoint, load_for_inference, write_llama
 
+pytestmark = pytest.mark.usefixtures("through_transformers")
+
 
 def generated(module, prompt, count):
     output = module.generate(

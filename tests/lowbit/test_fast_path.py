@@ -260,7 +260,6 @@ def with_own_attention(model):
     ("change", "reason"),
     [
         (lambda model: model.train(), "training"),
-        (lambda model: model.model.layers[0].mlp.down_proj.weight.data.mul_(2), "down_proj is in float"),
         (lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()), "act_fn has been replaced"),
         (lambda model: setattr(model.model.norm, "forward", lambda hidden: hidden), "norm has been replaced"),
         (lambda model: model.model.layers.pop(1), "removed"),
@@ -275,6 +274,14 @@ def test_a_changed_model_takes_the_ordinary_path(load, change, reason):
     model(random_ids(1, 4))
     assert runtime_info(model).native_passes == 0
     assert reason in runtime_info(model).reason
+
+
+def test_a_layer_that_has_become_float_stays_on_the_fast_path(load):
+    model, ids = load(), random_ids(1, 4)
+    model.model.layers[0].mlp.down_proj.weight.data.mul_(2)
+    found = model(ids).logits
+    assert runtime_info(model).native_passes == 1
+    assert_same_logits(found, model(ids, use_cache=False).logits)
 
 
 def test_changed_norms_are_seen(load):

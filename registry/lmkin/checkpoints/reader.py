@@ -79,11 +79,13 @@ def mapped_rows(info: TensorInfo, rows: slice | None = None) -> "np.ndarray":
     """A read-only map of a tensor that is stored row after row. uint16 stands for bfloat16."""
     import numpy as np
 
+    from lmkin.checkpoints.maps import map_tensor
+
     info, dtype = _rows_of(info, rows) if rows else info, "uint16" if info.dtype == "bfloat16" else info.dtype
     if not info.nbytes:
         return np.empty(info.shape, dtype)
     try:
-        return np.asarray(np.memmap(info.file, dtype, "r", info.offset, info.shape))
+        return map_tensor(info, dtype)
     except OSError as error:
         raise StorageError(f"cannot read {info.file}: {error.strerror}") from error
     except ValueError:

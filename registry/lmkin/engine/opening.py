@@ -1,11 +1,12 @@
 """A native decoder straight from a model's files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from lmkin.architecture import Layer
+from lmkin.checkpoints.maps import SharedMaps
 from lmkin.engine import native
 from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.matrix import Arena, FloatMatrix, Matrix, TiledMatrix, owned_floats, quantize, row_runs
@@ -24,7 +25,7 @@ Stored = dict[str, tuple[LazyTensor, LazyTensor | None]]
 def open_stepper(
     weights: Weights, low_bit: str | BlockFormat | None = None, threads: int | None = None
 ) -> NativeDecoder:
-    """Stored blocks stay as they are. Linear layers in float are quantised to `low_bit`, if it is given.
+    """Stored blocks stay as they are. Floats stay in their file, unless `low_bit` asks to quantise the linear layers.
 
     Raises `NotCovered` for a model that the kernels cannot run. Its plugin's description is taken on trust.
     """
@@ -49,19 +50,15 @@ def open_stepper(
     forms[head] = types.of("head", head, TIED if head is embedding else "head")
     forms.setdefault(embedding, types.of("embedding", embedding, "embedding"))
     matrices = _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)
-    if embedding not in matrices and embedding is not head:  # Only the rows that get used are ever read.
-        matrices[embedding] = FloatMatrix(embedding.narrow_array())
+    matrices |= _map_matrices(tensor for tensor, form in forms.items() if not form)
 
     def loaded(layers: Stored) -> dict[str, Parameters]:
-        for _, tensor in _matrices_in(layers):
-            if tensor not in matrices:
-                matrices[tensor] = FloatMatrix(owned_floats(tensor))
         return {
             role: Parameters(matrices.get(weight) or _vector(weight), _vector(bias) if bias else None)
             for role, (weight, bias) in layers.items()
         }
 
-    name = types.main.name if types.main else head.dtype
+    name = types.main.name if types.main else next(iter(forms)).dtype
     return NativeDecoder(architecture, loaded(outer), [loaded(block) for block in blocks], threads, name)
 
 
@@ -86,6 +83,16 @@ def _matrices_in(layers: Stored) -> Iterator[tuple[str, LazyTensor]]:
 
 def _vector(tensor: LazyTensor) -> np.ndarray:
     return widened(owned_floats(tensor))
+
+
+def _map_matrices(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, Matrix]:
+    """In their own dtype. Only those whose rows the file does not hold as they are needed get copied."""
+    maps, matrices = SharedMaps(), {}
+    for tensor in tensors:
+        matrices[tensor] = matrix = FloatMatrix(maps.reading(tensor.narrow_array))
+        if matrix.data.flags.writeable:
+            maps.drop_pages()
+    return dict(matrices)
 
 
 def _read_matrices(forms: dict[LazyTensor, BlockFormat], threads: int) -> dict[LazyTensor, Matrix]:

@@ -13,6 +13,7 @@ from lmkin.engine.adapter import AdapterWeights, read_adapter
 from lmkin.engine.network import require_covered
 from lmkin.engine.step import NotCovered
 from lmkin.errors import CheckpointError, UsageError
+from lmkin.generation.accelerators import may_have_accelerator
 from lmkin.generation.options import only_in_generate
 from lmkin.host.resolve import Location, ResolvedModel
 from lmkin.hubs import fetch_adapter
@@ -21,7 +22,7 @@ from lmkin.text.overlay import with_adapter
 from lmkin.text.profile import generation_settings
 from lmkin.weights.block_choice import BlockTypes
 from lmkin.weights.block_formats import BlockFormat, block_format
-from lmkin.weights.folder import check_first_rounding, is_low_bit, is_packed, open_weights
+from lmkin.weights.folder import check_first_rounding, is_low_bit, is_packed, is_quantized, open_weights
 from lmkin.weights.roles import DecoderWeights
 
 
@@ -94,9 +95,11 @@ def _variant(base: ResolvedModel, folder: Path | None) -> Variant:
 def _on_engine(plan: Plan) -> Plan:
     """Raises `NotCovered` with the first thing that keeps it off."""
     resolved = plan.resolved
-    if not plan.in_blocks:
-        raise NotCovered("it runs in float")
-    if not resolved.gguf and _suits_accelerator(plan):
+    if not plan.in_blocks and is_quantized(resolved):
+        raise NotCovered("it runs with the exact values that another tool packed")
+    if not plan.in_blocks and any(_trained_on(plan)):
+        raise NotCovered("its adapter was trained on a base that bitsandbytes quantised")
+    if not (resolved.gguf and plan.in_blocks) and _suits_accelerator(plan):
         raise NotCovered("it runs on the GPU")
     if not is_low_bit(resolved) and resolved.entry and resolved.entry.implements("load_weights"):
         raise NotCovered("its plugin loads the weights in its own way")
@@ -108,14 +111,12 @@ def _on_engine(plan: Plan) -> Plan:
     require_covered(network)
     variants = [replace(one, updates=_updates(one.adapter, network)) if one.adapter else one for one in plan.variants]
     types = BlockTypes(weights := open_weights(resolved), plan.low_bit)
+    if weights.is_paddle:
+        raise NotCovered("its weights are Paddle's")
     try:
-        blocks = DecoderWeights(weights, network).blocks
+        DecoderWeights(weights, network)
     except CheckpointError as misfit:  # transformers knows more spellings, so it has the last word.
         raise NotCovered(str(misfit).removesuffix(".")) from None
-    # torch multiplies a prompt by floats much faster than the kernels do.
-    for role, tensor in (item for block in blocks for item in block.items()):
-        if len(tensor.shape) == 2 and role != "router.weight" and types.of(role, tensor) is None:
-            raise NotCovered(f"{tensor.label} is in float")
     if plan.low_bit:
         check_first_rounding(resolved)
     return replace(plan, variants=variants, types=types)
@@ -130,12 +131,17 @@ def _updates(adapter: PeftAdapter, network: Architecture) -> AdapterWeights:
 
 
 def _suits_accelerator(plan: Plan) -> bool:
-    """Blocks are for the CPU, so a packed model becomes them unasked only where there is nothing faster."""
-    if plan.low_bit or not is_packed(plan.resolved):
+    """The engine is for the CPU, so a float or packed model goes to it unasked only where there is nothing faster."""
+    if plan.low_bit or (plan.in_blocks and not is_packed(plan.resolved)) or not may_have_accelerator():
         return False
     from lmkin.modeling.devices import stays_on_cpu
 
     return not stays_on_cpu("auto")
+
+
+def _trained_on(plan: Plan) -> set[BaseQuantization | None]:
+    records = [one.adapter.record for one in plan.variants if one.adapter]
+    return {one.quantization if one and one.quantization.method != "none" else None for one in records}
 
 
 def _through_transformers(plan: Plan) -> Plan:
@@ -143,8 +149,7 @@ def _through_transformers(plan: Plan) -> Plan:
 
     require_text_model(plan.resolved)
     plan = replace(plan, in_blocks=plan.in_blocks and not _suits_accelerator(plan))
-    records = [one.adapter.record for one in plan.variants if one.adapter]
-    bases = {one.quantization if one and one.quantization.method != "none" else None for one in records}
+    bases = _trained_on(plan)
     if not any(bases) or plan.in_blocks or is_low_bit(plan.resolved):
         return plan
     if len(bases) > 1:

@@ -223,7 +223,8 @@ def joined(parts: Sequence[LazyTensor]) -> LazyTensor:
         return None if any(share is None for share in found) else np.concatenate(found)
 
     def values(rows: Rows) -> np.ndarray:
-        return np.concatenate([parts[index].array(share) for index, share in shares(rows)])
+        found = [parts[index].narrow_array(share) for index, share in shares(rows)]
+        return np.concatenate(found if len({one.dtype for one in found}) == 1 else list(map(widened, found)))
 
     packing = shared_packing([(part.packing, part.shape[0]) for part in parts])
     return parts[0].with_values(

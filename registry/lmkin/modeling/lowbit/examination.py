@@ -15,7 +15,6 @@ from lmkin.engine.network import ByRole, Parameters
 from lmkin.engine.step import NotCovered
 from lmkin.modeling.layers import NormalizedHead
 from lmkin.modeling.lowbit.experts import mixture_in
-from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.matrix import PackedMatrix, as_float_matrix, as_floats
 from lmkin.modeling.lowbit.weight import content_of
 
@@ -110,9 +109,8 @@ def _block(modules: Modules, architecture: Architecture, index: int) -> ByRole:
         if layer.in_mixture:
             continue
         module = modules[prefix + layer.path]
-        # torch multiplies a prompt by floats much faster than the kernels do.
-        if layer.columns and not (isinstance(module, LowBitLinear) and module.matrix):
-            raise NotCovered(f"{prefix}{layer.path} is in float")
+        if layer.columns and not (isinstance(module, nn.Linear) and not getattr(module, "is_exact", False)):
+            raise NotCovered(f"{prefix}{layer.path} is no plain linear layer")
         found[layer.role] = _parameters(module, layer)
     return found | _mixture(modules, prefix[:-1]) if index in architecture.mixtures else found
 
