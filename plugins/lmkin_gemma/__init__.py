@@ -1,4 +1,4 @@
-"""Gemma 2 and the text models of Gemma 3 on transformers' own classes: four norms a block, and windows by layer."""
+"""Gemma 2 and 3 on transformers' own classes: four norms a block, and windows by layer."""
 
 import math
 from collections.abc import Mapping
@@ -7,9 +7,13 @@ from functools import partial
 from typing import Any
 
 from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, Rotary, llama_style, read_rotary, require, size
+from lmkin.architecture import Architecture, ModuleNames, Rotary, llama_style, read_rotary, require, size, wrapped
 
-_GENERIC = {"gemma2": ("gemma2", "Gemma 2"), "gemma3_text": ("gemma3", "Gemma 3")}
+_GENERIC = {
+    "gemma2": ("gemma2", "Gemma 2"),
+    "gemma3_text": ("gemma3", "Gemma 3"),
+    "gemma3": ("gemma3-vision", "Gemma 3"),
+}
 # Each name's config type and billions of parameters. Gemma 3 from 4B up also sees images, and is another type.
 _MODELS = {
     **{f"gemma-2-2b{ending}": ("gemma2", 2.61) for ending in ("", "-it")},
@@ -17,6 +21,9 @@ _MODELS = {
     **{f"gemma-2-27b{ending}": ("gemma2", 27.2) for ending in ("", "-it")},
     **{f"gemma-3-270m{ending}": ("gemma3_text", 0.268) for ending in ("", "-it")},
     **{f"gemma-3-1b{ending}": ("gemma3_text", 1.0) for ending in ("-pt", "-it")},
+    **{f"gemma-3-4b{ending}": ("gemma3", 4.3) for ending in ("-pt", "-it")},
+    **{f"gemma-3-12b{ending}": ("gemma3", 12.2) for ending in ("-pt", "-it")},
+    **{f"gemma-3-27b{ending}": ("gemma3", 27.4) for ending in ("-pt", "-it")},
 }
 _NAMES = ModuleNames(
     attention_post_norm="post_attention_layernorm",
@@ -69,8 +76,14 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 @hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    if config["model_type"] == "gemma3":
+        return wrapped({"tie_word_embeddings": True, **config}, _text, "vision_tower", "multi_modal_projector")
+    return _text(config)
+
+
+def _text(config: Mapping[str, Any]) -> Architecture:
     require(config, use_bidirectional_attention=False)
-    if config["model_type"] == "gemma2":
+    if config.get("model_type") == "gemma2":
         own = {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
         config = {**_DEFAULTS, **own, "vocab_size": 256000, **config}
         return _gemma(config, 2, attention_softcap=config["attn_logit_softcapping"] or 0.0)

@@ -1,11 +1,23 @@
-"""Mistral and Mixtral on transformers' own classes: a Llama with a sliding window, or with experts."""
+"""Mistral, Ministral and Mixtral on transformers' own classes: a Llama with a sliding window, or with experts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lmkin import ChatFormat, ModelSource, ModelSpec, ToolCallFormat, hookimpl
-from lmkin.architecture import Architecture, Experts, ModuleNames, llama_style, require, size
+from lmkin.architecture import (
+    Architecture,
+    Experts,
+    ModuleNames,
+    QueryGrowth,
+    llama_style,
+    read_rotary,
+    require,
+    size,
+    without_rotary_keys,
+    wrapped,
+)
 from lmkin.checkpoints.side_files import own_template
 
 # Each name's owner on ModelScope, its title on both hubs, and its billions of parameters.
@@ -21,7 +33,22 @@ _MODELS = {
     "mixtral-8x7b": ("AI-ModelScope", "Mixtral-8x7B-v0.1", 46.7),
     "mixtral-8x7b-instruct": ("AI-ModelScope", "Mixtral-8x7B-Instruct-v0.1", 46.7),
 }
-_GENERIC = ("mistral", "mixtral")
+# These are wrappers, which also see images.
+_THIRD = {
+    "Mistral-Small-3.1-24B-Base-2503": 24.0,
+    "Mistral-Small-3.1-24B-Instruct-2503": 24.0,
+    "Mistral-Small-3.2-24B-Instruct-2506": 24.0,
+    **{
+        f"Ministral-3-{scale}-{kind}-2512": billions
+        for scale, billions in (("3B", 3.85), ("8B", 8.92), ("14B", 13.9))
+        for kind in ("Base", "Instruct", "Reasoning")
+    },
+}
+_MODELS |= {title.lower().rpartition("-")[0]: ("mistralai", title, billions) for title, billions in _THIRD.items()}
+_FAMILIES = {"mistral": "Mistral", "mixtral": "Mixtral", "ministral": "Mistral"}
+_FAMILIES |= dict.fromkeys(("mistral3", "ministral3"), "Mistral 3, Ministral 3")
+_YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 _MIXTRAL_NAMES = ModuleNames(
     router="block_sparse_moe.gate", experts="block_sparse_moe.experts", expert_gate_up=("w1", "w3"), expert_down="w2"
@@ -31,13 +58,13 @@ _MIXTRAL_NAMES = ModuleNames(
 @hookimpl
 def model_specs() -> list[ModelSpec]:
     named = [
-        ModelSpec(name=name, description=title, parameters=billions * 1e9, family=kind.title(), config_type=kind)
+        ModelSpec(name=name, description=title, parameters=billions * 1e9, family=_FAMILIES[kind], config_type=kind)
         for name, (_, title, billions) in _MODELS.items()
-        for kind in name.split("-")[:1]
+        for kind in ["mistral3" if title in _THIRD else name.split("-")[0]]
     ]
     return named + [
-        ModelSpec(name=kind, description=f"Any other {kind} model", family=kind.title(), config_type=kind, generic=True)
-        for kind in _GENERIC
+        ModelSpec(name=kind, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
+        for kind, family in _FAMILIES.items()
     ]
 
 
@@ -51,7 +78,7 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 
 @hookimpl
 def identify_model(config: Mapping[str, Any]) -> str | None:
-    return config["model_type"] if config.get("model_type") in _GENERIC else None
+    return config["model_type"] if str(config.get("model_type")) in _FAMILIES else None
 
 
 @hookimpl
@@ -64,9 +91,21 @@ def chat_format(model_dir: Path) -> ChatFormat | None:
 
 @hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
-    require(config, layer_types=None)  # These classes have their window in every block or in none.
-    if config["model_type"] == "mistral":
+    if config["model_type"] == "mistral3":
+        return wrapped(config, _text, "vision_tower", "multi_modal_projector")
+    return _text(config)
+
+
+def _text(config: Mapping[str, Any]) -> Architecture:
+    kind = config.get("model_type", "mistral")
+    if kind == "ministral":
         return llama_style({**_DEFAULTS, "sliding_window": 4096, **config})
+    require(config, layer_types=None)  # These classes have their window in every block or in none.
+    if kind == "mistral":
+        return llama_style({**_DEFAULTS, "sliding_window": 4096, **config})
+    if kind == "ministral3":
+        return _ministral3(config)
+    require(config, kv_lora_rank=None, model_type="mixtral")
     experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
     config = {**_DEFAULTS, **experts, "rope_theta": 1e6, "rms_norm_eps": 1e-5, **config}
     return llama_style(
@@ -75,6 +114,20 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
         names=_MIXTRAL_NAMES,
         experts=Experts(count=size(config, "num_local_experts"), chosen=size(config, "num_experts_per_tok")),
     )
+
+
+def _ministral3(config: Mapping[str, Any]) -> Architecture:
+    require(config, partial_rotary_factor=1.0, attention_bias=False, mlp_bias=False, use_sliding_window=True)
+    own = {"vocab_size": 131072, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
+    config = {**_DEFAULTS, **own, **config, "rope_parameters": config.get("rope_parameters") or _YARN}
+    config, rope = without_rotary_keys(config, "llama_4_scaling_beta", "max_position_embeddings")
+    rotary = read_rotary(
+        config, config["head_dim"] or size(config, "hidden_size") // size(config, "num_attention_heads")
+    )
+    if beta := rope.get("llama_4_scaling_beta"):
+        growth = QueryGrowth(beta=float(beta), length=size(rope, "original_max_position_embeddings"))
+        rotary = replace(rotary, query_growth=growth)
+    return llama_style(config, positions=rotary)
 
 
 @hookimpl

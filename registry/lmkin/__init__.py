@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lmkin._version import __version__
+from lmkin.catalog import Catalog
 from lmkin.errors import LmkinError
 from lmkin.hookspecs import (
     ChatFormat,
@@ -49,6 +50,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "Catalog",
     "ChatFormat",
     "ChatOrBase",
     "ExportMapping",

@@ -7,12 +7,12 @@ from typing import Any
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, TokenizersBackend
+from transformers import TokenizersBackend
 
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.host.resolve import Location, resolve
 from lmkin.kit.checks import CHECKS, NotApplicable, Subject
-from lmkin.modeling.classes import load_config
+from lmkin.modeling.classes import family_class, load_config, stock_class
 
 __all__ = ["FamilyChecks", "write_tiny_checkpoint"]
 
@@ -46,10 +46,11 @@ def write_tiny_checkpoint(
     write_json(folder / "config.json", dict(config))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(load_config(resolve(folder)), dtype=torch.float32)
+        loaded = load_config(resolved := resolve(folder))
+        model = (family_class(resolved) or stock_class(loaded))(loaded).float()
         # Large enough for attention to matter, and no two norms or biases alike.
         for parameter in model.parameters():
-            spread = parameter.shape[-1] ** -0.5
+            spread = parameter.shape[-1] ** -0.5 if parameter.ndim else 1.0
             parameter.add_(torch.randn_like(parameter) * spread)
     model.save_pretrained(folder)
     write_json(folder / "config.json", dict(config))

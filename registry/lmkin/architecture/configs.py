@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from lmkin.architecture.decoder import Architecture
@@ -22,7 +23,7 @@ _READ = (
 # Keys with one of these words change what a network computes. Others name it, or concern training and tools.
 _SWITCH = re.compile(
     r"(?:^|_)(?:act|activation|alibi|bias|cap|softcapping|clip|experts?|moe|multiplier|norm|layernorm|qk|residual"
-    r"|rope|rotary|scale|scalar|scaling|window|softcap|nope|parallel_attn|parallel_block)(?:_|$)"
+    r"|rope|rotary|scale|scalar|scaling|window|softcap|nope|parallel_attn|parallel_block|per_layer_config)(?:_|$)"
 )
 
 
@@ -38,6 +39,8 @@ def size(config: Mapping[str, Any], *keys: str) -> int:
 
 def require(config: Mapping[str, Any], **expected: Any) -> None:
     """Refuse a config in which one of these switches is set otherwise, since it describes another network."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    config = {**config, **rope} if isinstance(rope, Mapping) else config
     for key, value in expected.items():
         if config.get(key) not in (None, value):
             raise UnknownSwitch(
@@ -57,6 +60,7 @@ def llama_style(
     for key, value in config.items():
         if _SWITCH.search(key) and key not in (*_READ, *known) and value not in (None, False, 0, [], {}):
             raise UnknownSwitch(f"config.json sets {key}={value!r:.60} and its plugin does not know that key.")
+    require(config, is_causal=True)
     hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     head_dim = size(config, "head_dim") if config.get("head_dim") else hidden_size // heads
     activation = config.get("hidden_act") or "silu"
@@ -72,7 +76,7 @@ def llama_style(
         "mlp_size": differences.get("mlp_size") or size(config, "intermediate_size"),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "max_positions": size({"max_position_embeddings": 2048, **config}, "max_position_embeddings"),
-        "positions": differences.get("positions") or read_rotary(config, head_dim, interleaved=interleaved),
+        "positions": None if "positions" in differences else read_rotary(config, head_dim, interleaved=interleaved),
         "windows": differences["windows"] if "windows" in differences else _windows(config),
         "activation": _ACTIVATIONS.get(str(activation)),
         "qkv_bias": bool(config.get("attention_bias")),
@@ -90,14 +94,66 @@ def read_rotary(config: Mapping[str, Any], head_dim: int, *, interleaved: bool =
     try:
         outer = ("rope_theta", "partial_rotary_factor")
         rope = {key: config[key] for key in outer if config.get(key)} | _without_nulls(section)
+        dims = int(head_dim * rope.pop("partial_rotary_factor", 1.0))
+        is_proportional = rope.get("rope_type") == "proportional"  # Its frequencies are spread as over the whole head.
         return Rotary(
-            dims=int(head_dim * rope.pop("partial_rotary_factor", 1.0)),
+            dims=head_dim if is_proportional else dims,
+            turning_pairs=dims // 2 if is_proportional and dims < head_dim else None,
             base=float(rope.pop("rope_theta", 10000.0)),
             interleaved=interleaved,
             **_scaling(rope, config),
         )
     except (AttributeError, KeyError, TypeError, ZeroDivisionError, OverflowError) as error:
         raise CheckpointError(f"config.json has broken rotary settings ({error!r}): {section!r:.200}") from None
+
+
+def full_attention(
+    config: Mapping[str, Any], other: str = "sliding_attention", *, usual: Callable[[int], object]
+) -> list[bool]:
+    """For each block, whether `layer_types` has `full_attention` and not `other`. Without that key, `usual` says."""
+    count, kinds = size(config, "num_hidden_layers"), config.get("layer_types")
+    if not kinds:
+        return [bool(usual(index)) for index in range(count)]
+    if not isinstance(kinds, list) or len(kinds) != count:
+        raise CheckpointError(f"In config.json, layer_types must list the types of {count} layers.")
+    if unknown := [kind for kind in kinds if kind not in ("full_attention", other)]:
+        raise UnknownSwitch(f"config.json has {unknown[0]!r} in layer_types, which lmkin does not know.")
+    return [kind == "full_attention" for kind in kinds]
+
+
+def without_rotary_keys(config: Mapping[str, Any], *keys: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config without these keys in its rotary section, and that section as it was."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    if not isinstance(section := config.get(name), dict):
+        return dict(config), {}
+    return {**config, name: {key: value for key, value in section.items() if key not in keys}}, section
+
+
+def wrapped(
+    config: Mapping[str, Any], describe: Callable[[dict[str, Any]], Architecture], *towers: str
+) -> Architecture:
+    """The text model of a vision or audio wrapper, which transformers keeps under `model.language_model`.
+
+    `describe` takes its `text_config`. `towers` are the names of the wrapper's other modules.
+    """
+    if not isinstance(text := config.get("text_config"), dict):
+        raise CheckpointError("config.json lacks text_config.")
+    inner = describe(text | {key: config[key] for key in ("tie_word_embeddings",) if key in config})
+    names, inside = inner.names, "model.language_model."
+    outer = ("embedding", "blocks", "final_norm", "layer_embedding", "layer_projection", "layer_projection_norm")
+    moved: dict[str, Any] = {role: getattr(names, role).replace("model.", inside, 1) for role in outer}
+    older = ((r"^language_model\.model\.", inside), (r"^language_model\.lm_head\.", "lm_head."))
+    unused = (*names.unused, *(rf"(model\.)?{re.escape(tower)}\." for tower in towers))
+    return replace(inner, names=replace(names, **moved, aliases=(*older, *names.aliases), unused=unused))
+
+
+def unknown_mixer(config: Mapping[str, Any]) -> str | None:
+    """The kind of mixer that a config shows, if it is a well-known one that lmkin has no part for."""
+    config = text if isinstance(text := config.get("text_config"), dict) else config
+    if config.get("kv_lora_rank"):
+        return "latent attention (kv_lora_rank)"
+    key = next((key for key in config if re.fullmatch(r"mamba_d_state|(ssm_)?state_size|mamba_state_dim", key)), None)
+    return key and f"Mamba blocks ({key})"
 
 
 def _without_nulls(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,18 +164,21 @@ def _scaling(rope: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     kind, longest = rope.pop("rope_type", rope.pop("type", "default")), config.get("max_position_embeddings", 2048)
     length = rope.pop("original_max_position_embeddings", longest)
     length = config.get("original_max_position_embeddings") or length
-    factor = float(rope.pop("factor", longest / length))
+    factor = float(rope.pop("factor", 1.0 if kind == "proportional" else longest / length))
     found: dict[str, Any]
-    if kind in ("default", "linear"):
-        found = {"position_divisor": factor if kind == "linear" else 1.0}
+    if kind in ("default", "linear", "proportional"):
+        found = {"position_divisor": 1.0 if kind == "default" else factor}
     elif kind == "dynamic":
         found = {"dynamic": DynamicNtk(factor=factor, length=longest)}
     elif kind == "llama3":
         low, high = float(rope.pop("low_freq_factor")), float(rope.pop("high_freq_factor"))
         found = {"llama3": Llama3Scaling(factor=factor, length=length, low=low, high=high)}
-    elif kind == "yarn" and rope.pop("truncate", True):
+    elif kind == "yarn":
         yarn = Yarn(factor=factor, length=length, low=rope.pop("beta_slow", 1.0), high=rope.pop("beta_fast", 32.0))
-        found = {"yarn": yarn, "amplitude": rope.pop("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))}
+        shares = rope.pop("mscale", 0), rope.pop("mscale_all_dim", 0)
+        own, common = (1 + 0.1 * share * math.log(max(factor, 1)) for share in (shares if all(shares) else (1, 0)))
+        found = {"yarn": yarn, "amplitude": rope.pop("attention_factor", own / common)}
+        found["smooth_yarn"] = not rope.pop("truncate", True)
     elif kind in ("longrope", "su"):
         short, long = (tuple(map(float, rope.pop(key))) for key in ("short_factor", "long_factor"))
         amplitude = rope.pop("attention_factor", math.sqrt(1 + math.log(max(factor, 1), length)))
@@ -135,9 +194,5 @@ def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...]:
     if not config.get("sliding_window") or config.get("use_sliding_window") is False:
         return ()
     window, first = size(config, "sliding_window"), config.get("max_window_layers") or 0
-    layers = range(size(config, "num_hidden_layers"))
-    kinds = config.get("layer_types") or ["full_attention" if n < first else "sliding_attention" for n in layers]
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise UnknownSwitch(f"config.json has the layer type {unknown.pop()!r}, which lmkin does not know.")
-    windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    windows = tuple(None if full else window for full in full_attention(config, usual=lambda index: index < first))
     return windows if any(windows) else ()

@@ -6,17 +6,26 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from lmkin.architecture.attention import Attention
+from lmkin.architecture.feed_forwards import Experts, Mixture, Mlp
 from lmkin.architecture.layers import Layer
 from lmkin.architecture.names import ModuleNames
-from lmkin.architecture.parts import Attention, Block, Experts, Mixture, Mlp, Part, changed_fields, check_numbers
+from lmkin.architecture.parts import Block, Part
 from lmkin.architecture.positions import Alibi, Rotary
-from lmkin.errors import CheckpointError
+from lmkin.architecture.records import changed_fields, check_numbers
+from lmkin.errors import CheckpointError, PluginError
 
 TRAINING_ONLY = ("attention_dropout", "embedding_dropout", "residual_dropout", "z_loss_weight")
 """The features that a back end for inference can ignore."""
 MAX_BLOCKS = 10_000
 _NUMBERS = (*TRAINING_ONLY, "norm_eps", "embedding_scale", "residual_scale", "logit_scale", "logit_softcap")
 _Record = TypeVar("_Record", Attention, Mlp, Block)
+
+
+class _OwnBlocks(tuple[Block, ...]):
+    """They remember the usual blocks that they stand in for, so that a later change of those is not lost in silence."""
+
+    usual: tuple[Block, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +46,7 @@ class Architecture:
     norm_eps: float
     max_positions: int
     """The length of its context. YaRN raises it to the length that it stretches to."""
-    positions: Rotary | Alibi
+    positions: Rotary | Alibi | None
     names: ModuleNames = field(default_factory=ModuleNames)
 
     qkv_bias: bool = False
@@ -96,8 +105,12 @@ class Architecture:
         for name, each in (("attention windows", self.windows), ("blocks", self.own_blocks)):
             if len(each) not in (0, self.num_layers):
                 raise CheckpointError(f"{len(each)} {name} do not fit {self.num_layers} layers.")
-        own = tuple(self.own_blocks)
-        object.__setattr__(self, "own_blocks", () if own == self._usual_blocks else own)
+        if getattr(self.own_blocks, "usual", self._usual_blocks) != self._usual_blocks:
+            raise PluginError("This Architecture has own_blocks, so change those, and not the fields for all blocks.")
+        own = _OwnBlocks(self.own_blocks)
+        own.usual = self._usual_blocks
+        object.__setattr__(self, "own_blocks", () if own in ((), own.usual) else own)
+        self._check_lenders()
         stretched = (int(one.yarn.factor * one.yarn.length) for one in self.rotaries if one.yarn)
         object.__setattr__(self, "max_positions", max([self.max_positions, *stretched]))
 
@@ -126,35 +139,48 @@ class Architecture:
         """How many rows q, k and v have in the usual block."""
         return self._usual(Attention).qkv_sizes
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some mixer's state is no list of keys and values."""
+        return len(self.attentions) < self.num_layers
+
+    def with_blocks(self, change: Callable[[int, Block], Block]) -> "Architecture":
+        """`change` takes each block's number and the block."""
+        return replace(self, own_blocks=[change(index, block) for index, block in enumerate(self.blocks)])
+
     def with_attentions(self, change: Callable[[Attention], Attention]) -> "Architecture":
-        blocks = list(self.blocks)
-        for index, attention in self.attentions.items():
-            blocks[index] = replace(blocks[index], mixer=change(attention))
-        return replace(self, own_blocks=blocks)
+        mixers = {index: change(attention) for index, attention in self.attentions.items()}
+        return self.with_blocks(lambda index, block: replace(block, mixer=mixers.get(index, block.mixer)))
 
     def state_size(self, length: int) -> int:
         """How many numbers the mixers hold, at most, for a sequence of `length` tokens."""
         return sum(block.mixer.state_size(length) for block in self.blocks)
 
     def norm(self, role: str, size: int) -> Layer:
-        return Layer(getattr(self.names, role), {role: size}, bias=self.layer_norm)
+        return Layer(getattr(self.names, role), {role: size}, bias=self.layer_norm, is_norm=True)
+
+    def vector(self, role: str, size: int) -> Layer:
+        """A parameter by itself, used as it is stored."""
+        return Layer(getattr(self.names, role), {role: size}, bare=True)
 
     def outer_layers(self) -> list[Layer]:
-        """The embedding, the final norm and the head."""
+        """The embedding, any layers that the blocks' parts share, the final norm and the head."""
         names, hidden = self.names, self.hidden_size
         return [
             Layer(names.embedding, {"embedding": self.vocab_size}, hidden),
+            *(layer for _, part, _ in self.blocks[0].parts for layer in part.outer_layers(self)),
             self.norm("final_norm", hidden),
             Layer(names.head, {"head": self.vocab_size}, hidden, self.head_bias),
         ]
 
     def block_layers(self, index: int) -> list[Layer]:
         """With their paths within the block."""
-        layers = []
-        for before, part, after in self.blocks[index].parts:
-            layers += [self.norm(before, self.hidden_size), *self.part_layers(part)]
+        block, layers = self.blocks[index], []
+        for before, part, after in block.parts:
+            layers += [self.norm(before, self.hidden_size)] if before else []
+            layers += self.part_layers(part)
             layers += [self.norm(after, self.hidden_size)] if after else []
-        return layers
+        return [*layers, self.vector("block_scale", 1)] if block.block_scale else layers
 
     def part_layers(self, part: Part) -> list[Layer]:
         return self._layers_by_part[part]
@@ -169,14 +195,19 @@ class Architecture:
             prefix = self.block_prefix(index)
             yield from ((prefix + layer.path, layer) for layer in self.block_layers(index))
 
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every tensor, by its whole name."""
+        named = ((replace(layer, path=path), layer.shapes) for path, layer in self.layers())
+        return {layer.tensor_name(kind): shape for layer, shapes in named for kind, shape in shapes.items()}
+
     def block_shapes(self, index: int = 0) -> dict[str, tuple[int, int]]:
         """`[out, in]` of each linear layer in a block, by its path within the block."""
         return {layer.path: (layer.rows, layer.columns) for layer in self.block_layers(index) if layer.columns}
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """The same for every linear layer, the head included, by the name of its weight."""
-        layers = ((path, layer) for path, layer in self.layers() if layer.role != "embedding")
-        return {f"{path}.weight": (layer.rows, layer.columns) for path, layer in layers if layer.columns}
+        layers = ((path, layer) for path, layer in self.layers() if layer.is_linear)
+        return {f"{path}.weight": (layer.rows, layer.columns or 0) for path, layer in layers}
 
     def parameter_count(self) -> int:
         layers = (layer for _, layer in self.layers() if not (self.tied_head and layer.role == "head"))
@@ -189,6 +220,18 @@ class Architecture:
     def unimplemented(self, implemented: Collection[str]) -> str:
         """The features that a back end lacks, for its refusal. So a new field or part is refused, and never ignored."""
         return ", ".join(sorted(self.features().difference(implemented)))
+
+    def _check_lenders(self) -> None:
+        """What blocks take from outside themselves is there, in their shape."""
+        if len({block.layer_input for block in self.blocks}) > 1:
+            raise CheckpointError("Every block must have the same layer_input, or none.")
+        for index, one in self.attentions.items():
+            if one.keys_from is None:
+                continue
+            lender = self.attentions.get(one.keys_from) if one.keys_from < index else None
+            shapes = {(each.num_kv_heads, each.head_dim, each.window) for each in (one, lender or one)}
+            if lender is None or lender.keys_from is not None or len(shapes) > 1:
+                raise CheckpointError(f"Block {one.keys_from} has no keys that block {index} could share.")
 
     @cached_property
     def _layers_by_part(self) -> dict[Part, list[Layer]]:

@@ -1,19 +1,27 @@
 """Where a decoder's layers are in a checkpoint."""
 
+import re
 from dataclasses import dataclass
+from typing import Literal
+
+from lmkin.architecture.records import Record, optional
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModuleNames:
-    """The vendor's module paths. Those from `attention_norm` on are relative to one block. The defaults are Llama's.
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ModuleNames(Record):
+    """The vendor's module paths. Those from `attention_norm` to `block_scale` are relative to one block.
 
-    A path is used only if the architecture has that layer.
+    A path is used only if the architecture has that layer. The defaults are Llama's, or those of the first family
+    that had the part.
     """
 
     embedding: str = "model.embed_tokens"
     blocks: str = "model.layers"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    layer_embedding: str = optional("model.embed_tokens_per_layer")
+    layer_projection: str = optional("model.per_layer_model_projection")
+    layer_projection_norm: str = optional("model.per_layer_projection_norm")
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     """Query, key and value, or one module whose rows are all of q, then k, then v."""
@@ -33,6 +41,50 @@ class ModuleNames:
     expert_down: str = "down_proj"
     stacked_experts: bool = False
     """Instead, those two are paths within the block, of layers that hold every expert's rows in turn."""
+    expert_files: Literal["matrices", "stacks", "transposed stacks"] = optional("matrices")
+    """How float files hold the experts. Stacks are `{experts}.gate_up_proj` `[experts, out, in]`, with the gate's rows
+    above the up's, and `{experts}.down_proj`. Transposed ones are `[experts, in, out]`, with gate and up alternating.
+    Their biases are `gate_up_proj_bias` and `down_proj_bias`. lmkin reads both as each expert's matrices."""
+    shared_gate_up: tuple[str, ...] = optional(("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"))
+    shared_down: str = optional("mlp.shared_expert.down_proj")
+    shared_router: str = optional("mlp.shared_expert_gate")
+    shared_post_norm: str = optional("post_feedforward_layernorm_1")
+    experts_norm: str = optional("pre_feedforward_layernorm_2")
+    experts_post_norm: str = optional("post_feedforward_layernorm_2")
+    delta_qkvz: tuple[str, ...] = optional(("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"))
+    """A layer with all of q, then k, then v, and one for z. Or one layer for the four."""
+    delta_ba: tuple[str, ...] = optional(("linear_attn.in_proj_b", "linear_attn.in_proj_a"))
+    delta_conv: str = optional("linear_attn.conv1d")
+    delta_gain: str = optional("linear_attn.norm")
+    delta_out: str = optional("linear_attn.out_proj")
+    conv_in: str = optional("conv.in_proj")
+    conv: str = optional("conv.conv")
+    conv_out: str = optional("conv.out_proj")
+    layer_input_gate: str = optional("per_layer_input_gate")
+    layer_input_out: str = optional("per_layer_projection")
+    layer_input_norm: str = optional("post_per_layer_input_norm")
+    # These are parameters by themselves, so each is the whole name of a tensor.
+    sinks: str = optional("self_attn.sinks")
+    delta_decay: str = optional("linear_attn.A_log")
+    delta_bias: str = optional("linear_attn.dt_bias")
+    choice_bias: str = optional("mlp.expert_bias")
+    router_scale: str = optional("router.scale")
+    expert_scales: str = optional("router.per_expert_scale")
+    block_scale: str = optional("layer_scalar")
+
+    aliases: tuple[tuple[str, str], ...] = optional(())
+    """Other spellings in files: regular expressions, and what replaces each in a tensor's name."""
+    unused: tuple[str, ...] = optional(())
+    """Regular expressions for the starts of the names of tensors that play no part in text, such as a vision tower."""
+
+    def spelled(self, name: str) -> str:
+        """A stored tensor's name, as these names have it."""
+        for pattern, replacement in self.aliases:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def is_unused(self, name: str) -> bool:
+        return any(re.match(pattern, self.spelled(name)) for pattern in self.unused)
 
     @property
     def block_linears(self) -> tuple[str, ...]:

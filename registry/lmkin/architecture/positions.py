@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lmkin.architecture.records import Record, optional
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -48,7 +50,15 @@ class DynamicNtk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rotary:
+class QueryGrowth:
+    """The whole query at 0-based position p is multiplied by `1 + beta * ln(1 + floor(p / length))`."""
+
+    beta: float
+    length: int
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Rotary(Record):
     """Pair i of the first `dims` dimensions of a head turns by `position / position_divisor * base ** (-2i / dims)`."""
 
     dims: int
@@ -66,6 +76,11 @@ class Rotary:
     dynamic: DynamicNtk | None = None
     amplitude: float = 1.0
     """Multiplies the cosines and sines."""
+    smooth_yarn: bool = optional(False)
+    """The ends of `yarn`'s ramp are not rounded to whole pairs."""
+    turning_pairs: int | None = optional(None)
+    """Only this many pairs turn, the first ones. The others have a frequency of zero."""
+    query_growth: QueryGrowth | None = optional(None)
 
     def base_for(self, prompt_length: int) -> float:
         """The base for a row whose first pass holds `prompt_length` real tokens."""
@@ -87,7 +102,10 @@ class Rotary:
             base *= growth ** (self.dims / (self.dims - 2))
         exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
         periods = (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
-        return 1 / periods / self.slowdowns(length) / np.float32(self.position_divisor)
+        frequencies: np.ndarray = 1 / periods / self.slowdowns(length) / np.float32(self.position_divisor)
+        if self.turning_pairs is not None:
+            frequencies[self.turning_pairs :] = 0
+        return frequencies
 
     def slowdowns(self, length: int = 0) -> np.ndarray:
         """What `llama3`, `yarn` or `long_rope` divides each pair's frequency by."""
@@ -106,7 +124,9 @@ class Rotary:
                 self.dims / 2 * math.log(scaling.length / (2 * math.pi * turns), self.base)
                 for turns in (scaling.high, scaling.low)
             )
-            first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.dims - 1)
+            if not self.smooth_yarn:
+                fast, slow = math.floor(fast), math.ceil(slow)
+            first, last = max(fast, 0), min(slow, self.dims - 1)
             slowed = (pairs - first) / ((last - first) or 0.001)
         return (1 / (1 - slowed.clip(0, 1) * (1 - 1 / scaling.factor))).astype(np.float32)
 

@@ -36,7 +36,8 @@ def text_models(
     bytes_for = partial(_cache_bytes, config, architecture, modules[0].dtype.itemsize)
     # The fast path keeps caches of its own kind, which cannot be stacked.
     is_low_bit = any(isinstance(part, LowBitModel) for part in modules[0].modules())
-    backend = TransformersBackend(architecture, bytes_for, stacks=architecture is not None and not is_low_bit)
+    plain = None if architecture is None or architecture.is_recurrent else architecture  # `generate` runs any other.
+    backend = TransformersBackend(plain, bytes_for, stacks=plain is not None and not is_low_bit)
     return [
         TextModel(
             backend=backend,

@@ -32,7 +32,7 @@ class Entry:
     @property
     def name(self) -> str:
         """The shortest name that means this entry alone."""
-        return self.spec.name if len(_claims(self.spec.name)) == 1 else f"{self.plugin.name}:{self.spec.name}"
+        return self.spec.name if _claims(self.spec.name) == [self] else f"{self.plugin.name}:{self.spec.name}"
 
     def call(self, hook: str, **arguments: Any) -> Any:
         return registry().call(self.plugin.implementation, hook, model_type=self.spec.name, **arguments)
@@ -80,11 +80,15 @@ def _working() -> list[Plugin]:
 
 def _claims(name: str) -> list[Entry]:
     plugin, _, model = canonical(name).rpartition(":")
-    return [
-        entry
-        for entry in entries()
-        if canonical(entry.spec.name) == model and plugin in ("", canonical(entry.plugin.name))
-    ]
+    named = (entry for entry in entries() if canonical(entry.spec.name) == model)
+    return _preferred([entry for entry in named if plugin in ("", canonical(entry.plugin.name))])
+
+
+def _preferred(claims: list[Entry]) -> list[Entry]:
+    """A built-in name for any folder yields to an outside plugin, which may be older than the built-in family."""
+    if all(entry.plugin.is_built_in for entry in claims):
+        return claims
+    return [entry for entry in claims if not (entry.spec.generic and entry.plugin.is_built_in)]
 
 
 def _only(claims: list[Entry], what: str) -> Entry | None:
@@ -136,7 +140,7 @@ def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
     specific = [entry for entry in claims if not entry.spec.generic]
     if doubts and not specific:
         raise doubts[0]
-    return _only(specific or claims, str(folder))
+    return _only(specific or _preferred(claims), str(folder))
 
 
 def _named_by(plugin: Plugin, hook: str, **question: Any) -> list[Entry]:

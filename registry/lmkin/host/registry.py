@@ -26,6 +26,10 @@ class Plugin:
     specs: tuple[ModelSpec, ...] = ()
     problem: str | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin.partition(" ")[0] == "lmkin"
+
 
 class _Defaults:
     """The host's own answers, for whatever a model's plugin leaves open and for models that have no plugin."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from lmkin import hubs
 from lmkin.architecture import NAME_KEY, Architecture
+from lmkin.architecture.configs import unknown_mixer
 from lmkin.architecture.limits import check_config, stated_context
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json
 from lmkin.checkpoints.layout import entry_file
@@ -74,6 +75,8 @@ class ResolvedModel:
             if self.entry and self.entry.implements("model_class"):
                 raise
             return str(error).removesuffix(".")  # transformers' class decides whether it can follow this config.
+        if described is None and (mixer := unknown_mixer(self.config)):
+            return f"it has {mixer}, which lmkin does not compute itself"
         return described or "no plugin describes this model as a plain decoder"
 
     @property

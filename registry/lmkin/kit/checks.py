@@ -139,7 +139,11 @@ def hooks(subject: Subject) -> None:
         _require(found and found.plugin is entry.plugin, "identify_model() does not recognise the plugin's own folder")
     if architecture := resolved.architecture:
         modules = dict(subject.model.named_modules())
-        absent = [path for path, layer in architecture.layers() if not layer.in_mixture and path not in modules]
+        absent = [
+            path
+            for path, layer in architecture.layers()
+            if not (layer.in_mixture or layer.bare) and path not in modules
+        ]
         _require(not absent, f"describe_decoder() names modules that the model lacks: {', '.join(absent[:8])}")
     _require_true_description(resolved)
     if resolved.chat_format:

@@ -47,7 +47,8 @@ class Jobs:
 
 def jobs_for_name(entry: dispatch.Entry) -> Jobs | None:
     """Going by the family's usual config. `None` if only the model's own can tell."""
-    config = {**_SAMPLE, "model_type": entry.spec.config_type, **(entry.ask("sample_config") or {})}
+    sample = {**_SAMPLE, **(entry.ask("sample_config") or {})}
+    config = {"model_type": entry.spec.config_type, "text_config": sample, **sample}  # For a wrapper too.
     try:
         described = entry.ask("describe_decoder", config=config)
     except LmkinError:

@@ -19,17 +19,17 @@ _IN_A_LAYER = re.compile(r"((?:\w+\.)*?(?:layers?|h|blocks?)\.)(\d{1,6})\.(.+)")
 def check_described_tensors(base: Weights) -> None:
     """For a decoder that a plugin describes, stored under the names of the description."""
     architecture = base.architecture
-    if architecture is None or not any(name.startswith(f"{architecture.names.blocks}.") for name in base.tensors):
+    if architecture is None:
         return
-    names = architecture.names
-    needed = [f"{path}.{kind}" for path, layer in architecture.layers() for kind in layer.shapes]
-    present = set(unstacked(base.tensors, architecture))
+    names, present = architecture.names, set(unstacked(base.tensors, architecture))
+    if not any(name.startswith(f"{names.blocks}.") for name in present):
+        return
     tied = {f"{names.embedding}.weight", f"{names.head}.weight"}
     if architecture.tied_head and present & tied:
         present |= tied
     if re.search("Classification|QuestionAnswering|Reward", str(base.config.get("architectures"))):
         present.add(f"{names.head}.weight")
-    refuse_missing(base, [name for name in needed if name not in present])
+    refuse_missing(base, [name for name in architecture.tensor_shapes() if name not in present])
 
 
 def check_alike_layers(base: Weights) -> None:

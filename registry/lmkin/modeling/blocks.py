@@ -191,7 +191,7 @@ class DecoderBlock(GradientCheckpointingLayer):
 
         parts = architecture.blocks[layer_idx].parts
         (self._attention_norm, self._attention), (self._mlp_norm, self._mlp) = (
-            (place_norm(before), place_part(part)) for before, part, _ in parts
+            (place_norm(str(before)), place_part(part)) for before, part, _ in parts
         )
         self._post_norms = [place_norm(after) for *_, after in parts if after]
 

@@ -28,10 +28,15 @@ def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     # That of a vision or audio wrapper may be built from the text's section alone, and would not take this config.
     if causal and not (config.sub_configs and causal.config_class is not type(config)):
         return causal
-    for name in config.architectures or ():
-        saved_from = getattr(transformers, name, None)
-        if isinstance(saved_from, type) and issubclass(saved_from, PreTrainedModel):
-            return saved_from
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    saved_from = [one for one in named if isinstance(one, type) and issubclass(one, PreTrainedModel)]
+    if config.sub_configs and not any(one.config_class is type(config) for one in saved_from):
+        saved_from = [
+            *filter(None, [transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)]),
+            *saved_from,
+        ]
+    if saved_from:
+        return saved_from[0]
     raise UsageError(f"transformers has no language model for the model type {config.model_type!r}.")
 
 

@@ -10,7 +10,7 @@ from transformers.masking_utils import create_causal_mask, create_sliding_window
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from lmkin.architecture import Alibi, Architecture, Attention
+from lmkin.architecture import Alibi, Architecture, Attention, Rotary
 from lmkin.compat.transformers import (
     attention_implementation,
     capture_outputs,
@@ -58,11 +58,13 @@ class _DecoderPreTrainedModel(PreTrainedModel):
             super()._init_weights(module)
 
 
-def _unsupported(architecture: Architecture) -> str:
+def unsupported(architecture: Architecture) -> str:
+    """What the shared decoder lacks to be this network."""
     attentions = architecture.attentions.values()
     clashes = {
         "layer_norm with offset_norms": architecture.layer_norm and architecture.offset_norms,
         "normalized_head with head_bias": architecture.normalized_head and architecture.head_bias,
+        "stacks of experts": architecture.mixtures and architecture.names.expert_files != "matrices",
         "windows of several sizes": len({one.window for one in attentions} - {None}) > 1,
         "alibi with windows": any(isinstance(one.positions, Alibi) and one.window for one in attentions),
     }
@@ -75,7 +77,7 @@ class Decoder(_DecoderPreTrainedModel):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         self.architecture = architecture = config.architecture
-        if lacking := _unsupported(architecture):
+        if lacking := unsupported(architecture):
             raise PluginError(f"The shared decoder does not implement {lacking}. Give this family a class of its own.")
         names, size = architecture.names, architecture.hidden_size
         blocks = (DecoderBlock(config, architecture, index) for index in range(architecture.num_layers))
@@ -162,7 +164,8 @@ class Decoder(_DecoderPreTrainedModel):
         create = create_sliding_window_causal_mask if window else create_causal_mask
         is_alibi = isinstance(scheme, Alibi)
         mask = create(self.config, hidden, given_mask, cache, position_ids, allow_is_causal_skip=not is_alibi)
-        if isinstance(scheme, Alibi):
+        if not isinstance(scheme, Rotary):
+            assert scheme is not None  # `unsupported` has refused that.
             if attention not in ("eager", "sdpa"):
                 raise UsageError("A model with ALiBi needs attn_implementation 'sdpa' or 'eager'.")
             past = cache.get_seq_length() if cache is not None else 0

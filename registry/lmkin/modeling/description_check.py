@@ -19,7 +19,7 @@ from lmkin.errors import CheckpointError, LmkinError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.classes import family_class, load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
-from lmkin.modeling.decoder import DecoderForCausalLM
+from lmkin.modeling.decoder import DecoderForCausalLM, unsupported
 from lmkin.modeling.shrinking import shrunken_configs
 
 _ROWS, _TOKENS, _FARTHEST = 3, 8, 16384
@@ -51,6 +51,17 @@ def _is_built_from_it(own_class: Any, resolved: ResolvedModel) -> bool:
 
 
 def _first_difference(resolved: ResolvedModel) -> str | None:
+    network, entry = resolved.architecture, resolved.entry
+    assert network is not None
+    if lacking := unsupported(network):
+        if entry and entry.plugin.is_built_in:
+            return None  # lmkin's tests compare these with their classes.
+        return f"its plugin's description cannot be compared with the model's class: it has {lacking}"
+    if isinstance(text := resolved.config.get("text_config"), dict):  # The towers would only slow the comparison.
+        text = text | {"model_type": load_config(resolved).get_text_config().model_type}
+        inner = dataclasses.replace(resolved, config=text)
+        if inner.architecture and inner.architecture.blocks == network.blocks:
+            return _first_difference(inner)
     difference = None
     # A description may hold a number that is right only at the real width, so that has the last word.
     for config in shrunken_configs(resolved):
@@ -101,7 +112,7 @@ def _random_state(architecture: Architecture) -> dict[str, Tensor]:
                     values = 0.3 * values + (kind == "weight")
                 elif layer.role not in ("embedding", "head"):
                     values /= math.sqrt(shape[1])
-                yield f"{layer.path}.{kind}", values * spreads.get(layer.role, 1.0)
+                yield layer.tensor_name(kind), values * spreads.get(layer.role, 1.0)
 
     one_of_each = {block: index for index, block in enumerate(architecture.blocks)}
     shared = {block: dict(tensors(architecture.block_layers(index))) for block, index in one_of_each.items()}

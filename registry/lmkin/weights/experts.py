@@ -1,46 +1,109 @@
-"""Experts that are stored as transformers holds them: `[experts, rows, columns]`, the gate's rows above the up's."""
+"""Experts as transformers holds them, in two stacks for each block, and as lmkin does, a matrix at a time."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lmkin.architecture import Architecture, ModuleNames
-from lmkin.weights.tensor import LazyTensor, Rows
+from lmkin.weights.tensor import LazyTensor, Rows, from_arrays
 
 STACKS = ("gate_up_proj", "down_proj")
+"""`ModuleNames.expert_files` explains their layouts."""
 
 
-def split_stacks(gate_up: LazyTensor, down: LazyTensor) -> list[tuple[LazyTensor, ...]]:
-    """Each expert's gate, up and down."""
-    half = gate_up.shape[1] // 2
-    spans = ((gate_up, 0, half), (gate_up, half, half), (down, 0, down.shape[1]))
-    return [tuple(_matrix(expert, *span) for span in spans) for expert in range(down.shape[0])]
+@dataclass(frozen=True, eq=False)
+class JoinedStack(LazyTensor):
+    """A stack that is made of matrices, which keep their blocks."""
+
+    matrices: Sequence[tuple[LazyTensor, ...]] = ()
+    """For each expert, its gate and up, or its down."""
+
+    def with_values(self, opener: Any, **changes: Any) -> LazyTensor:
+        return super().with_values(opener, matrices=(), **changes)
+
+
+def split_stacks(gate_up: LazyTensor, down: LazyTensor, *, transposed: bool = False) -> list[tuple[LazyTensor, ...]]:
+    """Each expert's gate, up and down as `[out, in]`, or their biases."""
+    firsts, lasts = _split(gate_up, 2, transposed), _split(down, 1, transposed)
+    return [first + last for first, last in zip(firsts, lasts, strict=True)]
+
+
+def join_stack(matrices: Sequence[tuple[LazyTensor, ...]], *, transposed: bool) -> JoinedStack:
+    """The way back, for one stack."""
+    first, count = matrices[0][0], len(matrices[0])
+    shape = (count * first.shape[0], *first.shape[1:])
+
+    def values(experts: Rows) -> np.ndarray:
+        found = [
+            np.stack([one.array() for one in parts], int(transposed)) for parts in matrices[experts or slice(None)]
+        ]
+        return np.stack([one.reshape(shape).T if transposed else one.reshape(shape) for one in found])
+
+    joined = from_arrays(first.label, (len(matrices), *(shape[::-1] if transposed else shape)), first.dtype, values)
+    return JoinedStack(**vars(joined) | {"form": first.form, "packing": first.packing}, matrices=matrices)
 
 
 def unstacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
-    """With any such stacks, and their routers, under the names that the architecture gives them."""
-    found, names, held = dict(tensors), architecture.names, ModuleNames()
+    """Under the names that the architecture gives them, with any stacks cut into their experts."""
+    names, held = architecture.names, ModuleNames()
+    found = {names.spelled(name): tensor for name, tensor in tensors.items()}
     for index in architecture.mixtures:
-        block = f"{names.blocks}.{index}"
-        stacks = [f"{block}.{held.experts}.{name}" for name in STACKS]
-        if not all(name in found and len(found[name].shape) == 3 for name in stacks):
-            continue
-        for expert, matrices in enumerate(split_stacks(*map(found.pop, stacks))):
-            for path, matrix in zip((*names.expert_gate_up, names.expert_down), matrices, strict=True):
-                found[f"{block}.{names.experts}.{expert}.{path}.weight"] = matrix
-        if (router := f"{block}.{held.router}.weight") in found:
-            found[f"{block}.{names.router}.weight"] = found.pop(router)
+        block = architecture.block_prefix(index)
+        place = block + (held.experts if names.expert_files == "matrices" else names.experts)
+        for kind, ending, dimensions in (("weight", "", 3), ("bias", "_bias", 2)):
+            stacks = [f"{place}.{name}{ending}" for name in STACKS]
+            if not all(name in found and len(found[name].shape) == dimensions for name in stacks):
+                continue
+            experts = split_stacks(*map(found.pop, stacks), transposed=names.expert_files == "transposed stacks")
+            for expert, matrices in enumerate(experts):
+                found |= zip(_expert_names(names, block, expert, kind), matrices, strict=True)
+            if (router := f"{block}{held.router}.weight") in found:
+                found[f"{block}{names.router}.weight"] = found.pop(router)
     return found
 
 
-def _matrix(expert: int, stack: LazyTensor, first: int, count: int) -> LazyTensor:
-    def pick(read: Callable[[Rows], Any], rows: Rows) -> Any:
-        return read(slice(expert, expert + 1))[0, first : first + count][rows or slice(None)]
+def restacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
+    """With the experts in stacks, if that is how the family's float files have them. Incomplete ones are left alone."""
+    found, names = dict(tensors), architecture.names
+    for index, mixture in architecture.mixtures.items() if names.expert_files != "matrices" else ():
+        block = architecture.block_prefix(index)
+        for kind, ending in (("weight", ""), ("bias", "_bias")):
+            each = [_expert_names(names, block, expert, kind) for expert in range(mixture.experts.count)]
+            shapes = {tuple(name in found and found[name].shape for name in expert) for expert in each}
+            if len(shapes) > 1 or not all(shape := shapes.pop()) or shape[0] != shape[1]:
+                continue
+            for stack, span in zip(STACKS, (slice(2), slice(2, 3)), strict=True):
+                matrices = [tuple(map(found.pop, expert[span])) for expert in each]
+                joined = join_stack(matrices, transposed=names.expert_files == "transposed stacks")
+                found[f"{block}{names.experts}.{stack}{ending}"] = joined
+    return found
 
-    return replace(
-        stack,
-        shape=(count, stack.shape[2]),
-        open=lambda device: partial(pick, stack.open(device)),
-        read_array=stack.read_array and partial(pick, stack.read_array),
-    )
+
+def _expert_names(names: ModuleNames, block: str, expert: int, kind: str) -> list[str]:
+    return [f"{block}{names.experts}.{expert}.{path}.{kind}" for path in (*names.expert_gate_up, names.expert_down)]
+
+
+def _split(stack: LazyTensor, count: int, transposed: bool) -> Sequence[tuple[LazyTensor, ...]]:
+    if isinstance(stack, JoinedStack) and stack.matrices:
+        return stack.matrices
+    rows, *columns = stack.shape[:0:-1] if transposed else stack.shape[1:]
+    size = rows // count
+    spans = [slice(part, None, count) if transposed else slice(part * size, (part + 1) * size) for part in range(count)]
+
+    def matrix(expert: int, span: slice) -> LazyTensor:
+        def pick(read: Callable[[Rows], Any], wanted: Rows) -> Any:
+            values = read(slice(expert, expert + 1))[0]
+            values = (values.T if transposed and columns else values)[span][wanted or slice(None)]
+            return np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values.contiguous()
+
+        return replace(
+            stack,
+            shape=(size, *columns),
+            open=lambda device: partial(pick, stack.open(device)),
+            read_array=stack.read_array and partial(pick, stack.read_array),
+        )
+
+    return [tuple(matrix(expert, span) for span in spans) for expert in range(stack.shape[0])]

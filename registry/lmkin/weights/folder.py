@@ -25,6 +25,7 @@ from lmkin.weights import (
 )
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.encoding import ShapeOf, Weights
+from lmkin.weights.experts import restacked
 from lmkin.weights.grouped import Settings, stored_settings
 from lmkin.weights.tensor import stored
 
@@ -56,7 +57,10 @@ def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in
         weights = other.decode(weights)
     if (left := weights.config.get("quantization_config")) and not weights.is_paddle:
         raise _unreadable(resolved, left.get("quant_method") if isinstance(left, dict) else left)
-    return _with_main_form(weights)
+    weights = _with_main_form(weights)
+    return (
+        replace(weights, tensors=restacked(weights.tensors, network)) if (network := weights.architecture) else weights
+    )
 
 
 def _named_encoding(resolved: ResolvedModel) -> tuple[Any, Settings]:

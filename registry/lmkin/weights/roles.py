@@ -22,9 +22,14 @@ class DecoderWeights:
 
     def __init__(self, weights: Weights, architecture: Architecture) -> None:
         self.architecture, self._folder = architecture, weights.resolved.gguf or weights.checkpoint.folder
-        tensors = unstacked(weights.tensors, architecture)
-        self.stored = {name: one for name, one in tensors.items() if not name.endswith(".inv_freq")}
-        self._left = left = dict(self.stored)
+        names, tensors = (
+            architecture.names,
+            {name: one for name, one in weights.tensors.items() if not name.endswith(".inv_freq")},
+        )
+        cut = unstacked(tensors, architecture)
+        self.stored = cut if names.expert_files == "matrices" and not names.aliases else tensors
+        """As transformers reads them."""
+        self._left = left = {name: one for name, one in cut.items() if not names.is_unused(name)}
         embedding, head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
         self.tied = architecture.tied_head and head not in left and not architecture.normalized_head
         for absent, twin in ((head, embedding), (embedding, head)):
@@ -63,7 +68,7 @@ class DecoderWeights:
         found: ByRole = {}
         for layer in layers:
             for kind, shape in layer.shapes.items():
-                name = f"{prefix}{layer.path}.{kind}"
+                name = prefix + layer.tensor_name(kind)
                 if (tensor := self._left.pop(name, None)) is None:
                     raise CheckpointError(f"{self._folder} lacks {name}.")
                 if tensor.shape != shape:
@@ -81,11 +86,11 @@ def _paired(heads: LazyTensor, attention: Attention, interleaved: bool) -> LazyT
 
 
 def _named(prefix: str, layers: list[Layer], tensors: ByRole) -> dict[str, LazyTensor]:
-    return {
-        f"{prefix}{layer.path}.{kind}": joined([tensors[f"{role}.{kind}"] for role in layer.roles])
-        for layer in layers
-        for kind in layer.shapes
-    }
+    def fused(layer: Layer, kind: str) -> LazyTensor:
+        whole = joined([tensors[f"{role}.{kind}"] for role in layer.roles])
+        return chosen_rows(whole, np.concatenate(list(layer.row_numbers().values())).argsort())
+
+    return {prefix + layer.tensor_name(kind): fused(layer, kind) for layer in layers for kind in layer.shapes}
 
 
 def normalized(head: LazyTensor) -> LazyTensor:

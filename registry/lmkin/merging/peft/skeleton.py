@@ -68,11 +68,11 @@ def described_skeleton(base: Weights) -> Skeleton | None:
     if architecture is None or f"{architecture.names.embedding}.weight" not in base.tensors:
         return None
     family = base.resolved.entry
-    if (architecture.mixtures or architecture.embedding_scale != 1) and not (
-        family and family.implements("model_class")
-    ):
-        return None  # transformers' classes stack the experts, and scale within the embedding's module.
     names = architecture.names
+    # transformers' classes stack the experts, scale within the embedding's module, and have layers of other kinds.
+    is_plain = not (architecture.mixtures or architecture.is_recurrent or names.aliases or names.unused)
+    if not (is_plain and architecture.embedding_scale == 1) and not (family and family.implements("model_class")):
+        return None
     embedding, head = f"{names.embedding}.weight", f"{names.head}.weight"
     slots = {name: Slot(source.shape, stored=name) for name, source in base.tensors.items()}
     slots.setdefault(head, Slot(slots[embedding].shape))
