@@ -58,7 +58,7 @@ def names_table() -> str:
             repositories.append(repository + (f"@{source.revision}" if source.revision else ""))
         targets = ", ".join(f"`{name}`" for name in entry.lora_targets())
         shared = (entry.plugin.name if owners else "", by_hub(owners), entry.spec.dtype or "", targets)
-        spelt_otherwise = "" if set(repositories) <= {entry.name} else f" ({by_hub(repositories)})"
+        spelt_otherwise = "" if set(map(str.lower, repositories)) <= {entry.name} else f" ({by_hub(repositories)})"
         groups.setdefault(shared, []).append(f"`{entry.name}`{spelt_otherwise}")
     rows = [(", ".join(names), *shared[1:]) for shared, names in groups.items()]
     header = ("Names (repositories)", "Owner", "dtype", "LoRA targets")

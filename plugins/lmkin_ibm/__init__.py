@@ -41,8 +41,9 @@ _MIXTURE_NAMES = ModuleNames(
 
 
 @hookimpl
-def sample_config() -> dict[str, Any]:
-    return {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
+def sample_config(model_type: str) -> dict[str, Any]:
+    fourth = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 0}
+    return fourth if model_type.startswith("granite-4.0") or model_type.endswith("hybrid") else {}
 
 
 @hookimpl

@@ -65,6 +65,11 @@ _OF_TRAINING = ("block_mlp_init_scale", "block_out_init_scale", "block_norm_eps"
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "lfm2_vl":
         return wrapped({"tie_word_embeddings": True, **config}, _text, "vision_tower", "multi_modal_projector")

@@ -90,6 +90,11 @@ def chat_format(model_dir: Path) -> ChatFormat | None:
 
 
 @hookimpl
+def sample_config(model_type: str) -> dict[str, Any]:
+    return {"model_type": "ministral3"} if model_type.startswith("ministral-3") else {}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "mistral3":
         return wrapped(config, _text, "vision_tower", "multi_modal_projector")

@@ -22,6 +22,11 @@ _BASE = 500000.0
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"num_hidden_layers": 4}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     require(config, partial_rotary_factor=1.0, mlp_bias=False)
     config = {"vocab_size": 50304, "rms_norm_eps": 1e-5, **config}

@@ -61,6 +61,11 @@ _NEXT_NAMES = ModuleNames(
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"num_hidden_layers": 4}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     kind = config["model_type"]
     if kind == "qwen3_next":

@@ -25,6 +25,11 @@ _DEFAULTS = {
 
 
 @hookimpl
+def sample_config() -> dict[str, Any]:
+    return {"no_rope_layers": [1, 0]}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     require(config, partial_rotary_factor=1.0)
     config = {**_DEFAULTS, **config}

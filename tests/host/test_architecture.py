@@ -40,12 +40,12 @@ def test_both_spellings_give_the_frequencies_of_transformers(scaling, length):
 @pytest.mark.parametrize(
     "switch",
     [
-        *({"residual_multiplier": 0.2}, {"hidden_act": "relu2"}, {"rope_scaling": {"type": "yarn", "mscale": 2}}),
+        *({"residual_multiplier": 0.2}, {"hidden_act": "relu2"}, {"rope_scaling": {"type": "yarn", "beta_medium": 2}}),
         *({"parallel_attn": True}, {"logit_softcap": 30.0}, {"nope_layer_interval": 4}),
     ],
 )
 def test_an_unknown_switch_is_refused(switch):
-    with pytest.raises(UnknownSwitch, match=r"residual_multiplier|relu2|mscale|parallel_attn|softcap|nope"):
+    with pytest.raises(UnknownSwitch, match=r"residual_multiplier|relu2|beta_medium|parallel_attn|softcap|nope"):
         llama_style(SIZES | switch)
 
 

@@ -90,4 +90,6 @@ def test_list_takes_words_and_groups_by_family_in_a_terminal(run_cli, monkeypatc
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "120")
     output = run_cli("list")[1]
-    assert {entry.name for entry in dispatch.entries()} <= set(output.split()) and output.count("\n") < 50
+    assert {entry.name for entry in dispatch.entries()} <= set(output.split()) and output.count("\n") < len(
+        dispatch.entries()
+    ) / 3

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -29,7 +30,7 @@ def stock_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     if causal and not (config.sub_configs and causal.config_class is not type(config)):
         return causal
     named = (getattr(transformers, name, None) for name in config.architectures or ())
-    saved_from = [one for one in named if isinstance(one, type) and issubclass(one, PreTrainedModel)]
+    saved_from: list[Any] = [one for one in named if isinstance(one, type) and issubclass(one, PreTrainedModel)]
     if config.sub_configs and not any(one.config_class is type(config) for one in saved_from):
         saved_from = [
             *filter(None, [transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)]),

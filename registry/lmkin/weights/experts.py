@@ -43,7 +43,7 @@ def join_stack(matrices: Sequence[tuple[LazyTensor, ...]], *, transposed: bool) 
         return np.stack([one.reshape(shape).T if transposed else one.reshape(shape) for one in found])
 
     joined = from_arrays(first.label, (len(matrices), *(shape[::-1] if transposed else shape)), first.dtype, values)
-    return JoinedStack(**vars(joined) | {"form": first.form, "packing": first.packing}, matrices=matrices)
+    return replace(JoinedStack(**vars(joined)), form=first.form, packing=first.packing, matrices=matrices)
 
 
 def unstacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:

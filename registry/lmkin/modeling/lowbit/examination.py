@@ -59,7 +59,7 @@ def examine(model: Any, architecture: Architecture, expected: dict[str, type]) -
     if len(modules) != len(expected):
         raise NotCovered("a module has been removed")
     # transformers reads these keys again at every pass.
-    config = model.config
+    config = model.config.get_text_config()
     if (attention := attention_implementation(config)) not in ("sdpa", "eager"):
         raise NotCovered(f"the attention implementation is {attention}")
     if not getattr(config, "is_causal", True) or config.num_hidden_layers != architecture.num_layers:

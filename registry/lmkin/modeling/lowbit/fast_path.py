@@ -28,10 +28,10 @@ class FastDecoder:
         require_covered(architecture)
         if not model.use_fast_path:
             raise NotCovered("the fast path is switched off")
-        if len(architecture.attentions) < architecture.num_layers:
+        if architecture.is_recurrent:
             raise NotCovered("the engine can share only attention's state with a cache of transformers")
         modules, adapter = examine(model, architecture, expected)
-        self.architecture, self._config = architecture, model.config
+        self.architecture, self._config = architecture, model.config.get_text_config()
         self._is_shared_decoder = isinstance(model, DecoderForCausalLM)
         self._dtype = modules[architecture.names.embedding].weight.dtype
         self._cache_type = dtype_name(self._dtype)
