@@ -38,8 +38,7 @@ def main(base: str, preferences: str, out: str, epochs: float = 3, learning_rate
     trainer.train()
     model.save_pretrained(adapter, selected_adapters=["default"])
 
-    # DPO moves the weights so little that bfloat16 would round most of it away.
-    print(lmkin.merge_adapter(base, adapter, merged, dtype="float32", base_quant="none", verify=True))
+    print(lmkin.merge_adapter(base, adapter, merged, verify=True))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a Baichuan folder's files say about it. No key names the generation, and the two compute differently."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,14 +29,17 @@ def identify(config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase:
         )
     name = f"{generation}-{scale}"
     if generation == "baichuan2" and (config.get("quantization_config") or {}).get("load_in_4bit"):
-        return f"{name}-chat-4bits" if says_chat(model_dir) else base_or_chat(name, model_dir)
-    return name if name == "baichuan-7b" else base_or_chat(name, model_dir)
+        return f"{name}-chat-4bits" if says_chat(model_dir) else base_or_chat(name, config, model_dir)
+    return name if name == "baichuan-7b" else base_or_chat(name, config, model_dir)
 
 
-def base_or_chat(base: str, model_dir: Path) -> str | ChatOrBase:
-    if not (model_dir / "generation_config.json").is_file():
-        return ChatOrBase(chat=f"{base}-chat", base=base)
-    return f"{base}-chat" if says_chat(model_dir) else base
+def base_or_chat(base: str, config: Mapping[str, Any], model_dir: Path) -> str | ChatOrBase:
+    """Saving a fine-tune often writes generation_config.json anew, without the role ids."""
+    origins = re.findall(r"baichuan[^/\\]*?(chat|base)", str(config.get("_name_or_path", "")).lower())
+    if says_chat(model_dir) or origins[-1:] == ["chat"]:
+        return f"{base}-chat"
+    is_told = origins or (model_dir / "generation_config.json").is_file()
+    return base if is_told else ChatOrBase(chat=f"{base}-chat", base=base)
 
 
 def is_13b(config: Mapping[str, Any]) -> bool:

@@ -96,7 +96,7 @@ def read_record(folder: str | Path) -> AdapterRecord | None:
 
 def record_of(base: ResolvedModel, its_fingerprint: str | None, quantization: BaseQuantization) -> AdapterRecord:
     return AdapterRecord(
-        model_type=base.model_type,
+        model_type=None if base.entry and base.entry.base_twin else base.model_type,
         hub=base.hub,
         model_id=base.model_id or str(base.folder),
         revision=base.revision,

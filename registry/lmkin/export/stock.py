@@ -5,7 +5,9 @@ from typing import Any
 
 from lmkin.architecture import ModuleNames, Rotary
 from lmkin.checkpoints.atomic import atomic_folder, check_room
+from lmkin.checkpoints.config_edits import LEAST_DTYPE_KEY, least_dtype
 from lmkin.checkpoints.jsonfile import read_json, write_json
+from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.side_files import LICENCE_FILES, copy_files, side_files
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
@@ -20,7 +22,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
     check_room(target, total)
     with atomic_folder(target, overwrite=overwrite, inputs=[model.resolved.folder]) as folder:
         with (
-            CheckpointWriter(folder, plan, max_shard_size=shard_size) as writer,
+            CheckpointWriter(folder, plan, max_shard_size=shard_size, metadata=_provenance(model).metadata) as writer,
             byte_bar("Exporting", total) as progress,
         ):
             for name, tensor in tensors.items():
@@ -32,13 +34,20 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
         dtype = stored if model.stored.form and not model.as_itself else model.resolved.dtype or stored
-        write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids})
+        kept = {LEAST_DTYPE_KEY: least} if (least := least_dtype(model.resolved.config)) else {}
+        write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids, **kept})
         # vLLM would take max_new_tokens as the limit of every request.
         sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}
         write_json(folder / "generation_config.json", {**ids, **sampling})
         _save_tokenizer(model, folder, length)
         copy_files(side_files(model.resolved.folder, LICENCE_FILES), folder)
     return [target]
+
+
+def _provenance(model: ExportedModel) -> Provenance:
+    """In another architecture's layout, it is no base for the adapters of its source."""
+    source = model.stored.checkpoint
+    return Provenance.of_a_copy(source) if model.as_itself else Provenance(adapters=Provenance.of(source).adapters)
 
 
 def _config(model: ExportedModel, length: int) -> dict[str, Any]:

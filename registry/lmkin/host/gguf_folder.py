@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lmkin.checkpoints.config_edits import LEAST_DTYPE_KEY
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.checkpoints.layout import GGUF_LINK
 from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder
@@ -67,7 +68,7 @@ def folder_for(file: Path) -> tuple[Path, dict[str, Any]]:
     stops = vocabulary.stop_ids()
     ids: dict[str, Any] = {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "pad")}
     ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    config |= ids
+    config |= ids | ({LEAST_DTYPE_KEY: least} if (least := Metadata(file).text(LEAST_DTYPE_KEY, "")) else {})
 
     folder = temporary_folder() / file.name
     folder.mkdir()
