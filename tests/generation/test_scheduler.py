@@ -291,8 +291,11 @@ class Form:
     def __init__(self, choices):
         self.left = list(choices)
 
-    def allowed(self):
-        return np.isin(range(VOCABULARY), self.left[0])
+    def allowed(self, size):
+        return np.isin(range(size), self.left[0])
+
+    def likely(self):
+        return []
 
     def forced(self):
         return [choices[0] for choices in takewhile(lambda choices: len(choices) == 1, self.left)]
@@ -304,10 +307,25 @@ class Form:
 @pytest.mark.parametrize("state", [ToyCache, Recurrent])
 def test_a_constraint_is_obeyed_and_what_it_forces_takes_one_step(state):
     choices, replies = [[0, 5], [3], [3], [1], [4], [2, 4], [0], [0], [1, 2]], []
-    for speculate, steps in ((False, 9), (True, 3)):
-        generation = asking([1, 2], Sampling(temperature=2.0, seed=0), Form(choices), max_tokens=9)
-        finish(Scheduler(toy := Toy(state=state), speculate=speculate), generation)
+    for options, logprobs, steps in (
+        ({"speculate": False, "leaps": lambda cache, neighbours: False}, None, 9),
+        ({"speculate": False}, None, 3),
+        ({}, None, 3),
+        ({}, 0, 3),
+    ):
+        sampling = Sampling(temperature=2.0, seed=0)
+        generation = asking([1, 2], sampling, Form(choices), max_tokens=9, logprobs=logprobs)
+        finish(Scheduler(toy := Toy(state=state), **options), generation)
+        assert len(generation.scores) == (0 if logprobs is None else 9)
         assert all(token in allowed for token, allowed in zip(generation.tokens, choices, strict=True))
         assert len(toy.steps) == steps
         replies.append(generation.tokens)
-    assert replies[0] == replies[1]
+    assert replies == replies[:1] * 4
+
+
+def test_a_crowd_gets_its_forced_tokens_in_one_step_and_needs_no_logits_for_them():
+    choices, toy = [[0, 5], *[[3]] * 40, [2, 4]], Toy()
+    crowd = [asking([n], Sampling(temperature=1.0, seed=n), Form(choices), max_tokens=42) for n in range(5)]
+    finish(Scheduler(toy, speculate=False, max_running=5), *crowd)
+    assert toy.steps == [[1] * 5, [32] * 5, [9] * 5]
+    assert all(one.tokens[1:-1] == [3] * 40 and one.tokens[-1] in (2, 4) for one in crowd)

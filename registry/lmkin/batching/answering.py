@@ -54,6 +54,8 @@ def answers_for(
             ready[index] = request, prompt_for(model, request)
             Answer(model, *ready[index])  # Only for its checks: a file's worth of them would fill the memory.
         except UsageError as error:
+            if getattr(error, "about", "") == "json_schema":  # That is no fault of the record.
+                raise
             problems.append((_place(record), str(error)))
     report_bad_records(path, problems, skip=False, way_out="")
     _add_finish_reasons(model, journal, shared.max_tokens)

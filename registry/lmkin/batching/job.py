@@ -38,6 +38,7 @@ def batch(
     min_p: Annotated[float | None, Flag("Skip tokens under this share of the best.", unset=_OWN)] = None,
     repetition_penalty: Annotated[float | None, Flag("Over 1 makes used tokens less likely.", unset=_OWN)] = None,
     seed: Annotated[int | None, Flag("Makes sampling repeatable.")] = None,
+    json_schema: Annotated[Any, Flag("Each reply is JSON that fits this schema.", metavar="FILE")] = None,
     template_options: Annotated[
         Mapping[str, Any] | None,
         Flag(
@@ -50,6 +51,8 @@ def batch(
     speculate: flags.Speculate = True,
     parallel: flags.Parallel = flags.DEFAULT_PARALLEL,
     cache_size: flags.CacheSize = flags.DEFAULT_CACHE_SIZE,
+    prompt_cache: flags.PromptCache = None,
+    prompt_cache_size: flags.PromptCacheSize = flags.DEFAULT_PROMPT_CACHE_SIZE,
     encoding: Annotated[str | None, Flag("Of the input, such as gbk.", unset="UTF-8")] = None,
     columns: Annotated[str | Mapping[str, str] | None, Flag("Which of IN's fields is which, as for `tune`.")] = None,
     overwrite: Annotated[bool, Flag("Replace OUT if it is there.")] = False,
@@ -62,7 +65,8 @@ def batch(
     """Write each record of `data` to `out` as JSON Lines, in order, with its `reply`, and return the path.
 
     The options are those of `lmkin chat`. `system` is for records that have no system message, and record i is sampled
-    with `seed + i`. The same call goes on where an interrupted one stopped.
+    with `seed + i`. `json_schema` is a file, a dict or a pydantic model. The same call goes on where an interrupted
+    one stopped.
     """
     from lmkin.batching.answering import answer_all, answers_for, check_field_names
     from lmkin.generation.capacity import Capacity
@@ -70,17 +74,21 @@ def batch(
     from lmkin.generation.options import asked_options, check_limit
     from lmkin.generation.pipeline import Pipeline
     from lmkin.generation.request import Request
+    from lmkin.generation.schemas import read_schema
 
     capacity, path = Capacity.of(parallel, cache_size), Path(data).expanduser()
     narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
     asked = asked_options(temperature=temperature, seed=seed, **narrowing)
     check_limit(max_new_tokens)
+    schema = read_schema(json_schema)
     if str(out) == "-":
         raise UsageError("The output must be a file, so that a run that is stopped can go on.")
     if str(out).lower().endswith(_OTHER_FORMATS):
         name = Path(out).with_name(Path(out).stem.removesuffix(".jsonl") + ".jsonl")
         raise UsageError(f"The output is plain JSON Lines, so call it {name}.")
     inputs = [split_suffix(path)[0], *(Path(one).expanduser() for one in (model, adapter, model_dir) if one)]
+    if isinstance(json_schema, str | Path) and not str(json_schema).lstrip().startswith("{"):
+        inputs.append(Path(json_schema).expanduser())
     target = check_target(str(out), overwrite=overwrite, inputs=inputs, folder=False)
     unfinished = target.with_name(target.name + ".unfinished")
     check_target(unfinished, overwrite=True, inputs=inputs, folder=False)
@@ -90,6 +98,8 @@ def batch(
     loading: dict[str, Any] = {"low_bit": low_bit, "dtype": dtype, "hub": hub}
     loading |= {"revision": revision, "model_dir": model_dir}
     others = [template_options, loading, *map(_identity, (model, adapter, model_dir))]
+    others += [] if schema is None else [schema]
+    capacity = capacity.with_prompt_cache(prompt_cache, prompt_cache_size)
 
     def run(limit: int | None) -> str:
         return _digest([asked, system, limit, *others], records)
@@ -98,7 +108,9 @@ def batch(
         released = partial(run, max_new_tokens or RELEASED_LIMIT)
         journal = Journal(unfinished, run(max_new_tokens), released, overwrite=overwrite)
         (opened,) = capacity.fit(open_models(model, [adapter], trust_remote_code=trust_remote_code, **loading))
-        shared = Request(template_options=template_options or {}, max_tokens=max_new_tokens, options=asked)
+        shared = Request(
+            template_options=template_options or {}, max_tokens=max_new_tokens, options=asked, json_schema=schema
+        )
         answers = answers_for(opened, path, records, shared, system, journal)
         answer_all(Pipeline(opened, capacity, speculate=speculate), answers, journal, len(records), parallel)
         with atomic_file(target, overwrite=overwrite, inputs=inputs) as staging, staging.open("wb") as stream:

@@ -6,17 +6,21 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from os import PathLike
 from queue import SimpleQueue
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from lmkin.errors import UsageError
+from lmkin.generation.capacity import ONE_CONVERSATION
+from lmkin.generation.flags import DEFAULT_PROMPT_CACHE_SIZE
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
 from lmkin.generation.options import check_limit
 from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.prompts import check_template_options, prompt_ids
 from lmkin.generation.request import Progress, Reply, Request
+from lmkin.generation.schemas import read_schema
 from lmkin.host.resolve import Location
 from lmkin.text.profile import as_strings
 
@@ -38,15 +42,20 @@ class Conversation:
         *,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        json_schema: Any = None,
         speculate: bool = True,
     ) -> None:
-        """`template_options` are variables of the chat template, such as `{"enable_thinking": False}`."""
+        """`template_options` are variables of the chat template, such as `{"enable_thinking": False}`.
+
+        Every answer fits `json_schema`, which is a dict, a pydantic model or a file.
+        """
         if system and not tokenizer.chat_template:
             raise UsageError("This model has no chat template, so it cannot take a system message.")
         self._model = model if isinstance(model, TextModel) else _wrapped(model, tokenizer)
         check_template_options(self._model, template_options or {})
         self.model, self.tokenizer = self._model.module, tokenizer
         self.template_options = dict(template_options or {})
+        self._json_schema = read_schema(json_schema)
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         self.reply_ids: list[int] = []
         """The latest reply's tokens, as far as it has come."""
@@ -61,15 +70,23 @@ class Conversation:
         adapter: Location | None = None,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        json_schema: Any = None,
         speculate: bool = True,
+        prompt_cache: str | PathLike[str] | None = None,
+        prompt_cache_size: int | str = DEFAULT_PROMPT_CACHE_SIZE,
         **loading: Any,
     ) -> Conversation:
         """What `lmkin chat` does: a low-bit model runs on the engine, and then `.model` is `None`.
 
         `loading` takes `low_bit`, `dtype`, `hub`, `revision`, `model_dir` and `trust_remote_code`.
         """
-        (opened,) = open_models(model, [adapter], **loading)
-        return cls(opened, opened.tokenizer, system=system, template_options=template_options, speculate=speculate)
+        schema, capacity = read_schema(json_schema), ONE_CONVERSATION.with_prompt_cache(prompt_cache, prompt_cache_size)
+        (opened,) = capacity.fit(open_models(model, [adapter], **loading))
+        conversation = cls(
+            opened, opened.tokenizer, system=system, template_options=template_options, json_schema=schema
+        )
+        conversation._pipeline = Pipeline(opened, capacity, speculate=speculate)
+        return conversation
 
     @property
     def runs_on(self) -> str:
@@ -92,6 +109,7 @@ class Conversation:
         """Answer `text`, or a whole message, passing each new piece to `on_text`.
 
         Without `max_new_tokens`, only the context limits it. An interrupted reply is remembered as far as it came.
+        `json_schema` holds for this reply in place of the conversation's.
         """
         return self._reply(text, on_text, Event(), max_new_tokens, generate_options)
 
@@ -142,7 +160,9 @@ class Conversation:
     ) -> Reply:
         check_limit(max_new_tokens)
         question = {"role": "user", "content": text} if isinstance(text, str) else dict(text)
+        schema = read_schema(options.pop("json_schema")) if "json_schema" in options else self._json_schema
         request = Request(
+            json_schema=schema,
             messages=[*self.messages, question],
             template_options=self.template_options,
             max_tokens=max_new_tokens,

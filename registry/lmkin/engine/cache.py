@@ -41,13 +41,23 @@ class MixerState(Protocol):
 
     def copy(self, length: int) -> Self: ...
 
+    def contents(self, span: range | None) -> Sequence[np.ndarray]:
+        """Views of its bytes, by which a state goes to disk and comes back.
+
+        A state that keeps every token gives those of a `span` of whole pages. One that needs snapshots gives all that
+        it holds at its present length when `span` is `None`. Each gives nothing for the other.
+        """
+
+    def blank(self, length: int) -> Self:
+        """A new state of this length, whose `contents` the caller fills."""
+
 
 _STATES: dict[str, Callable[[Any, str], MixerState]] = {"attention": KeyValuePages}
 """For each kind of mixer, its empty state, given the mixer and the name of a dtype."""
 
 
 class NativeCache:
-    """A `SequenceState`."""
+    """A `SequenceState` that the prompt cache can store."""
 
     def __init__(self, mixers: Sequence[MixerState], dtype: str, length: int = 0) -> None:
         self.mixers, self.dtype, self.length = mixers, dtype, length
@@ -99,3 +109,14 @@ class NativeCache:
 
     def copy(self) -> Self:
         return type(self)([mixer.copy(self.length) for mixer in self.mixers], self.dtype, self.length)
+
+    def dump(self, span: range | None) -> list[np.ndarray]:
+        return [part for mixer in self.mixers for part in mixer.contents(span)]
+
+    def blank(self, tokens: Sequence[int]) -> Self:
+        return type(self)([mixer.blank(len(tokens)) for mixer in self.mixers], self.dtype, len(tokens))
+
+    def load(self, span: range | None, data: np.ndarray) -> None:
+        start = 0
+        for part in self.dump(span):
+            part[...] = data[start : (start := start + part.size)].reshape(part.shape)

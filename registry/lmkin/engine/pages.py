@@ -64,6 +64,14 @@ class KeyValuePages:
         twin._move(length, capacity_for(0, length))
         return twin
 
+    def contents(self, span: range | None) -> list[np.ndarray]:
+        return [buffer[:, span.start : span.stop] for buffer in self.buffers] if span else []
+
+    def blank(self, length: int) -> Self:
+        twin = copy.copy(self)
+        twin._move(0, capacity_for(0, length))
+        return twin
+
     def _move(self, length: int, capacity: int) -> None:
         used = pages_in(length) * PAGE_TOKENS
         buffers = tuple(

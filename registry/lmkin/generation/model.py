@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lmkin.generation.scheduler import Backend
@@ -18,6 +19,8 @@ class TextModel:
     module: Any = None
     """The transformers model, unless the engine runs it."""
     runs_on: str = ""
+    files: Sequence[Path] = ()
+    """Those that its weights and its adapter's may have come from."""
     tokenizer: Any
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Its own `generate` options."""

@@ -1,7 +1,10 @@
 """Loading a model as its plan says. Every job that makes or scores text opens its model here."""
 
+import glob
 import logging
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lmkin.engine.opening import open_stepper
@@ -14,6 +17,18 @@ from lmkin.text.loading import add_stop_tokens, load_tokenizer
 from lmkin.text.profile import chat_profile
 
 logger = logging.getLogger(__name__)
+
+_MODEL_FILES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".pdparams",
+    ".py",
+    "/config.json",
+    "adapter_config.json",
+)
 
 
 def open_models(model: Location, adapters: Sequence[Location | None] = (None,), **options: Any) -> list[TextModel]:
@@ -30,6 +45,7 @@ def load_tokenizers(plan: Plan) -> list[Any]:
 
 def load_models(plan: Plan, tokenizers: Sequence[Any]) -> list[TextModel]:
     facts = [_conversing(variant, tokenizer) for variant, tokenizer in zip(plan.variants, tokenizers, strict=True)]
+    facts = [known | {"files": _files(plan, variant)} for known, variant in zip(facts, plan.variants, strict=True)]
     if plan.on_engine:
         try:
             return _on_engine(plan, facts)
@@ -62,6 +78,19 @@ def _on_engine(plan: Plan, facts: Sequence[dict[str, Any]]) -> list[TextModel]:
         )
         for variant, known in zip(plan.variants, facts, strict=True)
     ]
+
+
+def _files(plan: Plan, variant: Variant) -> list[Path]:
+    if gguf := plan.resolved.gguf:
+        stem = re.sub(r"-\d+-of-\d+\.gguf$", "", gguf.name)
+        files = sorted({gguf, *gguf.parent.glob(f"{glob.escape(stem)}-*-of-*.gguf")})
+    else:
+        files = _model_files(plan.resolved.folder)
+    return files + (_model_files(variant.adapter.folder) if variant.adapter else [])
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.as_posix().endswith(_MODEL_FILES) and file.is_file())
 
 
 def _conversing(variant: Variant, tokenizer: Any) -> dict[str, Any]:

@@ -39,11 +39,20 @@ class Answer:
                 history = [decoder_start(model.module)]
         elif lacking := only_in_generate(settings, request.options):
             raise RequestError(f"The engine has no option {lacking!r}. Only a transformers model takes that.")
+        self._constraint, self._is_bound = None, request.is_bound
+        if request.is_constrained:
+            from lmkin.generation.constraint import GrammarConstraint
+            from lmkin.text.formats import CallFormat, ReplyFormat
+
+            call = '<tool_call>\n{"name": "⟦name⟧", "arguments": ⟦arguments⟧}\n</tool_call>'
+            tags = model.chat_format and model.chat_format.tool_calls and model.chat_format.tool_calls.start
+            known = ReplyFormat(calls=CallFormat(call=call, separator="\n") if tags == "<tool_call>" else None)
+            self._constraint = GrammarConstraint(model, request, known, "start", stop_ids)
         self.generation = Generation(
             prompt=ids,
             forks=prompt.forks,
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
-            sampler=Sampler(sampling, history, stop_ids, request.constraint() if request.constraint else None),
+            sampler=Sampler(sampling, history, stop_ids, self._constraint),
             stop_ids=stop_ids,
             read=self._read,
             adapter=model.adapter,
@@ -69,6 +78,8 @@ class Answer:
         if finish := generation.finish:
             self._sort(self._stream.finish(), last=True)
             del news.parts.calls[1 if self._one_call else len(news.parts.calls) :]
+            if finish == "stop" and self._is_cut_short():
+                finish = "length"
             has_calls = reply.parts.calls or news.parts.calls
             reply.finish = news.finish = "tool_calls" if has_calls and finish == "stop" else finish
         reply.text += news.text
@@ -86,7 +97,13 @@ class Answer:
         if self.generation.scores:
             self._news.scores.append((token, self.generation.scores[-1]))
         self._sort(self._stream.add(token))
+        if self._constraint and self._constraint.is_met:
+            return True
         return self._stream.stopped or (self._one_call and bool(self._news.parts.calls))
+
+    def _is_cut_short(self) -> bool:
+        """A stop string ends a prescribed reply before it is what was prescribed."""
+        return self._constraint is not None and self._is_bound and (self._stream.stopped or not self._constraint.is_met)
 
     def _sort(self, piece: str, *, last: bool = False) -> None:
         self._news.text += piece
@@ -108,6 +125,8 @@ class Pipeline:
             prefill=capacity.prefill,
             cache_bytes=capacity.cache_bytes - padding,
             cache_dtype=model.cache_dtype,
+            prompt_cache=capacity.prompt_cache,
+            **({} if model.module is None else {"leaps": backend.leaps}),
         )
         self._open: dict[Generation, tuple[Answer, Callable[[Progress], object]]] = {}
 

@@ -2,12 +2,12 @@
 
 import secrets
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lmkin.errors import UsageError
-from lmkin.generation.sampling import Constraint, Score
+from lmkin.generation.sampling import Score
 from lmkin.text.reply_parts import Parts
 
 
@@ -35,8 +35,15 @@ class Request:
     score_prompt: bool = False
     owner: str = ""
     """Whose it is. A cache tells what an earlier prompt was, so requests of different owners share none."""
-    constraint: Callable[[], Constraint] | None = None
-    """Called once for each reply."""
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether all of its answer is prescribed."""
+        return self.json_schema is not None or bool(self.must_call)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.is_bound or any(function.get("strict") for function in self.functions.values())
 
     @property
     def functions(self) -> dict[str, Mapping[str, Any]]:

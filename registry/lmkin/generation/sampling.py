@@ -69,11 +69,14 @@ class Score:
 class Constraint(Protocol):
     """Which tokens may come next in one reply."""
 
-    def allowed(self) -> np.ndarray | None:
-        """A mask as long as the logits, or `None` while any token may come."""
-
     def forced(self) -> Sequence[int]:
-        """Tokens that must come next. They are fed as a draft, and so take one step together."""
+        """Tokens that must come next. They need no logits, and so no step of their own."""
+
+    def allowed(self, size: int) -> np.ndarray:
+        """A mask for that many logits, where nothing is forced."""
+
+    def likely(self) -> Sequence[int]:
+        """A draft of what comes next."""
 
     def add(self, token: int) -> None: ...
 
@@ -97,21 +100,29 @@ class Sampler:
 
     def choose(self, logits: np.ndarray) -> int:
         """The next token, which from now on counts as part of the reply."""
+        if (token := self.take_forced()) is not None:
+            return token
         if self._random is None:
-            token = _likeliest(self._adjusted(logits), logits)
-        else:
-            tokens, weights = self.candidates(logits)
-            totals = weights.cumsum(dtype=np.float64)
-            token = int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+            return self._add(_likeliest(self._adjusted(logits), logits))
+        tokens, weights = self.candidates(logits)
+        totals = weights.cumsum(dtype=np.float64)
+        return self._add(int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")]))
+
+    def take_forced(self) -> int | None:
+        """`choose`, if there is no choice. That takes no random number."""
+        forced = self._constraint.forced() if self._constraint else ()
+        return self._add(forced[0]) if forced else None
+
+    def expected(self) -> list[int]:
+        return list(self._constraint.forced() or self._constraint.likely()) if self._constraint else []
+
+    def _add(self, token: int) -> int:
         self._seen.add(token)
         self._counts[token] += 1
         self._biases.add(token)
         if self._constraint:
             self._constraint.add(token)
         return token
-
-    def forced(self) -> list[int]:
-        return list(self._constraint.forced()) if self._constraint else []
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and weights in proportion to their chances."""
@@ -135,10 +146,10 @@ class Sampler:
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         sampling, biases = self._sampling, self._biases.for_next()
         counted = sampling.presence_penalty or sampling.frequency_penalty
-        allowed = self._constraint.allowed() if self._constraint else None
+        allowed = self._constraint.allowed(len(logits)) if self._constraint else None
         if not (counted or biases or sampling.repetition_penalty != 1) and allowed is None:
             return logits
-        logits = logits.copy() if allowed is None else np.where(allowed, logits, -np.inf)
+        logits = logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
         for tokens, amounts in biases:
             known = tokens < len(logits)
             logits[tokens[known]] += amounts[known]

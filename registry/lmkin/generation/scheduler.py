@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lmkin.engine.step import Feed, SequenceState
 from lmkin.errors import LmkinError
 from lmkin.generation.drafts import MAX_DRAFT, Drafter
 from lmkin.generation.prefixes import Prefix, Prefixes, frequency_kind
+from lmkin.generation.prompt_cache import PromptCache, Shelf
 from lmkin.generation.sampling import Sampler, Score, score
 
 _PREFILL_BESIDE_DECODING = 128
@@ -74,7 +75,16 @@ class _Sequence:
         self.drafter = Drafter(self.tokens) if speculate else None
         self.cache: SequenceState | None = None
         self.forks = set(generation.forks)
+        self.shelf: Shelf | None = None
         self.peak_bytes = 0
+        self.latest = 1
+        """How many tokens came since its last step: the chosen one, and those that were forced after it."""
+
+    def take(self, token: int) -> None:
+        self.tokens.append(token)
+        self.generation.take(token)
+        if self.drafter:
+            self.drafter.add(token)
 
     @property
     def unfed(self) -> int:
@@ -82,7 +92,7 @@ class _Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.cache is not None and self.unfed == 1 and bool(self.generation.tokens)
+        return self.cache is not None and self.unfed <= self.latest and bool(self.generation.tokens)
 
 
 class Scheduler:
@@ -97,16 +107,19 @@ class Scheduler:
         backend: Backend,
         *,
         speculate: bool = True,
+        leaps: Callable[[Any, int], bool] = lambda cache, neighbours: True,
         max_running: int = 1,
         kept_caches: int = 1,
         prefill: int = 256,
         cache_bytes: float = math.inf,
         cache_dtype: str = "float16",
+        prompt_cache: PromptCache | None = None,
     ) -> None:
-        self._backend, self._speculate, self._max_running = backend, speculate, max_running
+        """`leaps` says whether a cache should get forced tokens together, beside so many other sequences."""
+        self._backend, self._speculate, self._leaps, self._max_running = backend, speculate, leaps, max_running
         self._cache_bytes, self._cache_dtype = cache_bytes, cache_dtype
         self._prefill_alone, self._rotaries = prefill, backend.architecture.rotaries if backend.architecture else ()
-        self._prefixes = Prefixes(kept_caches)
+        self._prefixes, self._prompt_cache = Prefixes(kept_caches), prompt_cache
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         """The oldest first."""
@@ -180,11 +193,12 @@ class Scheduler:
         assert sequence.cache is not None
         generation = sequence.generation
         room = min(generation.max_tokens - len(generation.tokens) - 1, self._room_before_new_frequencies(sequence))
-        tokens = sequence.tokens[-1:]
+        draft = []
         if sequence.drafter:
             room = int(min(room, MAX_DRAFT))
-            tokens += generation.sampler.forced()[:room] or sequence.drafter.draft(room, neighbours)
-        return Feed(sequence.cache, tokens, len(tokens), generation.adapter, sequence.prompt_length, len(tokens) - 1)
+            draft = generation.sampler.expected()[:room] or sequence.drafter.draft(room, neighbours)
+        tokens = sequence.tokens[sequence.cache.length :] + draft
+        return Feed(sequence.cache, tokens, 1 + len(draft), generation.adapter, sequence.prompt_length, len(draft))
 
     def _prefill(self, sequence: _Sequence, budget: int) -> Feed:
         generation = sequence.generation
@@ -193,6 +207,7 @@ class Scheduler:
             in_use = [self._as_prefix(other, other.cache) for other in self._running if other.cache]
             sequence.cache, seen = self._prefixes.cache_for(self._kind(sequence), sequence.tokens[:-1], in_use)
             sequence.forks.add(seen)  # Where two prompts have parted, a third may.
+            self._open_shelf(sequence)
             if sequence.cache and not generation.tokens:
                 generation.reused = sequence.cache.length
         if sequence.cache is None:
@@ -201,9 +216,19 @@ class Scheduler:
                 generation.reused, generation.prompt_scores = 0, []
         start = sequence.cache.length
         forks = [fork for fork in sequence.forks if fork > start] if sequence.cache.needs_snapshots else []
+        forks += [stop for stop in sequence.shelf.stops if stop > start] if sequence.shelf else []
         tokens = sequence.tokens[start : min([start + budget, *forks])]
         wanted = len(tokens) if scoring else int(len(tokens) == sequence.unfed)
         return Feed(sequence.cache, tokens, wanted, generation.adapter, sequence.prompt_length)
+
+    def _open_shelf(self, sequence: _Sequence) -> None:
+        if self._prompt_cache:
+            generation, forks = sequence.generation, sequence.forks
+            kind = generation.owner, frequency_kind(self._rotaries, sequence.prompt_length)
+            sequence.shelf = self._prompt_cache.shelf(generation.adapter, kind, generation.prompt[:-1], forks)
+            sequence.cache = (
+                sequence.shelf.longer_than(sequence.cache.length if sequence.cache else 0) or sequence.cache
+            )
 
     def _run(self, planned: dict[_Sequence, Feed]) -> None:
         starts = [feed.cache.length for feed in planned.values()]
@@ -223,6 +248,8 @@ class Scheduler:
         for (sequence, feed), start, logits in zip(planned.items(), starts, results, strict=True):
             if feed.cache.length in sequence.forks and not feed.tentative:
                 feed.cache.snapshot()
+            if sequence.shelf and start < len(sequence.generation.prompt):
+                sequence.shelf.save(feed.cache)
             try:
                 self._take(sequence, feed, start + len(feed.tokens) - len(logits) + 1, logits)
             except LmkinError as error:
@@ -241,16 +268,24 @@ class Scheduler:
             token = generation.sampler.choose(row)
             if generation.logprobs is not None:
                 generation.scores.append(score(row, token, generation.logprobs))
-            sequence.tokens.append(token)
-            generation.take(token)
-            if sequence.drafter:
-                sequence.drafter.add(token)
+            sequence.take(token)
             rows_left = first + len(logits) - place - 1
             if rows_left and (generation.finish or token != feed.tokens[-rows_left]):
                 feed.cache.go_back(place)
                 break
+        if sequence.unfed == 1 and generation.tokens and generation.logprobs is None:
+            self._leap(sequence)
         if generation.finish:
             self._end(sequence, generation.finish)
+
+    def _leap(self, sequence: _Sequence) -> None:
+        """Forced tokens join the reply at once, and the cache in the next step."""
+        generation, sequence.latest = sequence.generation, 1
+        while not generation.finish and sequence.latest <= MAX_DRAFT and self._leaps(sequence.cache, len(self) - 1):
+            if (token := generation.sampler.take_forced()) is None:
+                break
+            sequence.take(token)
+            sequence.latest += 1
 
     def _end(self, sequence: _Sequence, finish: str, error: Exception | None = None) -> None:
         (self._running if sequence in self._running else self._waiting).remove(sequence)

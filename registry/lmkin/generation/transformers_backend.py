@@ -16,6 +16,7 @@ from transformers import DynamicCache, DynamicLayer
 from lmkin.architecture import Architecture
 from lmkin.engine.step import Feed
 from lmkin.errors import UsageError
+from lmkin.generation.drafts import MAX_DRAFT
 from lmkin.modeling.lowbit.model import settled_path
 
 _ONE_STEP: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
@@ -70,6 +71,26 @@ class _Cache:
         twin, length = type(self)(self._bytes_for), self.nearest(self.length)
         twin.tokens, twin.computed, twin.past = self.tokens[:length], length, self._cut(length)
         return twin
+
+    def dump(self, span: range | None) -> list[np.ndarray]:
+        return [part.contiguous().view(torch.uint8).cpu().numpy() for part in self._parts(span)]
+
+    def blank(self, tokens: Sequence[int]) -> Self:
+        def empty(like: torch.Tensor) -> torch.Tensor:
+            return like.new_empty((*like.shape[:-2], len(tokens), like.shape[-1]))
+
+        twin = type(self)(self._bytes_for)
+        twin.tokens, twin.computed = list(tokens), len(tokens)
+        twin.past = DynamicCache((empty(keys), empty(values)) for keys, values in self.layers())
+        return twin
+
+    def load(self, span: range | None, data: np.ndarray) -> None:
+        start = 0
+        for part in self._parts(span):
+            part.copy_(torch.from_numpy(data[start : (start := start + part.nbytes)]).view(part.dtype).view(part.shape))
+
+    def _parts(self, span: range | None) -> list[torch.Tensor]:
+        return [tensor[..., span.start : span.stop, :] for pair in self.layers() for tensor in pair] if span else []
 
     def layers(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         if self.stack:
@@ -137,6 +158,11 @@ class TransformersBackend:
         """How much of the caches' memory it takes for padding. Sequences that would need more decode apart."""
         self._padding_bytes = cache_bytes // 16 if self._may_stack else 0
         return self._padding_bytes
+
+    def leaps(self, cache: _Cache, neighbours: int) -> bool:
+        """Whether to feed several tokens of a reply at once. That would take a sequence out of its stack."""
+        is_steady = not self.architecture or cache.length + MAX_DRAFT < self._steady_length
+        return cache.is_plain and is_steady and not (neighbours and self._may_stack)
 
     def new_cache(self, dtype: str = "") -> _Cache:
         """It is in the model's own dtype."""

@@ -36,7 +36,8 @@ def writer(module: Any, request: Request, settings: Mapping[str, Any]) -> Callab
     if not lacking or request.max_tokens == 0:
         return None
     unmet = {name: settings.get(name) for name in _ONLY_IN_SAMPLER}
-    unmet |= {"logprobs": request.logprobs is not None, "constraint": request.constraint}
+    unmet |= {"logprobs": request.logprobs is not None, "json_schema": request.json_schema is not None}
+    unmet |= {"must_call": request.must_call, "strict": request.is_constrained}
     for name in filter(unmet.get, unmet):
         raise RequestError(f"{name} cannot be combined with {lacking}.", name)
     given = {name: value for name, value in settings.items() if name in KNOWN_OPTIONS or name in request.options}

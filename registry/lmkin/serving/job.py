@@ -36,6 +36,8 @@ def serve(
     parallel: flags.Parallel = flags.DEFAULT_PARALLEL,
     max_queue: Annotated[int, Flag("How many more replies may wait.")] = 256,
     cache_size: flags.CacheSize = flags.DEFAULT_CACHE_SIZE,
+    prompt_cache: flags.PromptCache = None,
+    prompt_cache_size: flags.PromptCacheSize = flags.DEFAULT_PROMPT_CACHE_SIZE,
     speculate: flags.Speculate = True,
     dtype: flags.Dtype = None,
     hub: str | None = None,
@@ -64,6 +66,7 @@ def serve(
             logger.warning("Anyone who can reach %s can use this model. Set LMKIN_API_KEY or --api-key.", host)
         source: dict[str, Any] = {"hub": hub, "revision": revision, "model_dir": model_dir}
         source |= {"trust_remote_code": trust_remote_code}
+        capacity = capacity.with_prompt_cache(prompt_cache, prompt_cache_size)
         models = open_models(model, [None, *adapters.values()], low_bit=low_bit, dtype=dtype, **source)
         offered = dict(zip(names, capacity.fit(models), strict=True))
         server = Server(offered, capacity, listener, host=host, max_queue=max_queue, speculate=speculate, **access)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells the other bytes with the letters from 256 on.
 _BYTE_OF = dict(zip(range(256, 324), sorted(set(range(256)).difference(_PRINTABLE)), strict=True))
@@ -90,11 +91,19 @@ def sure_length(text: str, markers: Iterable[str]) -> int:
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """What a token adds in the middle of a text, which may be a part of a character."""
+    return tokens_bytes(tokenizer, [token])[0]
+
+
+def tokens_bytes(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[bytes]:
     before = tokenizer.encode("a", add_special_tokens=False).ids
-    alone, both = (tokenizer.decode(ids, skip_special_tokens=False) for ids in (before, [*before, token]))
-    spelling = tokenizer.id_to_token(token) or ""
-    if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
-        return bytes.fromhex(spelling[3:5])
-    if "\ufffd" in both and all(ord(letter) < 324 for letter in spelling):
-        return spelling.translate(_BYTE_OF).encode("latin-1")
-    return both.removeprefix(alone).encode()
+    alone = tokenizer.decode(before, skip_special_tokens=False)
+
+    def added_by(token: int) -> bytes:
+        both, spelling = tokenizer.decode([*before, token], skip_special_tokens=False), tokenizer.id_to_token(token)
+        if spelling and _BYTE_TOKEN.fullmatch(spelling) and not both.endswith(spelling):
+            return bytes.fromhex(spelling[3:5])
+        if spelling and "\ufffd" in both and all(ord(letter) < 324 for letter in spelling):
+            return spelling.translate(_BYTE_OF).encode("latin-1")
+        return both.removeprefix(alone).encode()
+
+    return list(map(added_by, tokens))

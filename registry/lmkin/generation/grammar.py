@@ -1,0 +1,170 @@
+"""What a request demands of its reply, as a grammar of the reply's text in the model's own format."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+
+from lmkin.errors import UsageError
+from lmkin.generation.argument_grammar import Arguments, first_mark
+from lmkin.generation.lark import ANY_TEXT, Lark, one_of, quoted, spelled
+from lmkin.generation.request import Request, RequestError
+from lmkin.generation.schemas import Schema, check_size
+from lmkin.text.formats import ARGUMENTS, ID, NAME, SLOTS, CallFormat, ReplyFormat
+
+LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+
+_SPACE = '(" " | "\\n"){0,2}'
+_ANY_SPACE = r"/\s*/"
+_ID = "/[A-Za-z0-9]{1,24}/"
+_SLOT = re.compile(f"({'|'.join(SLOTS)})")
+_ANY_ARGUMENTS = {"type": "object"}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+# llguidance's complaints that do not name their keyword.
+_BLAMED = {
+    "Unsatisfiable": "",
+    "range": "'minimum' or 'maximum'",
+    "multiple": "'multipleOf'",
+    "(?i)regex|lookaround|fuel": "'pattern'",
+    "too large|too big|stack level": "'allOf' or 'anyOf'",
+}
+
+
+def reply_grammar(request: Request, form: ReplyFormat, stage: str) -> str:
+    """`stage` is how far the prompt has begun the reply. Raises `RequestError`."""
+    return _Grammar(request, form, stage).text()
+
+
+def complaint(error: str) -> str:
+    """llguidance's error, without the grammar that it quotes."""
+    cause = re.split(r"\n\s*\d+ \||<non-verbose", error.rpartition("failed to compile JSON schema: ")[2])[0]
+    cause = " ".join(re.sub(r"(?m)^\s*\^+$|\. Enable 'coerce_one_of'.*", "", cause).split())
+    cause = cause if len(cause) < 240 else f"{cause[:100]} ... {cause[-120:]}"
+    if "oneOf" in cause:
+        return "The schema's 'oneOf' cannot be enforced, since a value might fit two of its parts. Use 'anyOf'."
+    blamed = next((f"'s {keyword}" * bool(keyword) for sign, keyword in _BLAMED.items() if re.search(sign, cause)), "")
+    return f"The schema{blamed} cannot be enforced: {cause.rstrip('.')}."
+
+
+class _Grammar:
+    def __init__(self, request: Request, form: ReplyFormat, stage: str) -> None:
+        self._request, self._form, self._stage, self._lark = request, form, stage, Lark()
+        self._next_call, functions = "", request.functions
+        if unknown := [name for name in request.must_call if name not in functions]:
+            raise RequestError(f"The tool {unknown[0]!r:.80} must be called, but is not among the tools.", "must_call")
+        if functions and form.calls is None:
+            raise RequestError(form.refusal or "It is not known how this model writes calls.", "tools")
+        functions = {name: functions[name] for name in request.must_call or functions}
+        with _blaming("tools"):
+            check_size([function.get("parameters") for function in functions.values()])
+        self._arguments = {name: self._arguments_of(function) for name, function in functions.items()}
+
+    def text(self) -> str:
+        is_free = not self._request.is_bound
+        reply = self._lark.rule(self._free_reply() if is_free else self._bound_reply())
+        if self._form.reasoning is None or self._stage not in ("start", "reasoning"):
+            return self._lark.text(reply)
+        opener, closer = (text.strip() for text in self._form.reasoning)
+        mark = first_mark(closer, self._form.controls) or closer
+        thought = f"{self._lark.rule(f'{ANY_TEXT} {quoted(mark)}', lazy=True)} {spelled(closer[len(mark) :])} {reply}"
+        thought = one_of([thought, ANY_TEXT]) if is_free else thought
+        if self._stage == "reasoning":
+            return self._lark.text(thought)
+        opening = self._lark.rule(f"{_ANY_SPACE} {quoted(opener)}", lazy=True) if is_free else None
+        return self._lark.text(f"{opening or f'{_SPACE} {spelled(opener)}'} {thought} | {reply}")
+
+    def _bound_reply(self) -> str:
+        options, calls = [], self._form.calls
+        if calls and self._arguments:
+            lead = calls.after_text if self._stage == "answer" and any(self._form.answers[0]) else None
+            heads = [(calls.opening if lead is None else lead) + calls.call, *self._other_calls(calls)]
+            options += [self._calls(calls, head.lstrip(), self._arguments) for head in heads]
+        if not self._request.must_call:
+            opener, closer = self._form.answers[0]
+            with _blaming("json_schema"):
+                schema = Schema(self._request.json_schema)
+                _check(Lark().text(rule := schema.as_rule(schema.root)))
+            opener = "" if self._stage == "answer" else opener.lstrip()
+            options.append(f"{spelled(opener)} {self._lark.rule(rule)} {spelled(closer.rstrip())}")
+        return f"{_SPACE} {one_of(options)}"
+
+    def _free_reply(self) -> str:
+        """Any text, until it has begun a call."""
+        calls, form = self._form.calls, self._form
+        assert calls is not None
+        elsewhere = "".join(text for pair in (form.reasoning or (), *form.answers) for text in pair)
+        leads = [calls.opening] if calls.after_text is None else [calls.opening, calls.after_text]
+        texts = [*(lead + calls.call for lead in leads), *self._other_calls(calls)]
+        options = [ANY_TEXT + "?"]
+        for text in dict.fromkeys(text.lstrip() for text in texts):
+            mark = first_mark(text, form.controls)
+            if mark and mark not in elsewhere:
+                begun = self._lark.rule(f"{ANY_TEXT} {quoted(mark)}", lazy=True)
+                options.append(f"{begun} {self._calls(calls, text[len(mark) :], self._arguments)}")
+                continue
+            # With no mark of its own, only a tool's name tells a call from an answer that looks like one.
+            head, _, rest = text.partition(NAME)
+            marks = one_of([r"/\s/", *map(quoted, sorted(form.controls))])
+            before = ANY_TEXT if any(form.answers[0]) else f"{marks}*"
+            words = (f"{_ID if word == ID else quoted(word)} {_ANY_SPACE}" for word in re.findall(r"⟦id⟧|\w+|\S", head))
+            before, close = f"{before} {' '.join(words)}", "" if rest.startswith(SLOTS) else rest[:1]
+            for name, arguments in self._arguments.items():
+                begun = self._lark.rule(f"{before} {quoted(name + close)}", lazy=True)
+                options.append(f"{begun} {self._calls(calls, rest[len(close) :], {name: arguments})}")
+        return one_of(options)
+
+    @staticmethod
+    def _other_calls(calls: CallFormat) -> list[str]:
+        return [head + calls.call[calls.call.index(ARGUMENTS) :] for head in calls.other_heads]
+
+    def _calls(self, calls: CallFormat, first: str, names: Mapping[str, str]) -> str:
+        """`first` is what is left to write of the first call, which is to one of `names`."""
+        closing = spelled(calls.closing.rstrip())
+        if calls.separator is None or self._request.one_call:
+            return f"{self._call(first, names)} {closing}"
+        self._next_call = self._next_call or self._call(calls.separator + calls.call, self._arguments)
+        # A model that writes white space before it stops must not be forced into another call.
+        return f"{self._call(first, names)} {self._next_call}* {closing} {_SPACE}"
+
+    def _call(self, text: str, names: Mapping[str, str]) -> str:
+        def to(name: str) -> str:
+            slots = {NAME: spelled(name), ID: _ID, ARGUMENTS: names[name]}
+            return " ".join(slots.get(piece) or spelled(piece) for piece in _SLOT.split(text))
+
+        return self._lark.rule(one_of(map(to, names)))
+
+    def _arguments_of(self, function: Mapping[str, Any]) -> str:
+        """A tool that is not strict is held to its parameters where the reply is bound anyway, and if it can be."""
+        parameters = function.get("parameters") or _NO_ARGUMENTS
+        if parameters in ({"type": "object", "properties": {}}, {"type": "object", "properties": {}, "required": []}):
+            parameters = _NO_ARGUMENTS
+        if function.get("strict"):
+            with _blaming("tools", f"In the tool {function['name']!r:.80}: "):
+                return self._compiled(parameters)
+        if self._request.is_bound:
+            with suppress(UsageError):
+                return self._compiled(parameters)
+        return self._compiled(_ANY_ARGUMENTS)
+
+    def _compiled(self, parameters: Any) -> str:
+        assert self._form.calls is not None
+        schema, trial = Schema(parameters), Lark()
+        _check(trial.text(Arguments(trial, schema, self._form.calls, self._form.controls).grammar()))
+        return Arguments(self._lark, schema, self._form.calls, self._form.controls).grammar()
+
+
+def _check(grammar: str) -> None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    if failed:
+        raise UsageError(complaint(messages[0]))
+
+
+@contextmanager
+def _blaming(about: str, where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        message = str(error)
+        raise RequestError(f"{where}{message[0].lower()}{message[1:]}" if where else message, about) from None
