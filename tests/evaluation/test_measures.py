@@ -247,3 +247,7 @@ def test_a_conversation_is_measured_whole_beyond_the_window_of_plain_text(llama,
     wanted = lmkin.evaluate(llama, path, max_length=256)
     monkeypatch.setattr("lmkin.evaluation.measuring.DEFAULT_WINDOW", 16)
     assert lmkin.evaluate(llama, path) == wanted and wanted["replies"] == 1
+
+
+def test_float64_measures_what_float32_does(llama, text):
+    assert lmkin.evaluate(llama, text, dtype="float64") == close_to(lmkin.evaluate(llama, text, dtype="float32"), 1e-4)

@@ -61,9 +61,10 @@ def test_the_output_has_the_narrowest_dtype_that_keeps_the_update(dtype, narrow,
 
     monkeypatch.setattr(devices, "has_fast_bfloat16", lambda: True)
     monkeypatch.setattr(devices, "_LARGE_MODEL_PARAMETERS", 0)
-    for model in map(resolve, (out, tmp_path / "stock", file, tmp_path / "exact")):
+    for model in map(resolve, (out, tmp_path / "stock", file)):
         assert devices.fast_dtype(model) == (torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         assert _fast_dtype(model) == ("bfloat16" if dtype == "bfloat16" else "float32")
+    assert devices.fast_dtype(resolve(tmp_path / "exact")) == torch.float32
     monkeypatch.setattr(devices, "_free_memory", lambda: 0)
     assert devices.fast_dtype(resolve(out)) == getattr(torch, dtype)
     assert devices.fast_dtype(resolve(tmp_path / "asked")) == torch.bfloat16

@@ -97,3 +97,12 @@ def test_nothing_is_overwritten_unasked(tmp_path, data, llama, monkeypatch):
     (tmp_path / "text.csv").write_text("text\nsome words\n")
     lmkin.tune(llama, tmp_path / "text.csv", out, overwrite=True, max_steps=1)
     assert not (out / "chat_template.jinja").exists()
+
+
+def test_a_run_resumes_with_the_layers_and_rows_that_it_began_with(tmp_path, data, monkeypatch):
+    settings = {**SETTINGS, "max_steps": 4, "save_steps": 2}
+    whole = lmkin.tune(MODEL, data, tmp_path / "whole", **settings)
+    interrupted(monkeypatch, 4, MODEL, data, tmp_path / "out", **settings)
+    monkeypatch.setattr("lmkin.tuning.training.rows_to_train", lambda *_: None)  # As another release might choose.
+    lmkin.tune(MODEL, data, tmp_path / "out", resume=True, **settings)
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(whole.folder), atol=0, rtol=0)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import lmkin
 from lmkin.adapters.record import read_record
@@ -212,3 +213,12 @@ def test_smollm_is_trained_on_what_its_own_template_gives():
         assert example.ids.tolist() == prompt.input_ids + reply[:-1]
         assert example.targets.tolist() == [UNTRAINED] * (len(prompt.input_ids) - 1) + reply
     assert not plan.chat.is_new_to_model
+
+
+def test_long_examples_have_their_activations_recomputed(llama, data, tmp_path, monkeypatch):
+    plain = lmkin.tune(llama, data, tmp_path / "plain", max_steps=2, dtype="float32")
+    calls, forward = [], LlamaMLP.forward
+    monkeypatch.setattr("lmkin.tuning.training.DEFAULT_WINDOW", 4)
+    monkeypatch.setattr(LlamaMLP, "forward", lambda *given: calls.append(given[0]) or forward(*given))
+    assert lmkin.tune(llama, data, tmp_path / "long", max_steps=2, dtype="float32").losses == plain.losses
+    assert calls[:4] == [*calls[:2], *calls[1::-1]]  # Forward through both layers, then again on the way back.

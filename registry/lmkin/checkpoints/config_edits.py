@@ -29,6 +29,15 @@ def with_dtype(config: Config, dtype: str, key: str) -> Config:
     return edited if edited.get("dtype") or edited.get("torch_dtype") else {**edited, key: dtype}
 
 
+def with_floats(value: Any) -> Any:
+    """A deep copy, with the infinities that transformers spells as objects in JSON turned back into floats."""
+    if isinstance(value, dict):
+        return (
+            float(value["__float__"]) if set(value) == {"__float__"} else {k: with_floats(v) for k, v in value.items()}
+        )
+    return [with_floats(item) for item in value] if isinstance(value, list) else value
+
+
 def least_dtype(config: Config) -> str | None:
     """The narrowest dtype that keeps what was merged into the model, if bfloat16 does not. None once it is lost."""
     least, own = config.get(LEAST_DTYPE_KEY), dtype_name(config.get("dtype") or config.get("torch_dtype") or "")

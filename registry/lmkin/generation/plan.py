@@ -8,7 +8,7 @@ from typing import Any
 from lmkin.adapters.peft_adapter import LoraAdapter, PeftAdapter
 from lmkin.adapters.record import BaseQuantization, read_record, resolve_base
 from lmkin.architecture import Architecture
-from lmkin.checkpoints.tensor_info import parse_dtype
+from lmkin.checkpoints.tensor_info import FLOAT_DTYPES, parse_dtype
 from lmkin.engine.adapter import AdapterWeights, read_adapter
 from lmkin.engine.network import require_covered
 from lmkin.engine.step import NotCovered
@@ -69,7 +69,7 @@ def make_plan(
 ) -> Plan:
     """For one base in memory, with each of `adapters` on it. `None` stands for the base itself."""
     # A mistyped name should not cost a download.
-    form, dtype = None if low_bit is None else block_format(low_bit), parse_dtype(dtype)
+    form, dtype = None if low_bit is None else block_format(low_bit), parse_dtype(dtype, FLOAT_DTYPES)
     folders = [fetch_adapter(str(adapter), hub=hub) if adapter else None for adapter in adapters]
     if not isinstance(model, ResolvedModel):
         record = next(filter(None, map(read_record, filter(None, folders))), None)
@@ -99,6 +99,8 @@ def _on_engine(plan: Plan) -> Plan:
         raise NotCovered("it runs with the exact values that another tool packed")
     if not plan.in_blocks and any(_trained_on(plan)):
         raise NotCovered("its adapter was trained on a base that bitsandbytes quantised")
+    if plan.dtype == "float64":
+        raise NotCovered("float64 is asked for")
     if not (resolved.gguf and plan.in_blocks) and _suits_accelerator(plan):
         raise NotCovered("it runs on the GPU")
     if not is_low_bit(resolved) and resolved.entry and resolved.entry.implements("load_weights"):

@@ -4,13 +4,13 @@ import difflib
 import functools
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lmkin.architecture import NAME_KEY
 from lmkin.checkpoints.jsonfile import read_optional_json
-from lmkin.checkpoints.side_files import TOKENIZER_CONFIG
+from lmkin.checkpoints.side_files import TOKENIZER_CONFIG, own_template
 from lmkin.errors import LmkinError, PluginError, UsageError
 from lmkin.hookspecs import ChatOrBase, ModelSource, ModelSpec
 from lmkin.host.registry import Plugin, canonical, registry
@@ -18,6 +18,8 @@ from lmkin.host.registry import Plugin, canonical, registry
 logger = logging.getLogger(__name__)
 
 HUBS = ("huggingface", "modelscope")
+GUESS_KEY = "lmkin_chat_or_base"
+"""In config.json: the two names that a saved model may have, where its source did not tell them apart."""
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,23 @@ def find_hub_id(model_id: str) -> Entry | None:
 
 def identify(config: Mapping[str, Any], folder: Path) -> Entry | None:
     """The entry whose plugin recognises the folder, or `None` if no plugin does."""
-    recorded = config.get(NAME_KEY)
+    entry = _recognize(config, folder)
+    if entry is None or entry.base_twin is None:
+        return entry
+    # Base or chat decides only the template, so a folder that has its own leaves nothing in doubt.
+    if own_template(folder):
+        return replace(entry, base_twin=None)
+    origin = find_hub_id(name) if "/" in (name := str(config.get("_name_or_path", ""))) else None
+    return origin if origin and origin.spec.name in (entry.spec.name, entry.base_twin) else entry
+
+
+def _recognize(config: Mapping[str, Any], folder: Path) -> Entry | None:
+    guess = config.get(GUESS_KEY)
+    recorded, twin = guess if isinstance(guess, list) and len(guess) == 2 else (config.get(NAME_KEY), None)
     if isinstance(recorded, str):
         claims = [e for e in _claims(recorded) if e.spec.config_type in (None, config.get("model_type"))]
         if claims:
-            return _only(claims, str(folder))
+            return _only([replace(claim, base_twin=twin and str(twin)) for claim in claims], str(folder))
     claims, doubts = [], []
     for plugin in _working():
         try:
@@ -155,10 +169,7 @@ def _named_by(plugin: Plugin, hook: str, **question: Any) -> list[Entry]:
 
 
 def say_what_was_assumed(entry: Entry | None, folder: Path) -> None:
-    """Base or chat decides only the template, so a folder that has its own leaves nothing in doubt."""
-    if entry is None or entry.base_twin is None or (folder / "chat_template.jinja").is_file():
-        return
-    if not read_optional_json(folder / TOKENIZER_CONFIG).get("chat_template"):
+    if entry and entry.base_twin:
         _say_once(folder, entry.name, entry.base_twin)
 
 

@@ -22,7 +22,7 @@ from lmkin.gguf import network
 from lmkin.gguf.files import is_gguf_name
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.host import dispatch
-from lmkin.host.dispatch import Entry
+from lmkin.host.dispatch import GUESS_KEY, Entry
 from lmkin.host.gguf_folder import folder_for, gguf_in, gguf_target
 from lmkin.host.registry import canonical, registry
 
@@ -56,7 +56,8 @@ class ResolvedModel:
         """The table's, else the checkpoint's own. What lmkin saved comes back in the dtype that it was saved in."""
         listed = self.entry.spec.dtype if self.entry else None
         own = dtype_name(self.config.get("dtype") or self.config.get("torch_dtype") or "") or None
-        if listed and own not in (None, listed) and NAME_KEY in self.config and entry_file(self.folder):
+        is_ours = not self.config.keys().isdisjoint((NAME_KEY, GUESS_KEY))
+        if listed and own not in (None, listed) and is_ours and entry_file(self.folder):
             # A vendor's config can name another dtype than its weights have, and merging keeps both.
             checkpoint = Checkpoint(self.folder)
             if own in {info.dtype for name, info in checkpoint.tensors.items() if not name.endswith("inv_freq")}:
@@ -111,7 +112,10 @@ class ResolvedModel:
         """What a written copy's config.json must gain to be the same model under any folder name."""
         if self.entry is None or self.entry.spec.generic:
             return {}
-        updates = {NAME_KEY: self.entry.spec.name}
+        name, twin = self.entry.spec.name, self.entry.base_twin
+        updates: dict[str, Any] = {GUESS_KEY: [name, twin]} if twin else {NAME_KEY: name}
+        if GUESS_KEY in self.config and not twin:
+            updates[GUESS_KEY] = None
         if not self.config.get("model_type") and (model_class := self.entry.ask("model_class")):
             updates["model_type"] = model_class.config_class.model_type  # The Auto classes go by nothing else.
         return updates

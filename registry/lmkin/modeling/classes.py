@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from lmkin.architecture import NAME_KEY
+from lmkin.checkpoints.config_edits import with_floats
 from lmkin.errors import CheckpointError, LmkinError, PluginError, UsageError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.config import DecoderConfig
@@ -80,7 +81,7 @@ def load_config(resolved: ResolvedModel) -> PreTrainedConfig:
         keys[NAME_KEY] = resolved.entry.spec.name
         _ = resolved.architecture  # Refuses a config that the family's network cannot follow.
     try:
-        return config_class.from_dict(keys, name_or_path=str(resolved.folder))
+        return config_class.from_dict(with_floats(keys), name_or_path=str(resolved.folder))
     except LmkinError:
         raise
     except Exception as error:

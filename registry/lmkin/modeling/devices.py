@@ -47,11 +47,12 @@ def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
         return supported_dtype("bfloat16") if resolved.dtype == "bfloat16" else None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
-    native = has_fast_bfloat16()
+    is_quicker = has_fast_bfloat16() and parameters >= _LARGE_MODEL_PARAMETERS
     too_large = 4 * parameters > 0.8 * _free_memory()
     if least := least_dtype(resolved.config):
         return getattr(torch, least) if too_large else torch.float32
-    return torch.bfloat16 if too_large or (native and parameters >= _LARGE_MODEL_PARAMETERS) else torch.float32
+    # Another tool's merge leaves no such mark, but is seldom stored in float32 without a reason.
+    return torch.bfloat16 if too_large or (is_quicker and resolved.dtype != "float32") else torch.float32
 
 
 def supported_dtype(dtype: str) -> torch.dtype:

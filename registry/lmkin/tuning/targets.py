@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lmkin.errors import UsageError
@@ -30,8 +31,12 @@ def aimed(model: Any, lora_config: Any, default_targets: list[str], *, text_only
         patterns = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(path)) for path in spared)
         config.exclude_modules = rf"({'|'.join(patterns)})(\..*)?"
     stacks = {} if getattr(config, "target_parameters", True) else _stacks(model)
+    if is_all and not _stacks(model) and (flat := _stacks(model, dimensions=2)):
+        raise UsageError(
+            f"peft cannot adapt the experts in {min(flat)}, so {ALL_LINEAR} would leave most of this model untrained. "
+            f"To train the rest, name the targets among: {_linear_names(model)}."
+        )
     if is_all and stacks:
-        _refuse_other_shapes(model, stacks)
         config.target_parameters = sorted(set(map(_in_block, stacks)))
     elif targets and not isinstance(targets, str):
         named = {name: _names_of(name) & set(targets) for name in stacks}
@@ -43,14 +48,14 @@ def aimed(model: Any, lora_config: Any, default_targets: list[str], *, text_only
     return config
 
 
-def _stacks(model: Any) -> dict[str, nn.Parameter]:
+def _stacks(model: Any, dimensions: int = 3) -> dict[str, nn.Parameter]:
     """The weights that transformers holds for all of a block's experts at once."""
     return {
         f"{path}.{name}": weight
         for path, module in model.named_modules()
         if "Expert" in type(module).__name__
         for name, weight in module.named_parameters(recurse=False)
-        if weight.ndim > 1 and "bias" not in name and not isinstance(module, nn.Linear)
+        if weight.ndim == dimensions and "bias" not in name and not isinstance(module, nn.Linear)
     }
 
 
@@ -61,14 +66,6 @@ def _in_block(path: str) -> str:
 def _names_of(stack: str) -> set[str]:
     name = stack.removesuffix(".weight").rpartition(".")[2]
     return {name, *_OTHER_NAMES.get(name, ())}
-
-
-def _refuse_other_shapes(model: Any, stacks: dict[str, nn.Parameter]) -> None:
-    if flat := [name for name, weight in stacks.items() if weight.ndim != 3]:
-        raise UsageError(
-            f"peft cannot adapt the experts in {flat[0]}, so {ALL_LINEAR} would leave most of this model untrained. "
-            f"To train the rest, name the targets among: {_linear_names(model)}."
-        )
 
 
 def _refuse_unknown(model: Any, unknown: Collection[str]) -> None:
@@ -84,23 +81,24 @@ def _linear_names(model: Any) -> str:
 
 
 def _towers(model: Any) -> Iterator[str]:
-    """What a vision or audio wrapper holds beside its decoder and its head."""
-    if (
-        not model.config.sub_configs
-        or model.config.get_text_config() is model.config
-        or model.config.is_encoder_decoder
-    ):
+    """What a vision or audio wrapper holds beside its decoder and its head, or as another model inside that."""
+    if not model.config.sub_configs or model.config.is_encoder_decoder or not model.can_generate():
         return
-    text = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    decoder = model.get_decoder()
+    text = (decoder, model.get_input_embeddings(), model.get_output_embeddings())
+
+    def is_another_model(part: nn.Module) -> bool:
+        return isinstance(part, PreTrainedModel) and type(part.config) is not type(decoder.config)
 
     def beside(module: nn.Module, path: str) -> Iterator[str]:
         for name, child in module.named_children():
-            if not any(part in text for part in child.modules()):
+            parts = list(child.modules())
+            if any(part in text for part in parts):
+                yield from beside(child, f"{path}{name}.") if child is decoder or child not in text else ()
+            elif module is not decoder or any(map(is_another_model, parts)):
                 yield path + name
-            elif child not in text:
-                yield from beside(child, f"{path}{name}.")
 
-    if model.can_generate() and model not in text:
+    if isinstance(decoder, PreTrainedModel):
         yield from beside(model, "")
 
 

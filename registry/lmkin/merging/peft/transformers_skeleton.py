@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lmkin.checkpoints.config_edits import Config, untied
+from lmkin.checkpoints.config_edits import Config, untied, with_floats
 from lmkin.compat import transformers as private
 from lmkin.errors import CheckpointError
 from lmkin.merging.peft.skeleton import ExpertPart, Kind, Skeleton, Slot
@@ -60,16 +60,9 @@ def candidate_classes(config: Config, task: str | None, recorded: str | None) ->
 
 def parse_config(config: Config, config_class: Any = None) -> Any:
     try:
-        return (config_class or transformers.CONFIG_MAPPING[config["model_type"]]).from_dict(_decoded(config))
+        return (config_class or transformers.CONFIG_MAPPING[config["model_type"]]).from_dict(with_floats(config))
     except Exception as error:
         raise CheckpointError(f"transformers rejects the base's config.json: {error}") from error
-
-
-def _decoded(value: Any) -> Any:
-    """A deep copy, with the infinities that transformers spells as objects in JSON turned back into floats."""
-    if isinstance(value, dict):
-        return float(value["__float__"]) if set(value) == {"__float__"} else {k: _decoded(v) for k, v in value.items()}
-    return [_decoded(item) for item in value] if isinstance(value, list) else value
 
 
 def config_for(model_class: Any, parsed: Any) -> Any:
