@@ -26,7 +26,7 @@ def test_an_offloaded_model_is_right_and_says_that_it_is_slow(little_memory, cap
     torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
 
 
-def test_an_adapter_on_an_offloaded_base_is_refused(little_memory, run_cli):
+def test_an_adapter_on_an_offloaded_base_is_refused(little_memory, run_cli, through_transformers):
     adapter = FAMILIES / "qwen-7b" / "lora-default"
     status, reply, errors = run_cli(
         "chat", checkpoint("qwen-7b"), "--adapter", adapter, "--dtype", "float32", "--prompt", "Hi"

@@ -26,14 +26,15 @@ static Matrix in_floats(size_t rows, size_t columns) {
 
 /* Takes the formats in turn. */
 static Projection in_blocks(size_t rows, size_t columns, size_t place) {
-    static const Format formats[] = {{4}, {4, true}, {5}, {5, true}, {8}, {4, false, true}};
+    static const FormatId formats[] = {Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL};
     static size_t made;
     Matrix matrix = {.rows = rows, .columns = columns, .format = formats[made++ % 6]};
+    Format format = FORMATS[matrix.format];
     size_t blocks = rows * blocks_in(columns);
-    uint8_t *plain = malloc(blocks * block_bytes(matrix.format)), *tiles = malloc(tiles_in(rows) * tile_bytes(&matrix));
-    kernels->quantize(matrix.format, random_floats(rows * columns, 0.125f, 0), blocks, plain, THREADS);
-    fwrite(plain, block_bytes(matrix.format), blocks, stdout);
-    retile(matrix.format, plain, tiles, rows, blocks_in(columns), true, THREADS);
+    uint8_t *plain = malloc(blocks * format.bytes), *tiles = malloc(tiles_in(rows) * tile_bytes(&matrix));
+    kernels->quantize(format, random_floats(rows * columns, 0.125f, 0), blocks, plain, THREADS);
+    fwrite(plain, format.bytes, blocks, stdout);
+    retile(matrix.format, plain, tiles, rows, columns, true, THREADS);
     matrix.data = tiles;
     return (Projection){{matrix}, {place}, 1, rows};
 }

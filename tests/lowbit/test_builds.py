@@ -22,7 +22,7 @@ name = "lmkin.engine._kernels"
 sys.modules[name] = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, sys.argv[1]))
 from lmkin.engine import native
 assert native.kernels.__file__ == sys.argv[1]
-sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", "tests/lowbit/test_kernels.py"]))
+sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 
 
@@ -43,7 +43,14 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-c", _RUN_WITH_THESE_KERNELS, str(library)]
+    command = [
+        sys.executable,
+        "-c",
+        _RUN_WITH_THESE_KERNELS,
+        str(library),
+        "tests/lowbit/test_kernels.py",
+        "tests/lowbit/test_weight_types.py",
+    ]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:4000]
 

@@ -30,11 +30,11 @@ IDS = list(range(40, 60))
 @pytest.mark.parametrize(
     ("kind", "low_bit"),
     [
-        ("Q4_K_M", "asym_int4"),
-        ("Q5_K_M", "asym_int5"),
-        ("Q6_K", "sym_int8"),
-        ("IQ4_XS", "iq4_nl"),
-        ("Q3_K_S", "sym_int8"),
+        ("Q4_K_M", "q4_k"),
+        ("Q5_K_M", "q5_k"),
+        ("Q6_K", "q6_k"),
+        ("IQ4_XS", "iq4_xs"),
+        ("Q3_K_S", "q3_k"),
     ],
 )
 def test_llama_cpps_logits(gguf_of, kind, low_bit):
@@ -58,7 +58,7 @@ def test_the_values_of_the_gguf_package_in_the_size_of_the_file(gguf_of, tmp_pat
     floats = rewritten(file, tmp_path / "floats.gguf", edit=unpack)
     torch.testing.assert_close(logits_of(file), logits_of(floats), atol=1e-4, rtol=0)
     assert 0.9 < load(file).get_memory_footprint() / file.stat().st_size < 1.0
-    assert lowbit.AutoModelForCausalLM.from_pretrained(file).get_memory_footprint() < 1.25 * file.stat().st_size
+    assert lowbit.AutoModelForCausalLM.from_pretrained(file).get_memory_footprint() < 1.05 * file.stat().st_size
 
 
 def _unpacks(kind):
@@ -85,13 +85,9 @@ def test_random_bytes_of_every_type(kind, seed):
         ggml_matrix("a", kind.name, stored.shape, lambda r: stored[r or slice(3)]),
     )
     assert (tensor.array() == values).all() and tensor.shape == values.shape
-    largest = abs(values).reshape(6, -1).max(axis=1, keepdims=True)
-    for form in {*tensor.packing.holders, tensor.form}:
-        if (blocks := tensor.exact_blocks(form, None)) is not None:
-            # A step of 8 bits for Q6_K, float16's rounding of a scale and a minimum for the others with two scales.
-            share = 0.01 if kind.name == "Q6_K" else 0.002 if kind.name.endswith(("_K", "XS")) else 0
-            assert (abs(dequantize(blocks, form) - values).reshape(6, -1) <= share * largest).all()
-        assert blocks is not None or not tensor.packing.holders
+    assert tensor.form.ggml_name == kind.name or kind.name.startswith(("IQ1", "TQ", "NVFP4", "Q1"))
+    for form in tensor.packing.holders:
+        assert (dequantize(tensor.exact_blocks(form, None), form) == values).all()
 
 
 def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path):

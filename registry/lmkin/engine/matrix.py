@@ -11,7 +11,7 @@ import numpy as np
 from lmkin.engine import native
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat, blocks_in
-from lmkin.weights.blocks import scales_are_finite, whole_blocks
+from lmkin.weights.blocks import column_order, grid_of, scales_are_finite, whole_blocks
 from lmkin.weights.tensor import LazyTensor, widened
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # In the order of FloatType in csrc/common.h.
@@ -99,11 +99,12 @@ class TiledMatrix:
         return values
 
     def for_kernels(self, bias: np.ndarray | None = None) -> tuple[Any, ...]:
-        return self.form.code, self.rows, self.columns, self.data, bias
+        kind = self.form.ggml_name, grid_of(self.form.ggml_name), column_order(self.form)
+        return kind, self.rows, self.columns, self.data, bias
 
     def _retile(self, run: slice, blocks: np.ndarray, threads: int, *, to_tiles: bool) -> None:
-        sizes, tiles = (run.stop - run.start, blocks_in(self.columns)), self.data[run.start : whole_tiles(run.stop)]
-        native.kernels.retile(threads, self.form.code, *sizes, blocks, tiles, to_tiles)
+        sizes, tiles = (run.stop - run.start, self.columns), self.data[run.start : whole_tiles(run.stop)]
+        native.kernels.retile(threads, self.form.ggml_name, *sizes, blocks, tiles, to_tiles)
 
 
 class FloatMatrix:
@@ -148,7 +149,7 @@ def quantize(rows: np.ndarray, form: BlockFormat, name: str, threads: int = 1) -
     values = np.ascontiguousarray(whole_blocks(rows))
     blocks = np.empty((len(values), form.row_bytes(values.shape[1])), np.uint8)
     sizes = len(values), blocks_in(values.shape[1])
-    native.kernels.quantize(native.instruction_set(), threads, form.code, *sizes, values, blocks)
+    native.kernels.quantize(native.instruction_set(), threads, form.ggml_name, *sizes, values, blocks)
     return checked_blocks(blocks, form, name)
 
 

@@ -1,6 +1,6 @@
 """The block types. Nothing here imports torch or NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lmkin.errors import CheckpointError, UsageError
 
@@ -20,6 +20,16 @@ class BlockFormat:
     """What each stored integer stands for, where the steps are uneven."""
     block_size: int = BLOCK
     """How many values a block holds."""
+    own_bytes: int = 0
+    """The size of a block that is not plain."""
+    header_at: int = 0
+    order: bytes = field(default=b"", repr=False)
+    """As uint32, the input that each column of the blocks stands for. Empty if they are in order."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a block is a float16 scale, perhaps a minimum, and 32 integers."""
+        return not self.own_bytes
 
     @property
     def zero_point(self) -> int:
@@ -31,12 +41,7 @@ class BlockFormat:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + self.block_size * self.bits // 8
-
-    @property
-    def code(self) -> tuple[int, bool, bool]:
-        """What the kernels know it by."""
-        return self.bits, self.has_minimum, bool(self.levels)
+        return self.own_bytes or self.header_bytes + self.block_size * self.bits // 8
 
     def row_bytes(self, columns: int) -> int:
         return -(-columns // self.block_size) * self.block_bytes
@@ -53,7 +58,24 @@ FORMATS = {
         BlockFormat("iq4_nl", "IQ4_NL", 4, has_minimum=False, levels=IQ4_LEVELS),
     )
 }
-
+HELD_FORMATS = FORMATS | {
+    entry.name: entry
+    for entry in (
+        BlockFormat("q2_k", "Q2_K", 2, has_minimum=True, block_size=256, own_bytes=84, header_at=80),
+        BlockFormat("q3_k", "Q3_K", 3, has_minimum=False, block_size=256, own_bytes=110, header_at=108),
+        BlockFormat("q4_k", "Q4_K", 4, has_minimum=True, block_size=256, own_bytes=144),
+        BlockFormat("q5_k", "Q5_K", 5, has_minimum=True, block_size=256, own_bytes=176),
+        BlockFormat("q6_k", "Q6_K", 6, has_minimum=False, block_size=256, own_bytes=210, header_at=208),
+        BlockFormat("iq4_xs", "IQ4_XS", 4, has_minimum=False, levels=IQ4_LEVELS, block_size=256, own_bytes=136),
+        BlockFormat("iq3_s", "IQ3_S", 3, has_minimum=False, block_size=256, own_bytes=110),
+        BlockFormat("iq3_xxs", "IQ3_XXS", 3, has_minimum=False, block_size=256, own_bytes=98),
+        BlockFormat("iq2_s", "IQ2_S", 2, has_minimum=False, block_size=256, own_bytes=82),
+        BlockFormat("iq2_xs", "IQ2_XS", 2, has_minimum=False, block_size=256, own_bytes=74),
+        BlockFormat("iq2_xxs", "IQ2_XXS", 2, has_minimum=False, block_size=256, own_bytes=66),
+        BlockFormat("mxfp4", "MXFP4", 4, has_minimum=False, own_bytes=17),
+    )
+}
+"""All that the engine holds, as csrc/formats.h lists them."""
 
 # A head that is also the embedding is kept once, for both uses. That is smaller than a 4-bit head beside a 16-bit
 # embedding, and closer to the float model.

@@ -1,5 +1,7 @@
 """The bytes of GGML blocks: their fields, their values, and blocks that hold given integers exactly."""
 
+import functools
+
 import numpy as np
 
 from lmkin.weights.block_formats import BLOCK, BlockFormat, blocks_in
@@ -30,16 +32,46 @@ def join_fields(header: np.ndarray, integers: np.ndarray, form: BlockFormat) -> 
 
 def dequantize(blocks: np.ndarray, form: BlockFormat) -> np.ndarray:
     """Uint8 `[rows, bytes]` to float32, with all the columns that the blocks hold."""
+    if not form.is_plain:
+        return gguf_values(blocks, form.ggml_name)
     header, integers = split_fields(blocks.reshape(-1, form.block_bytes), form)
     steps = np.array(form.levels, np.float32)[integers] if form.levels else integers.astype(np.float32)
     values = (steps - form.zero_point) * header[:, :1].astype(np.float32)
     if form.has_minimum:
         values += header[:, 1:]
-    return values.reshape(len(blocks), blocks.shape[1] // form.block_bytes * BLOCK)
+    values = values.reshape(len(blocks), blocks.shape[1] // form.block_bytes * BLOCK)
+    return values[:, np.argsort(order)] if (order := column_order(form)) is not None else values
+
+
+def gguf_values(blocks: np.ndarray, ggml_name: str) -> np.ndarray:
+    import gguf
+
+    with np.errstate(all="ignore"):
+        values: np.ndarray = gguf.dequantize(blocks, gguf.GGMLQuantizationType[ggml_name])
+    return values
+
+
+def column_order(form: BlockFormat) -> np.ndarray | None:
+    return np.frombuffer(form.order, np.uint32) if form.order else None
+
+
+@functools.cache
+def grid_of(ggml_name: str) -> np.ndarray | None:
+    """The magnitudes that an IQ2 or IQ3 type looks up, as csrc/unpacking.h reads them: their ranks, an entry a word."""
+    if not ggml_name.startswith(("IQ2", "IQ3")):
+        return None
+    from gguf import quants
+
+    (kind := getattr(quants, ggml_name)).init_grid()
+    ranks = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(kind.grid_shape[0], -1, 4)
+    return np.ascontiguousarray(ranks[:, 0] | ranks[:, 1] << 4 if ranks.shape[1] == 2 else ranks).view(np.uint32)
 
 
 def scales_are_finite(blocks: np.ndarray, form: BlockFormat) -> bool:
-    high_bytes = blocks.reshape(-1, form.block_bytes)[:, 1 : form.header_bytes : 2]
+    blocks = blocks.reshape(-1, form.block_bytes)
+    if form.ggml_name == "MXFP4":  # Its scale is a bare exponent, and the highest stands for NaN.
+        return not (blocks[:, 0] == 255).any()
+    high_bytes = blocks[:, form.header_at + 1 : form.header_at + form.header_bytes : 2]
     return not (high_bytes & 0x7C == 0x7C).any()
 
 
@@ -50,7 +82,7 @@ def whole_blocks(rows: np.ndarray) -> np.ndarray:
 
 def scaled_integers(integers: np.ndarray, scales: np.ndarray, bits: int, form: BlockFormat) -> np.ndarray | None:
     """Blocks that hold exactly these signed `bits`-bit integers times each row's scale, or None if none can."""
-    if form.levels:
+    if form.levels or not form.is_plain:
         return None
     offset = 0 if form.bits == 8 else 2 ** (form.bits - 1)
     header = np.stack([scales, scales * -offset][: 1 + form.has_minimum], axis=1)

@@ -145,13 +145,11 @@ def packed(
     packing: Packing,
     values: Callable[[Rows], np.ndarray],
     convert: BlockReader = _no_blocks,
-    *,
-    also: BlockFormat | None = None,
 ) -> LazyTensor:
-    """A matrix that another tool packed. `convert` gives the blocks of its holders, and of the type `also`."""
+    """A matrix that another tool packed. `convert` gives the blocks of its holders."""
 
     def blocks(form: BlockFormat, rows: Rows) -> np.ndarray | None:
-        found = convert(form, rows) if form == also or form in packing.holders else None
+        found = convert(form, rows) if form in packing.holders else None
         return None if found is None else require_finite_scales(found, form, label)
 
     return replace(from_arrays(label, shape, dtype, values), form=packing.form, exact_blocks=blocks, packing=packing)

@@ -17,45 +17,56 @@ static bool is_supported(void) {
 #endif
 
 #define UNSIGNED_BYTES 0
+#define SHORT_SUMS 1
 /* Zen 3 gets a fifth more from memory that way, and Zen 5 gets less. */
 #define READS_IN_STREAMS (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f"))
 #include "avx2.h"
 
-INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
-    /* How many groups fit in a 16-bit sum: 8 * 2 * 15 * 127, 4 * 2 * 31 * 127 and 2 * 128 * 127 are below 2^15. */
-    int run = bits == 4 ? 8 : bits == 5 ? 4 : 1;
-    UNROLL for (int first = 0; first < 8; first += run) {
-        __m256i pairs = _mm256_setzero_si256();
-        UNROLL for (int group = first; group < first + run; group++) {
-            __m256i weights = (__m256i)groups[group], four = _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group));
-            pairs = _mm256_add_epi16(
-                pairs, bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(four, weights))
-                                 : _mm256_maddubs_epi16(weights, four));
-            __asm__("" : "+x"(pairs)); /* keeps the sum in order: as a tree, it runs out of registers */
-        }
-        start += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-        __asm__("" : "+x"(start));
-    }
-    return start;
+INLINE Ints widened(__m256i pairs, int factor) { return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(factor)); }
+
+INLINE __m256i add_pairs(__m256i pairs, __m256i weights, __m256i four) {
+    pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights, four));
+    IN_REGISTER(pairs); /* keeps the sum in order: as a tree, it runs out of registers */
+    return pairs;
 }
 
-/* 8-bit weights overflow 16-bit sums at once. LEVELS[i] + 128 is 15 i + a rest below 20, and both parts are small.
-   That is faster for one token. For more, the two parts would not stay in registers. */
-#define HAS_SPLIT_DOT
-INLINE Ints split_dot(Ints start, const Words *groups, const int8_t *inputs) {
-    static const int8_t RESTS[16] = {1, 9, 15, 18, 19, 18, 16, 13, 9, 6, 3, 1, 1, 2, 7, 16};
-    __m256i table = _mm256_broadcastsi128_si256(LOAD(__m128i, RESTS)), indices = _mm256_setzero_si256();
-    UNROLL for (int first = 0; first < 8; first += 4) {
-        __m256i rests = _mm256_setzero_si256();
-        UNROLL for (int group = first; group < first + 4; group++) {
-            __m256i weights = (__m256i)groups[group], four = _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group));
-            indices = _mm256_add_epi16(indices, _mm256_maddubs_epi16(weights, four));
-            rests = _mm256_add_epi16(rests, _mm256_maddubs_epi16(_mm256_shuffle_epi8(table, weights), four));
-            __asm__("" : "+x"(indices), "+x"(rests));
-        }
-        start += (Ints)_mm256_madd_epi16(rests, _mm256_set1_epi16(1));
+INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
+    __m256i pairs = _mm256_set1_epi32(start);
+    UNROLL for (int group = 0; group < count; group++) pairs =
+        add_pairs(pairs, (__m256i)groups[group], four_inputs(inputs, group));
+    return total + widened(pairs, 1);
+}
+
+/* The inputs take the weights' signs. For many tokens they get their bits flipped, which keeps the multipliers free.
+   That is one less than negating them, so the sum starts from the negative weights' magnitudes. */
+INLINE Ints wide_dot(const Words *groups, const int8_t *inputs, bool alone) {
+    __m256i sizes[8], negative[8], missing = _mm256_setzero_si256();
+    UNROLL for (int group = 0; group < 8; group++) {
+        sizes[group] = _mm256_abs_epi8((__m256i)groups[group]);
+        negative[group] = _mm256_cmpgt_epi8(_mm256_setzero_si256(), (__m256i)groups[group]);
+        if (!alone) missing = _mm256_sub_epi16(missing, _mm256_maddubs_epi16(sizes[group], negative[group]));
     }
-    return start + (Ints)_mm256_madd_epi16(indices, _mm256_set1_epi16(15));
+    Ints total = alone ? (Ints){0} : widened(missing, 1);
+    UNROLL for (int group = 0; group < 8; group++) {
+        __m256i four = four_inputs(inputs, group);
+        four = alone ? _mm256_sign_epi8(four, (__m256i)groups[group]) : _mm256_xor_si256(four, negative[group]);
+        total += widened(_mm256_maddubs_epi16(sizes[group], four), 1);
+        IN_REGISTER(total);
+    }
+    return total;
+}
+
+/* LEVELS[i] is 15 (i - 8) + (a rest below 20 - 8), and both parts are small enough for 16-bit sums. That is faster for
+   one token. For more, the two parts would not stay in registers. */
+#define HAS_SPLIT_DOT
+INLINE Ints split_dot(int32_t start, const Words *groups, const int8_t *inputs) {
+    static const int8_t RESTS[16] = {1, 9, 15, 18, 19, 18, 16, 13, 9, 6, 3, 1, 1, 2, 7, 16};
+    __m256i indices = _mm256_set1_epi32(start), rests = indices;
+    UNROLL for (int group = 0; group < 8; group++) {
+        indices = add_pairs(indices, (__m256i)groups[group], four_inputs(inputs, group));
+        rests = add_pairs(rests, (__m256i)look_up(RESTS, 0, groups[group]), four_inputs(inputs, group));
+    }
+    return widened(indices, 15) + widened(rests, 1);
 }
 
 #include "kernels.h"
@@ -64,7 +75,7 @@ INLINE Ints split_dot(Ints start, const Words *groups, const int8_t *inputs) {
 #pragma clang attribute pop
 #endif
 
-const Kernels avx2_kernels = {"avx2", is_supported, quantize, linear, decode, PART_KINDS};
+const Kernels avx2_kernels = {"avx2", is_supported, quantize, round_panel, linear, decode, PART_KINDS};
 #else
 const Kernels avx2_kernels = {0};
 #endif

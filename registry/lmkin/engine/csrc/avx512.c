@@ -19,10 +19,15 @@ static bool is_supported(void) {
 #define VECTORS_AT_ONCE 2
 #define QUERIES_AT_ONCE 8
 #define UNSIGNED_BYTES 1
+#define SHORT_SUMS 0
 #include "vectors.h"
+
+#include "x86.h"
 
 INLINE Floats load_float16(const void *address) { return _mm512_cvtph_ps(LOAD(__m256i, address)); }
 INLINE Words widen(const void *address) { return (Words)_mm512_cvtepu16_epi32(LOAD(__m256i, address)); }
+INLINE Words widen_bytes(const void *address) { return (Words)_mm512_cvtepu8_epi32(LOAD(__m128i, address)); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
 INLINE void store_bytes(int8_t *out, Ints value) {
     _mm_storeu_si128((void *)out, _mm512_cvtepi32_epi8((__m512i)value));
@@ -38,14 +43,13 @@ INLINE Floats alternate_lanes(int odd, Floats a, Floats b) {
     return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
 }
 
-INLINE Words look_up_levels(Words indices) {
-    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(LOAD(__m128i, LEVELS) ^ _mm_set1_epi8(-128)),
-                                      (__m512i)indices);
+INLINE Words look_up(const int8_t *table, int offset, Words indices) {
+    return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_of(table, offset)), (__m512i)indices);
 }
 
-INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
-    __m512i sum = (__m512i)start;
-    UNROLL for (int group = 0; group < 8; group++) {
+INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
+    __m512i sum = (__m512i)(total + start);
+    UNROLL for (int group = 0; group < count; group++) {
         sum = _mm512_dpbusd_epi32(sum, (__m512i)groups[group], _mm512_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
     }
     return (Ints)sum;
@@ -57,7 +61,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 #pragma clang attribute pop
 #endif
 
-const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, linear, decode, PART_KINDS};
+const Kernels avx512_kernels = {"avx512_vnni", is_supported, quantize, round_panel, linear, decode, PART_KINDS};
 #else
 const Kernels avx512_kernels = {0};
 #endif

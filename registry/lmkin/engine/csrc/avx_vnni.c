@@ -16,13 +16,13 @@ static bool is_supported(void) {
 #endif
 
 #define UNSIGNED_BYTES 1
+#define SHORT_SUMS 0
 #include "avx2.h"
 
-INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
-    __m256i sum = (__m256i)start;
-    UNROLL for (int group = 0; group < 8; group++) {
-        sum =
-            _mm256_dpbusd_avx_epi32(sum, (__m256i)groups[group], _mm256_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
+INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
+    __m256i sum = (__m256i)(total + start);
+    UNROLL for (int group = 0; group < count; group++) {
+        sum = _mm256_dpbusd_avx_epi32(sum, (__m256i)groups[group], four_inputs(inputs, group));
     }
     return (Ints)sum;
 }
@@ -33,7 +33,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 #pragma clang attribute pop
 #endif
 
-const Kernels avx_vnni_kernels = {"avx_vnni", is_supported, quantize, linear, decode, PART_KINDS};
+const Kernels avx_vnni_kernels = {"avx_vnni", is_supported, quantize, round_panel, linear, decode, PART_KINDS};
 #else
 const Kernels avx_vnni_kernels = {0};
 #endif

@@ -4,11 +4,28 @@
 
 #include "network.h"
 
+#define MAX_PANEL 256
+
+/* Columns to round, as engine/rounding.py describes them. */
+typedef struct {
+    size_t rows, columns, group, trial_count;
+    int has_minimum, uneven;
+    float levels[2], multiples[2]; /* the lowest and the highest */
+    const float *trials;           /* [trial_count][2] */
+    const float *wanted;           /* [rows][columns] */
+    const float *units;            /* [rows][groups][2], or NULL where scales are float16 */
+    const float *shares, *cost;    /* [columns][columns] and [columns], or NULL for no feedback */
+    float *owed;                   /* [rows][columns] with feedback. It becomes the errors */
+    int8_t *chosen;                /* [rows][columns] levels */
+    float *found;                  /* [rows][groups] of scale, minimum and loss */
+} Panel;
+
 /* One instruction set's kernels. Those that return a bool return false when out of memory. */
 typedef struct {
     const char *name;
     bool (*is_supported)(void);
     void (*quantize)(Format format, const float *values, size_t blocks, uint8_t *out, int threads);
+    void (*round_panel)(const Panel *panel, int threads);
     bool (*linear)(const Matrix *matrix, const float *input, size_t tokens, float *out, int threads);
     bool (*decode)(const Decoder *decoder, const Step *step, int threads);
     const PartKind *const *part_kinds; /* which end in NULL */

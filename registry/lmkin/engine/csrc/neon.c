@@ -15,26 +15,35 @@ static bool is_supported(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #define VECTORS_AT_ONCE 2
 #define QUERIES_AT_ONCE 8
 #define UNSIGNED_BYTES 0
+#define SHORT_SUMS 0
+#define HAS_OWN_LOADS
+#define IN_REGISTER(vector)
 #include "vectors.h"
+
+#include "plain.h"
 
 INLINE Floats load_float16(const void *address) { return (Floats)vcvt_f32_f16(LOAD(float16x4_t, address)); }
 INLINE Words widen(const void *address) { return (Words)vmovl_u16(LOAD(uint16x4_t, address)); }
 INLINE Ints round_to_ints(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
 INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
-INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats alternate_lanes(int odd, Floats a, Floats b) {
     return (Floats)(odd ? vuzp2q_f32((float32x4_t)a, (float32x4_t)b) : vuzp1q_f32((float32x4_t)a, (float32x4_t)b));
 }
-INLINE Words look_up_levels(Words indices) { return (Words)vqtbl1q_s8(vld1q_s8(LEVELS), (uint8x16_t)indices); }
+INLINE Words look_up(const int8_t *table, int offset, Words indices) {
+    return (Words)vqtbl1q_s8(vaddq_s8(LOAD(int8x16_t, table), vdupq_n_s8(offset)), (uint8x16_t)indices);
+}
 
 INLINE Floats load_first(const float *address, size_t count) {
     return (Floats){address[0], count > 1 ? address[1] : 0, count > 2 ? address[2] : 0, 0};
 }
 
-INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
-    int32x4_t sum = (int32x4_t)start;
-    UNROLL for (int half = 0; half < 2; half++, groups += 4) {
+INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
+    int32x4_t sum = (int32x4_t)(total + start);
+    UNROLL for (int half = 0; half < count / 4; half++, groups += 4) {
         int8x16_t sixteen = vld1q_s8(inputs + 16 * half);
         sum = vdotq_laneq_s32(sum, (int8x16_t)groups[0], sixteen, 0);
         sum = vdotq_laneq_s32(sum, (int8x16_t)groups[1], sixteen, 1);
@@ -46,7 +55,7 @@ INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *i
 
 #include "kernels.h"
 
-const Kernels neon_kernels = {"neon_dotprod", is_supported, quantize, linear, decode, PART_KINDS};
+const Kernels neon_kernels = {"neon_dotprod", is_supported, quantize, round_panel, linear, decode, PART_KINDS};
 #else
 const Kernels neon_kernels = {0};
 #endif

@@ -11,13 +11,17 @@ static bool is_supported(void) { return true; }
 #define VECTORS_AT_ONCE 2
 #define QUERIES_AT_ONCE 4
 #define UNSIGNED_BYTES 0
+#define SHORT_SUMS 1
+#define UNROLLS_PARTS 0 /* which would take most of the build's time */
+#define IN_REGISTER(vector)
 #include "vectors.h"
+
+#include "plain.h"
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
-INLINE Words widen(const void *address) { return CONVERT(LOAD(Halves, address), Words); }
-INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
 INLINE Floats alternate_lanes(int odd, Floats a, Floats b) { return (Floats){a[odd], a[2 + odd], b[odd], b[2 + odd]}; }
@@ -25,40 +29,29 @@ INLINE Floats alternate_lanes(int odd, Floats a, Floats b) { return (Floats){a[o
 /* The addition leaves the rounded number in the low bits. */
 INLINE Ints round_to_ints(Floats value) { return (Ints)((Words)(value + 12582912.0f) - 0x4B400000); }
 
-INLINE Floats load_float16(const void *address) {
-    Words bits = widen(address), magnitude = bits & 0x7FFF;
-    Floats value = choose(magnitude < 0x400, CONVERT((Ints)magnitude, Floats) * 0x1p-24f,
-                          (Floats)((magnitude << 13) + 0x38000000));
-    return (Floats)((Words)value | ((Words)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
-}
-
 INLINE Floats load_first(const float *address, size_t count) {
     return (Floats){address[0], count > 1 ? address[1] : 0, count > 2 ? address[2] : 0, 0};
-}
-
-INLINE Words look_up_levels(Words indices) {
-    uint8_t bytes[sizeof indices];
-    memcpy(bytes, &indices, sizeof bytes);
-    for (size_t index = 0; index < sizeof bytes; index++) bytes[index] = LEVELS[bytes[index]];
-    return LOAD(Words, bytes);
 }
 
 INLINE Shorts even_bytes(Words four) { return (Shorts)((UnsignedShorts)four << 8) >> 8; }
 INLINE Shorts odd_bytes(Words four) { return (Shorts)four >> 8; }
 
-INLINE Ints block_dot(int bits, Ints start, const Words *groups, const int8_t *inputs) {
-    int run = bits == 4 ? 8 : bits == 5 ? 4 : 1; /* groups that fit in a 16-bit sum, as in avx2.c */
-    UNROLL for (int first = 0; first < 8; first += run) {
-        Shorts pairs = {0};
-        UNROLL for (int group = first; group < first + run; group++) {
-            Words four = (Words){0} + LOAD(uint32_t, inputs + 4 * group);
-            pairs += even_bytes(groups[group]) * even_bytes(four) + odd_bytes(groups[group]) * odd_bytes(four);
-        }
-        start += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
+    UnsignedShorts pairs = (UnsignedShorts)((Ints){0} + start);
+    UNROLL for (int group = 0; group < count; group++) {
+        Words four = (Words){0} + LOAD(uint32_t, inputs + 4 * group);
+        pairs +=
+            (UnsignedShorts)(even_bytes(groups[group]) * even_bytes(four) + odd_bytes(groups[group]) * odd_bytes(four));
     }
-    return start;
+    return total + ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+}
+
+INLINE Ints wide_dot(const Words *groups, const int8_t *inputs, bool alone) {
+    Ints total = {0};
+    UNROLL for (int group = 0; group < 8; group++) total = add_dot(total, 0, groups + group, 1, inputs + 4 * group);
+    return total;
 }
 
 #include "kernels.h"
 
-const Kernels portable_kernels = {"portable", is_supported, quantize, linear, decode, PART_KINDS};
+const Kernels portable_kernels = {"portable", is_supported, quantize, round_panel, linear, decode, PART_KINDS};

@@ -12,8 +12,9 @@ typedef struct {
     InputBlock *blocks; /* [chunk of tokens][block][token], so that the kernel reads them in one stream */
     float *floats;      /* [token][columns], for float matrices and adapters */
     const Token *tokens;
-    size_t rank;    /* 0 if no token has an adapter */
-    float *reduced; /* [token][MAX_MATRICES][rank]: the inputs after their adapters' first matrices */
+    size_t rank;           /* 0 if no token has an adapter */
+    float *reduced;        /* [token][MAX_MATRICES][rank]: the inputs after their adapters' first matrices */
+    InputBlock *reordered; /* [chunk of tokens][MAX_MATRICES][block][token], for matrices that have an order */
 } Inputs;
 
 INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
@@ -22,6 +23,7 @@ INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
 INLINE Inputs slice(Inputs inputs, size_t first, size_t count) {
     inputs.count = count;
     inputs.blocks += first * blocks_in(inputs.columns);
+    inputs.reordered += first * MAX_MATRICES * blocks_in(inputs.columns);
     inputs.floats += first * inputs.columns;
     if (inputs.rank) inputs.tokens += first, inputs.reduced += first * MAX_MATRICES * inputs.rank;
     return inputs;
@@ -55,7 +57,38 @@ INLINE const Update *update_for(const Projection *projection, size_t member, Inp
     return update && update->a.rows ? update : NULL;
 }
 
-static void reduce_inputs(Worker *worker, const Projection *projection, Inputs inputs) {
+INLINE InputBlock *blocks_for(const Projection *projection, size_t member, Inputs chunk) {
+    if (!projection->matrices[member].order) return chunk.blocks;
+    return chunk.reordered + member * blocks_in(chunk.columns) * chunk.count;
+}
+
+INLINE bool has_order(const Projection *projection) {
+    for (size_t member = 0; member < projection->count; member++)
+        if (projection->matrices[member].order) return true;
+    return false;
+}
+
+/* Rounds one of a chunk's tokens in the order of a matrix's columns, if it has one. */
+static void reorder_token(const Projection *projection, size_t member, Inputs chunk, size_t token) {
+    const uint32_t *order = projection->matrices[member].order;
+    const float *inputs = chunk.floats + token * chunk.columns;
+    InputBlock *out = blocks_for(projection, member, chunk) + token;
+    for (size_t column = 0; order && column < chunk.columns; column += BLOCK, out += chunk.count) {
+        float values[BLOCK] = {0};
+        for (size_t index = 0; index < smaller(BLOCK, chunk.columns - column); index++)
+            values[index] = inputs[order[column + index]];
+        round_block(values, out);
+    }
+}
+
+/* What the matrices need beyond the rounded inputs: those in their own order, and their adapters' first products. */
+static void prepare_inputs(Worker *worker, const Projection *projection, Inputs inputs) {
+    if (has_order(projection))
+        PARALLEL_FOR (worker, item, inputs.count * projection->count) {
+            size_t token = item / projection->count;
+            reorder_token(projection, item % projection->count, chunk_of(inputs, token / TOKEN_CHUNK),
+                          token % TOKEN_CHUNK);
+        }
     if (!inputs.rank || !projection->places[0]) return;
     size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_MATRICES * inputs.rank;
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * projection->count * groups) {
@@ -88,10 +121,12 @@ static void project_tile(const Projection *projection, size_t member, size_t til
         size_t size = first_update->b.columns * float_bytes(first_update->b.type);
         upcoming = (Upcoming){first_update->b.data + first * size, rows * size + 64};
     }
-    if (!matrix->in_floats) multiply_blocks(matrix, tile, chunk.blocks, chunk.count, sums, upcoming);
-    for (size_t row = 0; matrix->in_floats && row < rows; row += FLOAT_ROWS)
-        multiply_floats(
-            (FloatProduct){matrix, first + row, chunk.count, chunk.floats, sums + row, 1, chunk.columns, TILE_ROWS});
+    if (matrix->in_floats)
+        multiply_float_tile(
+            (FloatProduct){matrix, first, chunk.count, chunk.floats, sums, 1, chunk.columns, TILE_ROWS});
+    else
+        MULTIPLY_BLOCKS[matrix->format](matrix, tile, blocks_for(projection, member, chunk), chunk.count, sums,
+                                        upcoming);
     for (size_t token = 0; matrix->bias && token < chunk.count; token++)
         for (size_t row = 0; row < rows; row++) product->sums[token][row] += matrix->bias[first + row];
     for (size_t token = 0, run; chunk.rank && token < chunk.count; token += run) {
@@ -127,7 +162,7 @@ static void write_tile(const Projection *projection, size_t tile, Inputs chunk, 
 
 static void project(Worker *worker, const Projection *projection, Inputs inputs, float cap, float *out) {
     size_t tiles = all_tiles_in(projection);
-    reduce_inputs(worker, projection, inputs);
+    prepare_inputs(worker, projection, inputs);
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * tiles)
         write_tile(projection, item % tiles, chunk_of(inputs, item / tiles), cap,
                    out + item / tiles * TOKEN_CHUNK * projection->rows);
@@ -147,9 +182,10 @@ static void run_linear(Worker *worker, const void *argument) {
 
 static bool linear(const Matrix *matrix, const float *input, size_t tokens, float *out, int threads) {
     Memory memory = {0};
-    InputBlock *blocks = allocate(&memory, tokens, blocks_in(matrix->columns) * sizeof(InputBlock));
-    LinearJob job = {
-        {{*matrix}, .count = 1, .rows = matrix->rows}, {tokens, matrix->columns, blocks, (float *)input}, out};
+    size_t size = blocks_in(matrix->columns) * sizeof(InputBlock);
+    Inputs inputs = {tokens, matrix->columns, allocate(&memory, tokens, size), (float *)input,
+                     .reordered = allocate(&memory, tokens, MAX_MATRICES * size)};
+    LinearJob job = {{{*matrix}, .count = 1, .rows = matrix->rows}, inputs, out};
     if (!memory.failed) run_team(threads, run_linear, &job);
     return free_memory(&memory);
 }

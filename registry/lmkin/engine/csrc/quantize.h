@@ -21,7 +21,7 @@ INLINE Floats inverse_or_zero(Floats value) { return choose(value * value > 0, 1
 INLINE Ints is_above_level(Floats value, int index) { return value > (LEVELS[index] + LEVELS[index + 1]) / 2.0f; }
 
 INLINE Floats level(Format format, Floats value, Floats minimum, Floats inverse) {
-    if (format.uneven) {
+    if (format.levels) {
         Floats found = splat(LEVELS[0]);
         UNROLL for (int index = 0; index < 15; index++) found =
             choose(is_above_level(value * inverse, index), splat(LEVELS[index + 1]), found);
@@ -50,13 +50,13 @@ static Fit search(Format format, const Floats *values) {
     Floats peak = choose(-low > high, low, high);
     Floats range = format.has_minimum ? high - low : format.bits == 8 ? maximum_of(high, -low) : -peak;
     float steps = format.has_minimum                  ? (1 << format.bits) - 1
-                  : format.bits == 8 || format.uneven ? 127
+                  : format.bits == 8 || format.levels ? 127
                                                       : 1 << (format.bits - 1);
 
     Fit best = {range / steps, origin};
     Floats best_gain = {0};
     for (size_t trial = 0; trial < sizeof EXTRA_STEPS / sizeof *EXTRA_STEPS; trial++) {
-        float extra = (format.uneven ? UNEVEN_EXTRA_STEPS : EXTRA_STEPS)[trial];
+        float extra = (format.levels ? UNEVEN_EXTRA_STEPS : EXTRA_STEPS)[trial];
         Floats inverse = inverse_or_zero(range) * (steps + extra), sum_wq = {0}, sum_wqq = {0}, sum_wqx = {0};
         Floats start = format.has_minimum ? low + range * (extra / (2 * (steps + extra))) : origin;
         for (int index = 0; index < BLOCK; index++) {
@@ -95,7 +95,7 @@ static void quantize_lanes(Format format, const float *source, size_t count, uin
     Words words[8] = {0}, *low_bits = words + (format.bits == 5);
     for (int index = 0; index < BLOCK; index++) {
         Words integer = (Words)round_to_ints(level(format, values[index], minimum, inverse)) + zero_point;
-        if (format.uneven) {
+        if (format.levels) {
             integer = (Words){0};
             UNROLL for (int step = 0; step < 15; step++) integer -=
                 (Words)is_above_level(values[index] * inverse, step);
@@ -104,11 +104,11 @@ static void quantize_lanes(Format format, const float *source, size_t count, uin
         else low_bits[index % 16 / 4] |= (integer & 15) << (index % 4 * 8 + index / 16 * 4);
         if (format.bits == 5) words[0] |= integer >> 4 << index;
     }
-    for (size_t lane = 0; lane < count; lane++, out += block_bytes(format)) {
+    for (size_t lane = 0; lane < count; lane++, out += format.bytes) {
         memcpy(out, &scales[lane], 2);
         if (format.has_minimum) memcpy(out + 2, &minimums[lane], 2);
         for (int word = 0; word < format.bits; word++)
-            memcpy(out + header_bytes(format) + 4 * word, &(uint32_t){words[word][lane]}, 4);
+            memcpy(out + format.header_bytes + 4 * word, &(uint32_t){words[word][lane]}, 4);
     }
 }
 
@@ -123,7 +123,7 @@ static void run_quantize(Worker *worker, const void *argument) {
     const QuantizeJob *job = argument;
     PARALLEL_FOR (worker, item, runs_in(job->blocks, LANES))
         quantize_lanes(job->format, job->values + item * LANES * BLOCK, smaller(LANES, job->blocks - item * LANES),
-                       job->out + item * LANES * block_bytes(job->format));
+                       job->out + item * LANES * job->format.bytes);
 }
 
 static void quantize(Format format, const float *values, size_t blocks, uint8_t *out, int threads) {

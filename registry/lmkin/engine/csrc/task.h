@@ -32,7 +32,8 @@ static Inputs make_inputs(void *(*get)(Memory *, size_t, size_t), Memory *memory
                     .floats = get(memory, batch.count, columns * sizeof(float)),
                     .tokens = batch.tokens,
                     .rank = rank,
-                    .reduced = get(memory, batch.count, MAX_MATRICES * rank * sizeof(float))};
+                    .reduced = get(memory, batch.count, MAX_MATRICES * rank * sizeof(float)),
+                    .reordered = get(memory, batch.count, MAX_MATRICES * blocks_in(columns) * sizeof(InputBlock))};
 }
 
 /* The same memory, for these tokens. */

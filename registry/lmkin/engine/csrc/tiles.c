@@ -1,97 +1,102 @@
 /* Between GGML's rows of blocks, which files hold, and tiles, which the kernels read. */
-#include <string.h>
-
 #include "matrix.h"
 
-/* GGML keeps value j's fifth bit at bit j. Tiles keep that of value 4g + b at bit 8b + g, where one shift and mask
-   puts it beside the value's low bits. Either way this permutes the five bits of a bit's index. */
-INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
-    uint32_t difference = (word ^ word >> distance) & mask;
-    return word ^ difference ^ difference << distance;
-}
+/* With vectors of one lane, the formats' own functions unpack a single row. */
+#define LANES 1
+#define UNSIGNED_BYTES 0
+#include "vectors.h"
 
-INLINE uint32_t move_fifth_bits(uint32_t word, bool to_tiles) {
-    static const uint32_t masks[] = {0x00AA00AA, 0x0000CCCC, 0x0C0C0C0C, 0x22222222};
-    static const int distances[] = {7, 14, 2, 1};
-    for (int step = 0; step < 4; step++) {
-        int swap = to_tiles ? step : 3 - step;
-        word = swap_bits(word, masks[swap], distances[swap]);
-    }
-    return word;
-}
+#include "plain.h"
 
-INLINE void move_block(Format format, uint8_t *block, uint8_t *tile_block, size_t row, bool to_tiles) {
-    size_t header = header_bytes(format);
-    for (size_t offset = 0; offset < header; offset += 2) {
-        uint8_t *field = tile_block + offset * TILE_ROWS + row * 2;
-        memcpy(to_tiles ? field : block + offset, to_tiles ? block + offset : field, 2);
-    }
-    for (size_t offset = header; offset < block_bytes(format); offset += 4) {
-        uint8_t *field = tile_block + offset * TILE_ROWS + row * 4;
-        uint32_t word;
-        memcpy(&word, to_tiles ? block + offset : field, 4);
-        if (format.bits == 5 && offset == header) word = move_fifth_bits(word, to_tiles);
-        memcpy(to_tiles ? field : block + offset, &word, 4);
+#include "unpacking.h"
+
+#define LARGEST_BLOCK 256 /* bytes */
+
+typedef struct {
+    const Format *format;
+    uint8_t *blocks, *tiles;
+    size_t rows, row_bytes;
+    bool to_tiles;
+    uint64_t moved[8][256]; /* where the bits of each byte of a pair of words go */
+} RetileJob;
+
+static void plan_moves(RetileJob *job) {
+    for (int bit = 0; bit < 64; bit++) {
+        int place = job->format->moves.place(bit), from = job->to_tiles ? bit : place, to = job->to_tiles ? place : bit;
+        for (uint64_t byte = 0; byte < 256; byte++) job->moved[from / 8][byte] |= (byte >> from % 8 & 1) << to;
     }
 }
 
-INLINE void move_tile(Format format, uint8_t *blocks, uint8_t *tile, size_t rows, size_t row_blocks, bool to_tiles) {
-    size_t size = block_bytes(format);
-    for (size_t column = 0; column < row_blocks; column++)
-        for (size_t row = 0; row < rows; row++) {
-            uint8_t *block = blocks + (row * row_blocks + column) * size;
-            if (to_tiles) move_block(format, block, tile + column * TILE_ROWS * size, row, true);
-            else move_block(format, block, tile + column * TILE_ROWS * size, row, false);
+static void move_bits(const RetileJob *job, uint8_t *tile_block) {
+    const Moves *moves = &job->format->moves;
+    uint8_t *words = tile_block + TILE_ROWS * (job->format->header_bytes + 4 * moves->first_word);
+    for (size_t pair = 0; pair < moves->pairs; pair++, words += 8 * TILE_ROWS)
+        for (uint8_t *low = words, *high = low + 4 * TILE_ROWS; low < words + 4 * TILE_ROWS; low += 4, high += 4) {
+            uint64_t both = 0;
+            UNROLL for (int byte = 0; byte < 4; byte++) both |=
+                job->moved[byte][low[byte]] | job->moved[4 + byte][high[byte]];
+            memcpy(low, &both, 4), memcpy(high, &(uint32_t){both >> 32}, 4);
         }
 }
 
-typedef struct {
-    Format format;
-    uint8_t *blocks, *tiles;
-    size_t rows, row_blocks;
-    bool to_tiles;
-} RetileJob;
+/* One field of each row. */
+INLINE void move_field(uint8_t *in_rows, size_t row_bytes, uint8_t *in_tile, size_t size, size_t rows, bool to_tiles) {
+    UNROLL for (size_t row = 0; row < rows; row++, in_rows += row_bytes, in_tile += size) {
+        memcpy(to_tiles ? in_tile : in_rows, to_tiles ? in_rows : in_tile, size);
+    }
+}
+
+INLINE void move_fields(const RetileJob *job, uint8_t *block, uint8_t *tile_block, size_t rows, bool to_tiles) {
+    size_t header = job->format->header_bytes, header_at = job->format->header_at, stride = job->row_bytes;
+    if (header == 1) move_field(block + header_at, stride, tile_block, 1, rows, to_tiles);
+    for (size_t at = 0; at + 2 <= header; at += 2)
+        move_field(block + header_at + at, stride, tile_block + at * TILE_ROWS, 2, rows, to_tiles);
+    for (size_t at = header, end = job->format->bytes; at < end; at += 4)
+        move_field(block + at - (header_at ? header : 0), stride, tile_block + at * TILE_ROWS, 4, rows, to_tiles);
+}
 
 static void run_retile(Worker *worker, const void *argument) {
-    RetileJob job = *(const RetileJob *)argument;
-    size_t tile_size = job.row_blocks * TILE_ROWS * block_bytes(job.format);
-    PARALLEL_FOR (worker, index, tiles_in(job.rows)) {
-        size_t start = index * tile_size, rows = smaller(TILE_ROWS, job.rows - index * TILE_ROWS);
-        if (job.to_tiles && rows < TILE_ROWS) memset(job.tiles + start, 0, tile_size);
-        SPECIALISED(job.format, move_tile, job.blocks + start, job.tiles + start, rows, job.row_blocks, job.to_tiles);
+    const RetileJob *job = argument;
+    size_t size = job->format->bytes, tile_size = TILE_ROWS * job->row_bytes;
+    PARALLEL_FOR (worker, index, tiles_in(job->rows)) {
+        size_t start = index * tile_size, rows = smaller(TILE_ROWS, job->rows - index * TILE_ROWS);
+        if (job->to_tiles && rows < TILE_ROWS) memset(job->tiles + start, 0, tile_size);
+        for (size_t at = 0; at < job->row_bytes; at += size) {
+            uint8_t *block = job->blocks + start + at, *tile_block = job->tiles + start + at * TILE_ROWS;
+            if (job->to_tiles) {
+                if (rows == TILE_ROWS) move_fields(job, block, tile_block, TILE_ROWS, true);
+                else move_fields(job, block, tile_block, rows, true);
+                move_bits(job, tile_block);
+            } else {
+                uint8_t copy[TILE_ROWS * LARGEST_BLOCK];
+                move_bits(job, memcpy(copy, tile_block, TILE_ROWS * size));
+                move_fields(job, block, copy, rows, false);
+            }
+        }
     }
 }
 
-void retile(Format format, uint8_t *blocks, uint8_t *tiles, size_t rows, size_t row_blocks, bool to_tiles,
-            int threads) {
-    run_team(threads, run_retile, &(RetileJob){format, blocks, tiles, rows, row_blocks, to_tiles});
+void retile(FormatId format, uint8_t *blocks, uint8_t *tiles, size_t rows, size_t columns, bool to_tiles, int threads) {
+    RetileJob job = {&FORMATS[format], blocks, tiles, rows, row_bytes(format, columns), to_tiles};
+    if (job.format->moves.pairs) plan_moves(&job);
+    run_team(threads, run_retile, &job);
 }
 
-INLINE float from_float16(const uint8_t *bytes) {
-    uint32_t magnitude = (bytes[0] | bytes[1] << 8) & 0x7FFF, bits = (magnitude << 13) + 0x38000000;
-    if (magnitude >= 0x7C00) bits |= 0x7F800000;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    if (magnitude < 0x400) value = magnitude * 0x1p-24f;
-    return bytes[1] & 0x80 ? -value : value;
-}
-
-INLINE void expand_block(Format format, const uint8_t *block, float *restrict out) {
-    const uint8_t *body = block + header_bytes(format), *nibbles = body + (format.bits == 5 ? 4 : 0);
-    float scale = from_float16(block), minimum = format.has_minimum ? from_float16(block + 2) : 0;
-    if (format.bits == 8) {
-        for (int index = 0; index < BLOCK; index++) out[index] = scale * (int8_t)body[index];
-        return;
+static void expand_part(FormatId id, Stored at, float *restrict out) {
+    const Format *format = &FORMATS[id];
+    Unpacked weights = {0};
+    int8_t integers[BLOCK];
+    unpack(id, at, &weights);
+    memcpy(integers, weights.groups, BLOCK);
+    int zero = format->levels ? 0 : zero_point(format);
+    for (int index = 0; format->levels && index < BLOCK; index++)
+        integers[index] = format->levels[integers[index] & 15];
+    EACH_HALF {
+        float scale = weights.scales[half && format->in_halves][0],
+              minimum = weights.minimums[half && format->in_halves][0];
+        ROLLED for (int index = 16 * half; index < 16 * half + 16; index++) out[index] =
+            scale * (integers[index] - zero) + minimum;
     }
-    int integers[BLOCK], zero_point = format.has_minimum ? 0 : 1 << (format.bits - 1);
-    for (int index = 0; index < BLOCK / 2; index++) {
-        integers[index] = nibbles[index] & 15;
-        integers[index + BLOCK / 2] = nibbles[index] >> 4;
-    }
-    for (int index = 0; format.bits == 5 && index < BLOCK; index++)
-        integers[index] |= (body[index / 8] >> index % 8 & 1) << 4;
-    for (int index = 0; format.uneven && index < BLOCK; index++) integers[index] = LEVELS[integers[index]] + zero_point;
-    for (int index = 0; index < BLOCK; index++) out[index] = scale * (integers[index] - zero_point) + minimum;
 }
 
 typedef struct {
@@ -104,16 +109,19 @@ typedef struct {
 static void run_expand(Worker *worker, const void *argument) {
     const ExpandJob *job = argument;
     const Matrix *matrix = job->matrix;
+    const Format *format = &FORMATS[matrix->format];
     PARALLEL_FOR (worker, index, job->count) {
         size_t row = job->rows[index];
-        uint8_t block[2 + BLOCK], *tile = (uint8_t *)matrix->data + row / TILE_ROWS * tile_bytes(matrix);
-        float values[BLOCK];
+        Stored at = {matrix->data + row / TILE_ROWS * tile_bytes(matrix), format->header_bytes, matrix->grid,
+                     row % TILE_ROWS};
+        float values[BLOCK], *out = job->out + index * matrix->columns;
         for (size_t column = 0; column < matrix->columns; column += BLOCK) {
-            uint8_t *tile_block = tile + column / BLOCK * TILE_ROWS * block_bytes(matrix->format);
-            move_block(matrix->format, block, tile_block, row % TILE_ROWS, false);
-            expand_block(matrix->format, block, values);
-            memcpy(job->out + index * matrix->columns + column, values,
-                   smaller(BLOCK, matrix->columns - column) * sizeof(float));
+            size_t count = smaller(BLOCK, matrix->columns - column);
+            bool in_place = count == BLOCK && !matrix->order;
+            expand_part(matrix->format, at, in_place ? out + column : values);
+            for (size_t next = 0; !in_place && next < count; next++)
+                out[matrix->order ? matrix->order[column + next] : column + next] = values[next];
+            if (++at.part * BLOCK == format->values) at.part = 0, at.block += TILE_ROWS * format->bytes;
         }
     }
 }

@@ -7,10 +7,12 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef int8_t Bytes __attribute__((vector_size(LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
 #define PER_BLOCK (BLOCK / LANES)
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_ALL _Pragma("GCC unroll 128")
+#define ROLLED _Pragma("GCC unroll 1")
 #define CONVERT __builtin_convertvector
 #define LOAD(Type, address)                                                                                            \
     ({                                                                                                                 \

@@ -2,7 +2,7 @@
 
 typedef struct {
     size_t count, chosen;
-    bool renormalized;
+    bool renormalized, reorders_inner;
     Projection router;
     Mlp *mlps;
 } Mixture;
@@ -20,6 +20,7 @@ static size_t read_experts(Fields *fields, const Decoder *decoder, void *setting
         char suffix[24];
         snprintf(suffix, sizeof suffix, ".%zu", expert);
         part->mlps[expert] = with_weights(mlp, fields, suffix, decoder->hidden);
+        part->reorders_inner |= has_order(&part->mlps[expert].down);
     }
     return 0;
 }
@@ -93,6 +94,11 @@ static void gather_inputs(const Routing *routing, Group group, Inputs inputs, bo
     }
 }
 
+static void reorder_group(const Projection *projection, Inputs group) {
+    for (size_t member = 0; has_order(projection) && member < projection->count; member++)
+        for (size_t token = 0; token < group.count; token++) reorder_token(projection, member, group, token);
+}
+
 static void plan_experts(const Task *task, Memory *memory, void *plan) {
     const Mixture *part = task->part->settings;
     size_t hidden = task->decoder->hidden, tokens = task->inputs.count;
@@ -124,14 +130,20 @@ static void run_experts(Worker *worker, const Task *task, void *plan) {
     PARALLEL_FOR (worker, item, groups) {
         Group group = routing->groups[item];
         const Projection *first = &part->mlps[group.expert].gate_up;
-        bool with_floats = first->matrices[0].in_floats || first->matrices[first->count - 1].in_floats;
+        bool with_floats = reads_floats(first->matrices) || reads_floats(first->matrices + first->count - 1);
         gather_inputs(routing, group, inputs, with_floats, slice(gathered, group.first, group.count));
+        reorder_group(first, slice(gathered, group.first, group.count));
     }
     PARALLEL_FOR (worker, item, groups * blocks) {
         Group group = routing->groups[item / blocks];
         activate_block(&part->mlps[group.expert], slice(gathered, group.first, group.count), item % blocks,
                        slice(inner, group.first, group.count));
     }
+    if (part->reorders_inner)
+        PARALLEL_FOR (worker, item, groups) {
+            Group group = routing->groups[item];
+            reorder_group(&part->mlps[group.expert].down, slice(inner, group.first, group.count));
+        }
     PARALLEL_FOR (worker, item, groups * tiles) {
         Group group = routing->groups[item / tiles];
         write_tile(&part->mlps[group.expert].down, item % tiles, slice(inner, group.first, group.count), 0,

@@ -53,7 +53,7 @@ static void activate_block(const Mlp *mlp, Inputs chunk, size_t block, Inputs ou
         for (size_t row = rows; row < TILE_ROWS; row++) gate.sums[token][row] = 0;
         round_block(gate.sums[token], out.blocks + block * chunk.count + token);
     }
-    for (size_t token = 0; (out.rank || mlp->down.matrices[0].in_floats) && token < chunk.count; token++)
+    for (size_t token = 0; (out.rank || reads_floats(mlp->down.matrices)) && token < chunk.count; token++)
         memcpy(out.floats + token * out.columns + block * BLOCK, gate.sums[token], rows * sizeof(float));
 }
 
@@ -67,7 +67,7 @@ static void run_mlp(Worker *worker, const Task *task, void *plan) {
     const Mlp *mlp = task->part->settings;
     Inputs inputs = task->inputs, inner = *(Inputs *)plan;
     size_t blocks = blocks_in(mlp->size);
-    reduce_inputs(worker, &mlp->gate_up, inputs);
+    prepare_inputs(worker, &mlp->gate_up, inputs);
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * blocks)
         activate_block(mlp, chunk_of(inputs, item / blocks), item % blocks, chunk_of(inner, item / blocks));
     project(worker, &mlp->down, inner, 0, task->out);

@@ -1,0 +1,31 @@
+/* What unpacking.h needs, in plain C and for any number of lanes. */
+
+INLINE Words widen_bytes(const void *address) { return CONVERT(LOAD(Bytes, address), Words); }
+INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
+
+INLINE void gather(const uint32_t *grid, Words indices, int bytes, Words *entries, int stride) {
+    UNROLL for (int field = 0; field < 4 / bytes; field++) {
+        Words found = indices >> 8 * bytes * field & ((1 << 8 * bytes) - 1);
+        UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = grid[found[lane]];
+        entries[field * stride] = found;
+    }
+}
+
+#ifndef HAS_OWN_LOADS
+INLINE Words widen(const void *address) { return CONVERT(LOAD(Halves, address), Words); }
+
+INLINE Floats load_float16(const void *address) {
+    Words bits = widen(address), magnitude = bits & 0x7FFF;
+    Floats value = choose(magnitude < 0x400, CONVERT((Ints)magnitude, Floats) * 0x1p-24f,
+                          (Floats)((magnitude << 13) + 0x38000000));
+    return (Floats)((Words)value | ((Words)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
+}
+
+static Words look_up(const int8_t *table, int offset, Words indices) __attribute__((const, noinline));
+static Words look_up(const int8_t *table, int offset, Words indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    for (size_t index = 0; index < sizeof bytes; index++) bytes[index] = table[bytes[index] & 15] + offset;
+    return LOAD(Words, bytes);
+}
+#endif
