@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.errors import CheckpointError
-from lmkin.modeling import CLEAN_UP, FamilyTokenizer, build_tokenizer, convert_sentencepiece
+from lmkin.modeling import FamilyTokenizer, build_tokenizer, convert_sentencepiece
 
 _BLANKS = {"\n": "<n>", "\t": "<|tab|>"} | {" " * count: f"<|blank_{count}|>" for count in range(80, 1, -1)}
 
@@ -44,7 +44,6 @@ def chatglm_tokenizer(model_dir: Path, chat_template: str) -> PreTrainedTokenize
         pad_token="<pad>",
         mask_token="[MASK]",
         padding_side="left",
-        **CLEAN_UP,
     )
 
 

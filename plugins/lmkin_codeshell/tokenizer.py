@@ -9,13 +9,13 @@ from transformers import PreTrainedTokenizerBase
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.checkpoints.textfile import read_text
 from lmkin.errors import CheckpointError
-from lmkin.modeling import CLEAN_UP, build_tokenizer
+from lmkin.modeling import build_tokenizer
 
 
 def codeshell_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
     vocabulary = "tokenizer.json" if (model_dir / "tokenizer.json").is_file() else "vocab.json"
     named: dict[str, Any] = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), "<|endoftext|>")
-    return build_tokenizer(model_dir, vocabulary, _convert, chat_template=chat_template, **named, **CLEAN_UP)
+    return build_tokenizer(model_dir, vocabulary, _convert, chat_template=chat_template, **named)
 
 
 def _convert(path: Path) -> Tokenizer:

@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from lmkin.modeling import CLEAN_UP, build_tokenizer, convert_sentencepiece
+from lmkin.modeling import build_tokenizer, convert_sentencepiece
 
 _MARKERS = ("<|plugin|>", "<|interpreter|>", "<|action_end|>", "<|action_start|>", "<|im_end|>", "<|im_start|>")
 
@@ -22,7 +22,6 @@ def internlm_tokenizer(model_dir: Path, chat_template: str | None, *, is_second:
         unk_token="<unk>",
         pad_token="</s>",
         add_bos_token=True,
-        **({} if is_second else CLEAN_UP),
     )
 
 

@@ -27,3 +27,8 @@ class HubError(LmkinError, OSError):
 
 class StorageError(LmkinError, OSError):
     """A file or folder that cannot be read or written."""
+
+
+def from_a_newer_lmkin(source: object, unknown: str) -> CheckpointError:
+    """For a stored version, type or field that this release does not know. What holds it is not to be made again."""
+    return CheckpointError(f"{source} has {unknown}, which this lmkin does not know. Upgrade lmkin to open it.")

@@ -222,3 +222,26 @@ def test_an_adapter_replaces_no_model(tmp_path):
     assert adapter_entries(fill(tmp_path / "out", OWNERS | OLD_MODEL), new) == {
         *("adapter_config.json", "adapter_model.bin", "chat_template.jinja", "additional_chat_templates")
     }
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": '{"port": 8000}', "app.py": "mine"},
+        {"adapter_config.json": "{}", "adapter_model.safetensors": "mine"},
+        {"tokenizer.json": "mine"},
+    ],
+    ids=min,
+)
+@pytest.mark.parametrize("command", [["quantize"], ["export", "--to", "transformers"]])
+def test_overwrite_replaces_only_a_model(files, command, tmp_path, run_cli):
+    out = fill(tmp_path / "out", files)
+    status, _, errors = run_cli(*command, checkpoint("qwen-7b"), out, "--overwrite")
+    assert status == 1 and "holds no model" in errors and held(out) == files
+
+
+def test_a_gguf_export_replaces_no_other_kind_of_file(tmp_path):
+    (out := tmp_path / "data.jsonl").write_text("mine")
+    with pytest.raises(UsageError, match="no GGUF file"):
+        lmkin.export_model(checkpoint("qwen-7b"), out, "gguf", overwrite=True)
+    assert out.read_text() == "mine"

@@ -119,8 +119,8 @@ def test_adapter_record(tmp_path):
     write_record(tmp_path, record)
     assert read_record(tmp_path) == record
     edit_json(tmp_path / "lmkin_adapter.json", quantization={"method": "nf3"})
-    with pytest.raises(CheckpointError, match="method cannot be 'nf3'"):
+    with pytest.raises(CheckpointError, match=r"method 'nf3'.*Upgrade"):
         read_record(tmp_path)
     edit_json(tmp_path / "lmkin_adapter.json", format_version=2)
-    with pytest.raises(CheckpointError, match="upgrade lmkin"):
+    with pytest.raises(CheckpointError, match="Upgrade lmkin"):
         read_record(tmp_path)

@@ -228,9 +228,11 @@ def test_a_loss_taken_from_the_heads_weight_is_the_models_own(caplog):
     stored = model.lm_head.weight.clone()
     assert_logits(model, expected)
     assert torch.equal(model.lm_head.weight, stored) and not caplog.text
+    with pytest.raises(ValueError, match="Freeze it"):
+        model.base_model(expected["input_ids"])
+    model.lm_head.requires_grad_(False)
     hidden = model.base_model(expected["input_ids"]).last_hidden_state
     assert_close(hidden @ model.lm_head.weight.T, expected["logits"], atol=1e-4, rtol=0)
-    assert "normalised in place" in caplog.text
     assert_logits(model, expected)
 
 

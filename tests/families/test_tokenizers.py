@@ -126,7 +126,10 @@ def assert_matches_vendor(tokenizer, expected):
         if case["group"] != "special-literal":
             assert tokenizer.encode(case["text"], add_special_tokens=False) == case["ids"], case["text"]
             assert tokenizer.encode(case["text"]) == case["ids_with_special"], case["text"]
-            assert tokenizer.decode(case["ids"]) == case["decode"]
+            # Some vendors drop the space before punctuation, which is done here only if it is asked for.
+            assert case["decode"] in (
+                tokenizer.decode(case["ids"], clean_up_tokenization_spaces=on) for on in (False, True)
+            )
     for token, index in expected["tokenizer"]["special_token_ids"].items():
         assert tokenizer.convert_tokens_to_ids(token) == index
     for case in expected.get("chat", {}).get("cases", ()):
@@ -157,7 +160,7 @@ def test_any_text_gets_the_vendors_ids(family, text):
     if not any(token.content in text for token in family.tokenizer.added_tokens_decoder.values()):
         assert family.tokenizer.encode(text, add_special_tokens=False) == ids
     assert encode_text(family.tokenizer, text, add_special_tokens=False) == ids
-    assert family.tokenizer.decode(ids, clean_up_tokenization_spaces=False) == family.decode(ids)
+    assert family.tokenizer.decode(ids) == family.decode(ids)
 
 
 def test_padding_and_offsets(family):
@@ -354,3 +357,13 @@ def test_a_new_pad_token_survives_saving(variant, tmp_path):
     tokenizer.add_special_tokens({"pad_token": "<mine>"})
     tokenizer.save_pretrained(folder)
     assert lmkin.get_model_tokenizer(folder, load_model=False)[1].pad_token_id == len(tokenizer) - 1
+
+
+@pytest.mark.parametrize("variant", ["codeshell-7b", "internlm-7b", "chatglm-6b"])
+def test_decoding_keeps_the_space_before_punctuation(variant, tmp_path):
+    folder, text = copy_of(variant, tmp_path / "model"), "cd .. , a 's ?"
+    for _ in ("as published", "as the first release saved it"):
+        tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
+        assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
+        tokenizer.save_pretrained(folder)
+        edit_json(folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)

@@ -14,7 +14,7 @@ from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
 from lmkin.testing import write_tiny_checkpoint
 from tests.families.modern import CONFIGS, SIZES
-from tests.support import REAL
+from tests.support import REAL, edit_json
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "olmoe", "gpt2"])
@@ -34,6 +34,7 @@ from tests.support import REAL
         {"num_experts": 4096, "num_hidden_layers": 9999},
         {"rms_norm_eps": -1e-5},
         {"rope_theta": 0},
+        {"sliding_window": -1},
         {"embedding_multiplier": float("nan")},
     ],
     ids=str,
@@ -72,3 +73,10 @@ def test_yarn_lengthens_the_context_for_every_job(model_type, low_bit, tmp_path)
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a" * 100}))
     lmkin.batch(folder, tmp_path / "in.jsonl", tmp_path / "out.jsonl", low_bit=low_bit, max_new_tokens=4)
     assert (tmp_path / "out.jsonl").read_text()
+
+
+@pytest.mark.parametrize("load", [lmkin.get_model_tokenizer, lambda folder: lmkin.quantize(folder, folder / "out")])
+def test_a_config_far_larger_than_its_weights_takes_no_memory(load, tmp_path):
+    edit_json(write_tiny_checkpoint(tmp_path, CONFIGS["mixtral"]) / "config.json", intermediate_size=2**28)
+    with pytest.raises(CheckpointError, match=r"describes a model of [\d,]+ parameters"):
+        load(tmp_path)

@@ -207,7 +207,7 @@ def test_gpt2_loads_through_the_defaults():
 @pytest.mark.parametrize("options", [(), ("--low-bit", "sym_int8")])
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"rope_parameters": {"rope_type": "made-up"}}, "'made-up'"), ({"num_key_value_heads": 0}, "zero")],
+    [({"rope_parameters": {"rope_type": "made-up"}}, "'made-up'"), ({"num_key_value_heads": 0}, "num_key_value_heads")],
 )
 def test_a_config_that_transformers_cannot_build_is_named(tmp_path, run_cli, options, changes, cause):
     edit_json(write_llama(tmp_path) / "config.json", **changes)

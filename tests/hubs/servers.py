@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.refused = {}  # The status with which a file is refused.
         self.stalled = set()  # Files whose connection falls silent half-way.
         self.hanging = False
+        self.unserved = set()  # What a mirror lacks: "tree", "siblings" or "revision".
         self.requests, self.downloads = [], []
         self.stopped, self.released = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
@@ -104,6 +105,8 @@ class HuggingFace(Handler):
         if files is None:
             return self.reply(404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"})
         blob = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if (action or "revision") in self.server.unserved:
+            return self.reply(404, "未找到".encode())
         if action == "tree":
             tree = [{"type": "file", "path": n, "size": len(c), "oid": blob[n]} for n, c in files.items()]
             for entry in tree:
@@ -112,7 +115,8 @@ class HuggingFace(Handler):
                     entry["lfs"] = {"oid": checksum, "size": entry["size"], "pointerSize": 134}
             return self.reply(200, tree)
         if action != "resolve":
-            return self.reply(200, {"id": model_id, "sha": commit_of(files)})
+            siblings = [] if "siblings" in self.server.unserved else [{"rfilename": name} for name in files]
+            return self.reply(200, {"id": model_id, "sha": commit_of(files), "siblings": siblings})
         if name not in files:
             return self.reply(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit_of(files)})
         if model_id in self.server.gated and self.headers.get("Authorization") != "Bearer hf_allowed":

@@ -13,6 +13,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.chat import Conversation
 from tests.generation.support import write_adapter, write_chat_model
+from tests.packed.test_fp8_and_awq import to_fp8
 from tests.support import ROOT, checkpoint, edit_json
 
 SIZES = {"vocab_size": 608, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -50,6 +51,13 @@ def edit_config(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
 
+def keep_few_rows(folder):
+    edit_json(folder / "config.json", vocab_size=64)
+    edit_tensors(
+        folder, lambda found: found.update({n: t[:64] for n, t in found.items() if "embed" in n or "head" in n})
+    )
+
+
 EDITS = {
     "plain": lambda folder: None,
     "no tokenizer": lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
@@ -59,6 +67,8 @@ EDITS = {
     "cut vocabulary": lambda folder: (file := folder / "tokenizer.model").write_bytes(file.read_bytes()[:99]),
     "missing tensor": lambda folder: edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight")),
     "extra tensor": lambda folder: edit_tensors(folder, lambda tensors: tensors.update(stray=torch.ones(2))),
+    "few rows": keep_few_rows,
+    "fp8": to_fp8,
     "other width": edit_config(intermediate_size=128),
     "unknown activation": edit_config(hidden_act="nope"),
     "unknown key": edit_config(qk_clip=2),

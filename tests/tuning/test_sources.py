@@ -15,6 +15,7 @@ from pyarrow import feather, parquet
 from lmkin.checkpoints import textfile
 from lmkin.data.examples import Example, Message, iter_examples, read_examples
 from lmkin.data.prompts import read_prompts
+from lmkin.data.sources import data_path
 from lmkin.errors import LmkinError, UsageError
 from tests.tuning.test_examples import EXPECTED, PAIRS, SHAPES, as_csv, as_lines, exchange, read  # noqa: F401
 
@@ -87,7 +88,10 @@ def test_a_workbooks_sheets_and_numbers(tmp_path, caplog):
     workbook.save(tmp_path / "data.xlsx")
     found = read_examples(tmp_path / "data.xlsx", skip_bad=True)
     assert found == [exchange("a", "b"), exchange("7", "50.0%"), exchange("a\nb", "0.3")]
-    assert "sheet 'More', row 4: 'answer' is empty" in caplog.text and "sheet 'Notes'" in caplog.text
+    assert "sheet 'More', row 4: 'answer' is empty" in caplog.text and "sheet 'Notes', row" not in caplog.text
+    write_workbook(tmp_path / "data.xlsx", [{"prompt": "a", "completion": "b"}], Old=[["Q", "A"], ["c", "d"]])
+    with pytest.raises(UsageError, match="sheet 'Old', row 1: its table has no known column names"):
+        read_examples(tmp_path / "data.xlsx")
 
 
 def test_a_data_set_and_its_splits(tmp_path, monkeypatch):
@@ -104,7 +108,32 @@ def test_a_data_set_and_its_splits(tmp_path, monkeypatch):
     assert read_examples(Path("someone/chats/english:test")) == EXPECTED[:1]
     with pytest.raises(LmkinError, match="cannot read the examples"):
         read_examples(Path("data/misspelt.jsonl"))
-    assert asked == [("someone/chats", "english")]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clients").mkdir()
+    mistyped = (
+        "clients/acme",
+        "cilents/acme",
+        "data/acme",
+        "acme/train",
+        "acme/q3.jsnol",
+        "./acme/q3",
+        Path("acme/q3"),
+    )
+    for source in mistyped:
+        with pytest.raises(LmkinError, match="cannot read the examples"):
+            read_examples(data_path(source))
+    assert read_examples(data_path("hf://clients/acme")) == EXPECTED
+    assert asked == [("someone/chats", "english"), ("clients/acme",)]
+
+
+@pytest.mark.parametrize("row", ["2,", "2", "2,  "])
+def test_an_empty_cell_is_named(tmp_path, row):
+    (path := tmp_path / "questions.csv").write_text(f"id,question\n1,Name a bird.\n{row}\n3,Name a tree.")
+    with pytest.raises(UsageError, match="line 3: 'question' is empty\nMend"):
+        read_prompts(path)
+    path.write_text(f"user,assistant\nHi,Hello\n{row}")
+    with pytest.raises(UsageError, match="line 3: 'assistant' is empty"):
+        read_examples(path)
 
 
 @pytest.mark.parametrize("layout", [as_lines, as_csv])

@@ -11,7 +11,7 @@ from lmkin.checkpoints.jsonfile import read_json, write_json
 from lmkin.checkpoints.provenance import Provenance, is_converted
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
-from lmkin.errors import CheckpointError, UsageError
+from lmkin.errors import CheckpointError, UsageError, from_a_newer_lmkin
 from lmkin.gguf.files import is_gguf_name
 from lmkin.host import dispatch
 from lmkin.host.registry import canonical
@@ -61,12 +61,15 @@ def read_record(folder: str | Path) -> AdapterRecord | None:
     if not path.exists():
         return None
     data = read_json(path)
-    if data.get("format_version") != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format_version {data.get('format_version')!r}, and this lmkin reads {FORMAT_VERSION}; "
-            "upgrade lmkin"
-        )
+    if (version := data.get("format_version")) != FORMAT_VERSION:
+        if type(version) is int and version > FORMAT_VERSION:
+            raise from_a_newer_lmkin(path, f"format_version {version}")
+        raise CheckpointError(f"{path} has no valid format_version")
     base, quantization = (data.get(key, {}) for key in ("base", "quantization"))
+
+    known = {one.name for one in dataclasses.fields(BaseQuantization)}
+    if isinstance(quantization, dict) and (unknown := quantization.keys() - known):
+        raise from_a_newer_lmkin(path, f"the quantization setting {min(unknown)!r:.40}")
 
     def checked(section: object, key: str, valid: Any) -> dict[str, Any]:
         if not isinstance(section, dict):
@@ -74,6 +77,8 @@ def read_record(folder: str | Path) -> AdapterRecord | None:
         if section.get(key) is None:
             return {}
         if not valid(section[key]):
+            if key in ("method", "dtype") and isinstance(section[key], str):
+                raise from_a_newer_lmkin(path, f"the {key} {section[key]!r:.40}")
             raise CheckpointError(f"{path}: {key} cannot be {section[key]!r}")
         return {key: tuple(section[key]) if isinstance(section[key], list) else section[key]}
 

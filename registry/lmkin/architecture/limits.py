@@ -25,7 +25,7 @@ _RANGES: tuple[tuple[str, float, float], ...] = (
     ("|".join((*_EXPERTS, *_CHOSEN)), 0, _MAX_EXPERTS),
     (r"(num|n)_\w*(layers|experts)|(en|de)coder_layers", -1, MAX_BLOCKS),
     (r"(\w+_)?intermediate_size|ffn_hidden_size|n_inner|head_dim", 0, _MAX_SIZE),
-    (r"sliding_window|(num|n)_\w*heads", -1, _MAX_SIZE),
+    (r"(num|n)_\w*heads", -1, _MAX_SIZE),
     (r"\w*norm_eps(ilon)?", 0.0, 1.0),
     (r"(attention|hidden)_dropout|\w+_pdrop|partial_rotary_factor|rotary_pct", 0.0, 1.0),
     (r"rope_theta|rotary_emb_base|factor|logits_scaling|query_pre_attn_scalar", 1e-9, 1e30),
@@ -48,6 +48,9 @@ def check_config(config: Mapping[str, Any], source: object) -> None:
         raise CheckpointError(
             f"In {source}, {shared} must divide {heads}: {config[heads]} heads cannot share {config[shared]} evenly."
         )
+    window = config.get("sliding_window") if config.get("use_sliding_window", "auto_map" not in config) else None
+    if isinstance(window, int | float | str) and not (isinstance(window, int) and 0 <= window <= _MAX_SIZE):
+        raise CheckpointError(f"In {source}, sliding_window must be a positive integer or null, not {window!r:.40}.")
     count = config[experts] if experts else 0
     if chosen and count > 1 and not 0 < config[chosen] <= count:
         raise CheckpointError(f"In {source}, {chosen} must be from 1 to {experts} ({count}), not {config[chosen]}.")

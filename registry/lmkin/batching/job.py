@@ -12,6 +12,7 @@ from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.checkpoints.claim import claim, stamp
 from lmkin.data.prompts import Prompt, read_prompts
 from lmkin.data.records import as_json
+from lmkin.data.sources import data_path
 from lmkin.data.tables import split_suffix
 from lmkin.errors import UsageError
 from lmkin.flags import Flag
@@ -76,7 +77,7 @@ def batch(
     from lmkin.generation.request import Request
     from lmkin.generation.schemas import read_schema
 
-    capacity, path = Capacity.of(parallel, cache_size), Path(data).expanduser()
+    capacity, path = Capacity.of(parallel, cache_size), data_path(data)
     narrowing = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
     asked = asked_options(temperature=temperature, seed=seed, **narrowing)
     check_limit(max_new_tokens)

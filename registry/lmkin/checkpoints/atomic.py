@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lmkin.checkpoints.claim import Claim, claim, contents, flush, real_path, recover, remove
 from lmkin.checkpoints.layout import GGUF_LINK
-from lmkin.checkpoints.model_files import model_entries
+from lmkin.checkpoints.model_files import holds_model, model_entries
 from lmkin.checkpoints.side_files import utf8_path
 from lmkin.errors import StorageError, UsageError
 
@@ -18,13 +18,23 @@ logger = logging.getLogger(__name__)
 
 
 def check_target(
-    target: str | Path, *, overwrite: bool = False, inputs: Iterable[str | Path] = (), folder: bool = True
+    target: str | Path,
+    *,
+    overwrite: bool = False,
+    inputs: Iterable[str | Path] = (),
+    folder: bool = True,
+    adding: bool = False,
 ) -> Path:
-    """The real path of `target`, if it may be written. Call it before slow work; the context managers do so again."""
+    """The real path of `target`, if it may be written. Call it before slow work; the context managers do so again.
+
+    With `adding`, the caller decides which of the folder's files stay.
+    """
     real = real_path(target)
     _refuse_inputs(real, target, inputs, folder)
     recover(target)
-    _refuse_loss(real, target, overwrite, folder)
+    _refuse_loss(real, target, overwrite or adding, folder)
+    if folder and not adding:
+        _refuse_other_work(real, target, model_entries(real))
     return real
 
 
@@ -45,13 +55,14 @@ def atomic_folder(
     """Yield a hidden, empty folder, whose files appear in `target` if the block succeeds.
 
     `target` must be absent or empty, both now and then, and may never be or contain one of `inputs`. With
-    `overwrite` it may hold anything: the files of a model or adapter are replaced, and the rest stays.
+    `overwrite`, the files of an earlier model are replaced, and the rest stays.
     """
     real = check_target(target, overwrite=overwrite, inputs=inputs)
     with claim(target) as held:
         yield utf8_path(held.staging)
         _refuse_loss(real, target, overwrite, folder=True)
-        publish_model(held, model_entries(real, held.staging) if overwrite else (), sync=sync)
+        _refuse_other_work(real, target, replaced := model_entries(real, held.staging))
+        publish_model(held, replaced, sync=sync)
 
 
 def publish_model(held: Claim, replaced: Collection[str], *, sync: bool = True) -> None:
@@ -106,3 +117,12 @@ def _refuse_loss(real: Path, target: str | Path, overwrite: bool, folder: bool) 
         raise UsageError(f"the output {target} exists and is not a regular file")
     if not overwrite and (not folder or contents(real)):
         raise not_empty(target) if folder else not_empty(target, "exists")
+
+
+def _refuse_other_work(real: Path, target: str | Path, replaced: Collection[str]) -> None:
+    """An adapter, a tokenizer or a project's own config.json is no earlier result, whatever its files are called."""
+    if replaced and not holds_model(real):
+        raise UsageError(
+            f"the output {target} holds no model, so --overwrite does not replace its "
+            f"{', '.join(sorted(replaced)[:5])}; choose another place, or move them away"
+        )

@@ -46,12 +46,22 @@ def weight_entries(folder: Path) -> set[str]:
     return found & names
 
 
-def model_entries(folder: Path, successor: Path) -> set[str]:
+def holds_model(folder: Path) -> bool:
+    """Whether it has a model's weights, or the config of a model whose weights are gone."""
+    names = weight_entries(folder)
+    if any(name not in _CONFIGS and not name.startswith(_ADAPTER_PREFIXES) for name in names):
+        return True
+    with suppress(LmkinError):
+        return names == {"config.json"} and "model_type" in read_json(folder / "config.json")
+    return False
+
+
+def model_entries(folder: Path, successor: Path | None = None) -> set[str]:
     """The names in `folder` that must go for it to hold the model in `successor`, and nothing of an earlier one."""
     if not folder.is_dir():
         return set()
-    names, arriving = ({path.name for path in place.iterdir()} for place in (folder, successor))
-    read = (*_READ_BY_LOADERS, *(["*.py"] if _named_code(successor) else []))
+    names, arriving = ({path.name for path in place.iterdir()} if place else set() for place in (folder, successor))
+    read = (*_READ_BY_LOADERS, *(["*.py"] if successor and _named_code(successor) else []))
     companions = {name for name in names if matches(name, read if name in arriving else _COMPANIONS)}
     return weight_entries(folder) | companions | (_named_code(folder) & names)
 

@@ -26,8 +26,7 @@ def info(
     from lmkin.checkpoints.layout import entry_file, weight_files
     from lmkin.host.resolve import ResolvedModel, locate, read_config, resolve
 
-    hub = hubs.chosen_hub(hub)
-    entry, target = locate(model, ownerless_ids=False, hub=hub)
+    entry, target = locate(model, ownerless_ids=False, hub=hubs.chosen_hub(hub))
     resolved, weight_bytes, sources = None, None, []
     if is_local := model_dir is not None or isinstance(target, Path):
         resolved = resolve(model, model_dir=model_dir, hub=hub)
@@ -35,9 +34,9 @@ def info(
     else:
         if entry is None:  # Only its files can say what an unlisted id is.
             resolved = resolve(model, hub=hub, revision=revision, weights=False)
-            entry, weight_bytes = resolved.entry, resolved.weight_bytes
+            entry, weight_bytes, hub = resolved.entry, resolved.weight_bytes, resolved.hub
             sources.append((str(resolved.hub), f"{resolved.model_id} ({resolved.revision})"))
-        snapshot = hubs.cached_model(target, hub=hub, revision=revision)
+        snapshot = hubs.cached_model(target, hub=hubs.chosen_hub(hub), revision=revision)
         if snapshot:
             resolved = ResolvedModel(folder=snapshot.folder, config=read_config(snapshot.folder), entry=entry)
         cached = f"yes, from {snapshot.hub}: {snapshot.folder}" if snapshot else "no"

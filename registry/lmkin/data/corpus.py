@@ -10,7 +10,7 @@ from typing import Any
 
 from lmkin.checkpoints.textfile import stream_text
 from lmkin.data.examples import Example, iter_examples
-from lmkin.data.sources import RECORD_SUFFIXES, UnknownFormat
+from lmkin.data.sources import RECORD_SUFFIXES, UnknownFormat, data_path
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location
 from lmkin.text.encoding import encode_text
@@ -73,7 +73,7 @@ def open_corpus(
     splits: Sequence[str] = ("train",),
 ) -> Corpus:
     """Finds what is wrong with the file, before a model is loaded for it."""
-    path = Path(source).expanduser()
+    path = data_path(source)
     suffix = path.suffix.lower()
     if columns or suffix not in _PROSE_SUFFIXES or not path.is_file():
         try:

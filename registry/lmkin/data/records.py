@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -252,4 +252,5 @@ def _csv_fields(cells: list[str], table: _Table) -> dict[str, Any] | BadRecord:
     width = max(index for index, name in enumerate(table.columns, 1) if name)
     if any(cell.strip() for cell in cells[width:]):
         return BadRecord(f"more cells than the {width} columns; put quotes around text that has a {table.separator!r}")
-    return as_object([(name, cell) for name, cell in zip(table.columns, cells, strict=False) if name])
+    # Some programs leave out the separators before empty cells at the end of a row.
+    return as_object([(name, cell) for name, cell in zip_longest(table.columns, cells, fillvalue="") if name])

@@ -103,7 +103,7 @@ class Reading:
         if messages is None:
             ask = next((name for name in (*_QUESTIONS, "text") if name in fields), None)
             if ask is None:
-                raise BadRecord(self._what_is_missing())
+                raise BadRecord(self._what_is_missing(*((name,) for name in _QUESTIONS)))
             messages = self._with_system(self._question(fields, ask))
         while messages and messages[-1].role == "assistant":
             messages.pop()
@@ -216,14 +216,17 @@ class Reading:
             raise BadRecord(f"{_OPTIONS!r} must be an object")
         return Example(tuple(messages), tools=tools, options=plain(options, _OPTIONS) if options else {})
 
-    def _what_is_missing(self) -> str:
-        for shape in [*((name,) for name in _LISTS), *_PAIRS, ("text",)]:
-            if self._record.keys() >= set(shape):
-                return f"{next(name for name in shape if name not in self._fields)!r} is empty"
+    def _what_is_missing(self, *more_shapes: tuple[str, ...]) -> str:
+        for shape in [*((name,) for name in _LISTS), *_PAIRS, *_RARE_PAIRS, *more_shapes, ("text",)]:
+            empty = [name for name in shape if name not in self._fields]
+            if empty and self._record.keys() >= set(shape):
+                return f"{empty[0]!r} is empty"
         for pair in _PAIRS:
             for present, absent in (pair, pair[::-1]):
                 if present in self._fields:
                     return f"{present!r} has no {absent!r} beside it"
+        if empty := [name for name in self._record if name in _PAIR_NAMES or name in _RARE_LISTS]:
+            return f"{empty[0]!r} is empty" if empty[0] not in self._fields else f"{empty[0]!r} must be a list"
         found = ", ".join(map(repr, list(self._record)[:8])) or "no fields"
         return f"expected {SHAPES}; found {found}. --columns THEIRS=OURS gives fields these names"
 

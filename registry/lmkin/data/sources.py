@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -15,8 +16,10 @@ from lmkin.data import tables
 from lmkin.data.records import Record, read_records
 from lmkin.data.shapes import KNOWN_FIELDS, SHAPES
 from lmkin.errors import LmkinError, StorageError, UsageError
+from lmkin.hubs.local_paths import is_meant_as_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
+_FILE_NAME = re.compile(r".*\.[a-z]{3,8}|.*\.(gz|md)|(train|test|val|valid|validation|dev|eval)", re.IGNORECASE)
 RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".gz"}
 
 
@@ -115,9 +118,24 @@ def _limited(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
         yield chunk
 
 
+def data_path(source: str | os.PathLike[str]) -> Path:
+    """As the readers take it. `Path` would drop the `./` that shows a missing file not to be a hub's id."""
+    path = Path(source).expanduser()
+    is_local = not isinstance(source, str) or source.startswith(".")
+    return path.absolute() if is_local and not path.exists() else path
+
+
 def _is_dataset(path: Path) -> bool:
-    """A folder, or an id on the hub. What looks like a misspelt file is not looked for there."""
+    """A folder, or an id on the hub. What looks like a mistyped path is not looked for there."""
     place, _ = tables.split_suffix(path)
     if place.exists():
         return place.is_dir()
-    return bool(_HUB_ID.fullmatch(place.as_posix())) and place.suffix.lower() not in {*RECORD_SUFFIXES, ".txt"}
+    if place.parts[:1] == (tables.HUB_PREFIX,):
+        return True
+    if not _HUB_ID.fullmatch(text := place.as_posix()):
+        return False
+    if _FILE_NAME.fullmatch(place.name) or is_meant_as_path(text, forgiving=True):
+        raise StorageError(
+            f"cannot read the examples in {place}: it is not there. For a data set on Hugging Face, write hf://{text}."
+        )
+    return True

@@ -10,12 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lmkin.data.records import HEADER_SEARCH_LINES, Record, as_object
+from lmkin.data.records import HEADER_SEARCH_LINES, BadRecord, Record, as_object
 from lmkin.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 2**30
+HUB_PREFIX = "hf:"
 _ROWS_AT_ONCE = 1024
 _MAX_COLUMNS = 1024
 
@@ -47,7 +48,7 @@ def arrow_records(path: Path, *, is_stream: bool) -> Iterator[Record]:
 
 
 def dataset_records(name: Path, splits: Sequence[str]) -> Iterator[Record]:
-    """`name` is a folder or OWNER/NAME[/SUBSET], with an optional :SPLIT. Else the first of `splits` that it has."""
+    """`name` is a folder or [hf://]OWNER/NAME[/SUBSET], with an optional :SPLIT. Else the first of `splits`."""
     import datasets
 
     from lmkin.progress import shows_bars
@@ -62,7 +63,8 @@ def dataset_records(name: Path, splits: Sequence[str]) -> Iterator[Record]:
         elif place.is_dir():
             loaded = datasets.load_dataset(str(place))
         else:
-            loaded = datasets.load_dataset("/".join(place.parts[:2]), *place.parts[2:])
+            parts = place.parts[place.parts[0] == HUB_PREFIX :]
+            loaded = datasets.load_dataset("/".join(parts[:2]), *parts[2:])
     except Exception as error:  # It passes on the errors of every library below it.
         what = "cannot be read as a data set" if place.is_dir() else "is no file, and no data set on Hugging Face"
         raise UsageError(f"{place} {what}: {str(error.__cause__ or error).strip()[:400]}") from error
@@ -116,22 +118,28 @@ def _cell(value: Any) -> Any:
 
 def workbook_records(path: Path, is_header: Callable[[Set[str]], bool]) -> Iterator[Record]:
     """The rows of every visible sheet that has a header which `is_header` accepts."""
-    passed_over = []
+    passed_over: dict[str, int] = {}
+    has_table = False
     sheets = _sheets(path)
     for title, rows in sheets.items():
         numbered = ((number, cells) for number, cells in enumerate(rows, 1) if any(str(c).strip() for c in cells))
         headers = ([str(cell).strip() for cell in cells] for _, cells in islice(numbered, HEADER_SEARCH_LINES))
         columns = next((names for names in headers if is_header({name.lower() for name in names})), None)
         if columns is None:
-            passed_over += [title] if any(rows) else []
+            passed_over[title] = sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows)
             continue
+        has_table = True
         for number, cells in numbered:
             if [str(cell).strip() for cell in cells] != columns:
                 padded = [*cells, *[""] * (len(columns) - len(cells))]
                 pairs = [(name, cell) for name, cell in zip(columns, padded, strict=False) if name]
                 yield Record(number, as_object(pairs), f"sheet {title!r}, row" if len(sheets) > 1 else "row")
-    if passed_over:
-        logger.warning("%s has no known column names in the sheet %s.", path, ", ".join(map(repr, passed_over)))
+    for title, filled in passed_over.items() if has_table else ():
+        if filled > 1:  # Notes have one cell to a row.
+            cause = "its table has no known column names. Name them as in the other sheets, or hide the sheet"
+            yield Record(1, BadRecord(cause), f"sheet {title!r}, row")
+        else:
+            logger.info("Skipping the sheet %r of %s, which holds no table.", title, path)
 
 
 def _sheets(path: Path) -> dict[str, list[list[Any]]]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from lmkin.calibration.options import Calibrate, CalibrationData, Encoding
 from lmkin.errors import UsageError
 from lmkin.flags import Flag, Overwrite, ShardSize
+from lmkin.gguf.files import is_gguf_name
 from lmkin.host.resolve import Location, resolve
 from lmkin.weights.block_formats import FORMATS, block_format
 
@@ -51,6 +52,8 @@ def export_model(
         )
     form, shard_size = block_format(low_bit) if low_bit else None, parse_size(max_shard_size)
     check_target(Path(out), overwrite=overwrite, folder=to != "gguf")
+    if to == "gguf":
+        _refuse_other_file(Path(out).expanduser())
     corpus = None if calibration_data is None else open_corpus(calibration_data, encoding=encoding)
     resolved = resolve(model, model_dir=model_dir, hub=hub, revision=revision, ownerless_ids=False)
     target = check_target(Path(out), overwrite=overwrite, inputs=[resolved.folder], folder=to != "gguf")
@@ -66,3 +69,13 @@ def export_model(
     from lmkin.export.stock import write_stock
 
     return write_stock(opened, target, shard_size, overwrite=overwrite)
+
+
+def _refuse_other_file(out: Path) -> None:
+    """`overwrite` is for an earlier export, and a slip in the name should not cost another file."""
+    if out.is_file() and not is_gguf_name(out):
+        with out.open("rb") as file:
+            if not b"GGUF".startswith(file.read(4)):
+                raise UsageError(
+                    f"the output {out} is no GGUF file, so --overwrite does not replace it; choose another"
+                )

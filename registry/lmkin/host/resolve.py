@@ -143,7 +143,7 @@ class ResolvedModel:
             )
         raise UsageError(
             f"{self.folder} holds a model of type {config_type!r}, which neither a plugin nor transformers knows. "
-            "Install or write a plugin for it (`lmkin new-plugin`)."
+            "Upgrade lmkin, or install or write a plugin for it (`lmkin new-plugin`)."
         )
 
     def needs_remote_code(self) -> bool:
@@ -175,12 +175,16 @@ def resolve(
     access: hubs.Access | None = None,
 ) -> ResolvedModel:
     """Find the model's files, downloading what is missing, and the plugin that owns it."""
-    hub = hubs.chosen_hub(hub)
-    entry, target = locate(model, ownerless_ids=ownerless_ids, hub=hub)
+    entry, target = locate(model, ownerless_ids=ownerless_ids, hub=hubs.chosen_hub(hub))
     if model_dir is not None:
         if entry is None:
             raise dispatch.unknown_name(str(model), "With a model folder given, the model must be a registered name.")
         target = Path(model_dir).expanduser()
+    elif entry and hub is None and not isinstance(target, Path) and _has_config(model):
+        raise UsageError(
+            f"{model} is both a registered name and a model folder here. Write ./{model} for the folder, or "
+            f"{entry.plugin.name}:{entry.spec.name} for the published model."
+        )
     if isinstance(target, Path) and (file := gguf_in(target.absolute())):
         return _from_gguf(file, entry, model_id=str(file))
     if isinstance(target, Path):
@@ -207,20 +211,21 @@ def resolve(
             trust_remote_code=trust_remote_code,
         )
 
-    try:
-        snapshot = hubs.fetch_model(
+    def fetch(chosen: str | None, access: hubs.Access | None) -> hubs.Snapshot:
+        return hubs.fetch_model(
             target,
-            hub=hub,
+            hub=chosen,
             revision=revision,
             weights=weights,
             access=access,
             wants_code=lambda found: (weights or trust_remote_code) and examine(found).needs_remote_code(),
         )
+
+    try:
+        snapshot = fetch(hubs.chosen_hub(hub), access) if entry else hubs.fetch_unlisted(str(model), hub, access, fetch)
     except HubError as error:
         if entry is None and "/" not in str(model):
             raise dispatch.unknown_name(str(model), f"As a hub id: {error}") from error
-        if entry is None and Path(model).parent.is_dir():
-            raise HubError(f"There is no folder {model}, and as a hub id: {error}") from error
         raise
     return examine(snapshot)
 
@@ -251,10 +256,8 @@ def locate(
         return None, path
     if entry := dispatch.find_name(text):
         sources = entry.sources()
-        if os.path.isfile(path / "config.json"):  # noqa: PTH113 (Path.is_file raises on over-long names)
-            if not sources:
-                return None, path
-            logger.warning("%r is taken as the registered name. For the folder of that name, write ./%s", text, text)
+        if not sources and _has_config(path):
+            return None, path
         return entry, _local_source(sources, hub) or sources
     if text and os.path.exists(path):  # noqa: PTH110
         return None, path
@@ -276,6 +279,10 @@ def locate(
     if ownerless_ids:
         return None, {"huggingface": ModelSource(model_id=text)}
     raise dispatch.unknown_name(text)
+
+
+def _has_config(folder: Location) -> bool:
+    return os.path.isfile(Path(folder, "config.json"))  # noqa: PTH113 (Path.is_file raises on over-long names)
 
 
 def _local_source(sources: dict[str, ModelSource], hub: str | None) -> Path | None:

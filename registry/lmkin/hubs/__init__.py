@@ -2,7 +2,15 @@
 
 from lmkin.hubs.client import Access
 from lmkin.hubs.copy import Snapshot
-from lmkin.hubs.fetching import cached_model, chosen_hub, fetch_adapter, fetch_model, is_hub_id, split_gguf_id
+from lmkin.hubs.fetching import (
+    cached_model,
+    chosen_hub,
+    fetch_adapter,
+    fetch_model,
+    fetch_unlisted,
+    is_hub_id,
+    split_gguf_id,
+)
 
 __all__ = [
     "Access",
@@ -11,6 +19,7 @@ __all__ = [
     "chosen_hub",
     "fetch_adapter",
     "fetch_model",
+    "fetch_unlisted",
     "is_hub_id",
     "split_gguf_id",
 ]

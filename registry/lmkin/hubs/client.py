@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from lmkin.errors import HubError
+from lmkin.hubs.selection import Kind
 
 TITLES = {"huggingface": "Hugging Face", "modelscope": "ModelScope"}
 
@@ -54,7 +55,8 @@ class Repository(Protocol):
     def cached(self) -> tuple[Path | None, Listing | None]:
         """The folder in the cache, complete or not, and the hub's listing if the cache has that. No network."""
 
-    def list_files(self) -> Listing: ...
+    def list_files(self, kind: Kind) -> Listing:
+        """`kind` says which names to ask for where a hub gives no list."""
 
     def open(self, config: str) -> Path:
         """The folder in the cache for what the revision now stands for. `config` is a small file that it has."""
@@ -78,7 +80,11 @@ def http_status(error: BaseException) -> int | None:
 
 
 def transfer_failed(model_id: str, hub: str, error: BaseException) -> HubError:
-    status, detail = http_status(error) or 0, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    status, said = http_status(error) or 0, " ".join(str(error).split())[:300]
+    # A server's own words may be in any language.
+    detail = (
+        f"{type(error).__name__}: {said}" if said.isascii() else f"HTTP {status}" if status else type(error).__name__
+    )
     numbers = {getattr(cause, "errno", None) for cause in causes(error)}
     if numbers & {errno.ENOSPC, errno.EDQUOT}:
         advice = "The cache's disk is full. Make room, or move the cache (HF_HOME, MODELSCOPE_CACHE)"

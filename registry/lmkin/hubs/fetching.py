@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from lmkin.errors import HubError, StorageError, UsageError
+from lmkin.errors import HubError, LmkinError, StorageError, UsageError
 from lmkin.hookspecs import ModelSource
 from lmkin.hubs.client import TITLES, Access, AccessDenied, Listing, Repository
 from lmkin.hubs.copy import Cached, Copy, Snapshot
+from lmkin.hubs.local_paths import is_meant_as_path
 from lmkin.hubs.selection import ADAPTER, MODEL, Kind
 
 logger = logging.getLogger(__name__)
@@ -69,9 +70,9 @@ def _answers(copies: list[Copy], patience: float) -> Iterator[tuple[Copy, Listin
 
     def ask(copy: Copy) -> None:
         try:
-            arrivals.put((copy, copy.repository.list_files()))
-        except HubError as error:
-            arrivals.put((copy, error))
+            arrivals.put((copy, copy.repository.list_files(copy.kind)))
+        except LmkinError as error:
+            arrivals.put((copy, error if isinstance(error, HubError) else HubError(error)))
 
     unasked, deadline = list(copies), 0.0
     silent: list[Copy] = []
@@ -175,6 +176,25 @@ def cached_model(
     return next(filter(None, snapshots), None)
 
 
+def fetch_unlisted(
+    text: str, hub: str | None, access: Access | None, fetch: Callable[[str, Access], Snapshot]
+) -> Snapshot:
+    """For an id that no plugin pairs. On another hub it may be a stranger's, so only one hub hears of it.
+
+    What looks like a mistyped path comes from the cache or not at all, unless the argument `hub` names a hub.
+    """
+    chosen, access = chosen_hub(hub), access or Access()
+    is_path = hub is None and "/" in text and is_meant_as_path(text)
+    try:
+        return fetch(chosen or "huggingface", replace(access, local_files_only=True) if is_path else access)
+    except HubError as error:
+        if is_path:
+            raise StorageError(f"{text} is not there. If it is an id on a hub, name that hub with --hub.") from None
+        if chosen or "/" not in text:
+            raise
+        raise HubError(f"{error} For a model on ModelScope, pass --hub modelscope.") from error
+
+
 def fetch_adapter(adapter: str | os.PathLike[str], *, hub: str | None = None) -> Path:
     """The folder of an adapter that is given as a folder or as a hub id."""
     path = Path(adapter).expanduser()
@@ -182,9 +202,12 @@ def fetch_adapter(adapter: str | os.PathLike[str], *, hub: str | None = None) ->
         return path.absolute()
     if path.exists() or not isinstance(adapter, str) or "/" not in adapter or not is_hub_id(adapter):
         raise StorageError(f"The adapter {path} is {'a file: give its folder' if path.exists() else 'not there'}.")
-    sources = {name: ModelSource(model_id=adapter) for name in TITLES}
-    copies = _copies(sources, ADAPTER, chosen_hub(hub), None, True, Access())
+
+    def fetch(chosen: str, access: Access) -> Snapshot:
+        copies = _copies({chosen: ModelSource(model_id=adapter)}, ADAPTER, chosen, None, True, access)
+        return _announced(_fetch(copies, access, lambda snapshot: False))
+
     try:
-        return _announced(_fetch(copies, Access(), lambda snapshot: False)).folder
+        return fetch_unlisted(adapter, hub, None, fetch).folder
     except HubError as error:
         raise HubError(f"There is no adapter folder {adapter}, and as a hub id: {error}") from error

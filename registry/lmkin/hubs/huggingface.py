@@ -1,17 +1,29 @@
 """Hugging Face, through `huggingface_hub`."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.utils import tqdm
 
 from lmkin.compat.huggingface_hub import abandon_downloads
-from lmkin.errors import HubError
+from lmkin.errors import HubError, LmkinError
 from lmkin.hubs.client import Access, AccessDenied, Listing, causes, http_status, transfer_failed
+from lmkin.hubs.probing import probed_listing
+from lmkin.hubs.selection import Kind
 from lmkin.hubs.transfer import fetch_each, stop_if_cancelled
 from lmkin.progress import shows_bars
 
@@ -59,18 +71,57 @@ class HuggingFaceRepository:
             return Path(folder), None
         return Path(folder), {file.path: file.size for file in tree}
 
-    def list_files(self) -> Listing:
+    def list_files(self, kind: Kind) -> Listing:
+        """A mirror may serve the files and not their list."""
+        api = HfApi(endpoint=self._endpoint, token=self._token)
         with self._explained():
-            api = HfApi(endpoint=self._endpoint, token=self._token)
-            self._commit = api.model_info(self.model_id, revision=self.revision).sha
-            tree = api.list_repo_tree(self.model_id, revision=self._commit, recursive=True)
-            files = [item for item in tree if isinstance(item, RepoFile)]
-        self.checksums = {file.path: file.lfs.sha256 for file in files if file.lfs}
-        return {file.path: file.size for file in files}
+            try:
+                self._commit = api.model_info(self.model_id, revision=self.revision).sha
+                tree = api.list_repo_tree(self.model_id, revision=self._commit, recursive=True)
+                return self._listing({one.path: one for one in tree if isinstance(one, RepoFile)})
+            except errors.HfHubHTTPError as error:
+                if isinstance(error, errors.GatedRepoError) or (status := http_status(error)) == 429:
+                    raise
+                if listing := self._siblings(api) or probed_listing(kind, self._size_of, self._index):
+                    return listing
+                if self._commit is None:
+                    raise
+                raise HubError(
+                    f"{self._endpoint or 'Hugging Face'} has {self.model_id}, but answers HTTP {status} when asked "
+                    f"for the list of its files, and has no {kind.gguf or kind.configs[0]}. Give a GGUF file's whole "
+                    "name, or use another mirror (HF_ENDPOINT)."
+                ) from error
+
+    def _listing(self, files: dict[str, Any]) -> Listing:
+        self.checksums = {name: file.lfs.sha256 for name, file in files.items() if file.lfs}
+        return {name: file.size or 0 for name, file in files.items()}
+
+    def _siblings(self, api: HfApi) -> Listing:
+        """The files that the model's own record names."""
+        with suppress(errors.HfHubHTTPError):
+            if self._commit:
+                record = api.model_info(self.model_id, revision=self.revision, files_metadata=True)
+                return self._listing({one.rfilename: one for one in record.siblings or ()})
+        return {}
+
+    def _size_of(self, name: str) -> int | None:
+        url = hf_hub_url(self.model_id, name, revision=self.revision, endpoint=self._endpoint)
+        try:
+            found = get_hf_file_metadata(url, token=self._token, endpoint=self._endpoint)
+        except errors.HfHubHTTPError as error:
+            if http_status(error) == 404:
+                return None
+            raise
+        if re.fullmatch(r"[0-9a-f]{64}", found.etag or "") and name.endswith((".safetensors", ".bin", ".gguf")):
+            self.checksums[name] = str(found.etag)
+        return found.size or 0
+
+    def _index(self, name: str) -> Path:
+        return Path(self._fetch(name, self.revision, again=False))
 
     def open(self, config: str) -> Path:
         depth = config.count("/")
-        with self._explained():
+        with self._explained(config):
             # This also records the branch.
             folder = Path(self._fetch(config, self.revision, again=False)).parents[depth]
             if self._commit not in (None, folder.name):  # After a failure, the client falls back on an older copy.
@@ -78,12 +129,15 @@ class HuggingFaceRepository:
         return folder
 
     def download(self, folder: Path, files: list[str], listing: Listing, *, again: bool) -> None:
-        with self._explained():
-            try:
-                fetch_each(files, lambda name: self._fetch(name, folder.name, again=again))
-            except KeyboardInterrupt:
-                abandon_downloads()
-                raise
+        def fetch(name: str) -> None:
+            with self._explained(name):
+                self._fetch(name, folder.name, again=again)
+
+        try:
+            fetch_each(files, fetch)
+        except KeyboardInterrupt:
+            abandon_downloads()
+            raise
 
     def exact_revision(self, folder: Path) -> str:
         return folder.name
@@ -101,9 +155,11 @@ class HuggingFaceRepository:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, file: str | None = None) -> Iterator[None]:
         try:
             yield
+        except LmkinError:
+            raise
         except Exception as error:
             if any(isinstance(cause, errors.GatedRepoError) for cause in causes(error)):
                 raise AccessDenied(
@@ -115,6 +171,11 @@ class HuggingFaceRepository:
                 raise AccessDenied(
                     f"Hugging Face refused access to {self.model_id} (403 Forbidden). If it is gated or private, "
                     f"{_LOG_IN}, with a token that has permission to read it. A mirror or proxy may also refuse."
+                ) from error
+            if file and http_status(error) == 404:
+                raise HubError(
+                    f"{self._endpoint or 'Hugging Face'} lists {file} of {self.model_id}, but answers HTTP 404 when "
+                    "asked for it. Try again, or use another mirror (HF_ENDPOINT)."
                 ) from error
             if http_status(error) in (401, 404):
                 raise HubError(

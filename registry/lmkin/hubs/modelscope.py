@@ -13,6 +13,7 @@ from lmkin.compat.modelscope import bars_only_on_a_terminal, legacy_folders, leg
 from lmkin.errors import HubError, UsageError
 from lmkin.hubs.client import Access, AccessDenied, Listing, http_status, transfer_failed
 from lmkin.hubs.ledger import Ledger
+from lmkin.hubs.selection import Kind
 from lmkin.hubs.transfer import fetch_each, is_downloading, stop_if_cancelled
 
 
@@ -37,7 +38,7 @@ class ModelScopeRepository:
         folder = self._folder()
         return folder if folder.is_dir() else None, None
 
-    def list_files(self) -> Listing:
+    def list_files(self, kind: Kind) -> Listing:
         with self._explained():
             listed = self._api.list_repo_files(self.model_id, "model", revision=self.revision)
         files = [file for file in listed if file.type != "tree"]

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import Any
 
 from lmkin.compat.transformers import quietly
-from lmkin.errors import LmkinError
+from lmkin.errors import LmkinError, UsageError
 from lmkin.evaluation.measuring import require_causal
 from lmkin.export.gguf_file import GgufExport
 from lmkin.export.model import open_model
@@ -19,8 +20,8 @@ from lmkin.merging.completeness import check_described_tensors
 from lmkin.merging.peft.transformers_skeleton import candidate_classes, is_known, transformers_skeleton
 from lmkin.modeling.build import Build, open_build
 from lmkin.modeling.classes import require_text_model
-from lmkin.text.encoding import encode_text
-from lmkin.text.loading import load_tokenizer
+from lmkin.text.encoding import encode_prompt, encode_text
+from lmkin.text.loading import has_row, load_tokenizer
 from lmkin.weights.folder import check_first_rounding, is_low_bit, open_weights
 
 
@@ -42,7 +43,7 @@ def jobs_for_folder(resolved: ResolvedModel, *, has_weights: bool = True) -> tup
     @functools.cache
     def writes() -> None:
         require_text_model(resolved)
-        encode_text(load_tokenizers(make_plan(resolved))[0] if has_weights else load_tokenizer(resolved), "")
+        _check_rows(resolved, load_tokenizers(make_plan(resolved))[0] if has_weights else load_tokenizer(resolved))
         loads()
 
     def scores() -> None:
@@ -69,6 +70,18 @@ def jobs_for_folder(resolved: ResolvedModel, *, has_weights: bool = True) -> tup
             return general, jobs_for_config(resolved)
         gguf, stock = (_verdict(functools.partial(_exported_as, resolved, to)) for to in ("gguf", "transformers"))
         return general, Jobs(_fast_path(resolved), gguf, stock)
+
+
+def _check_rows(resolved: ResolvedModel, tokenizer: Any) -> None:
+    """A job refuses a text with a token that has no row. An added word may never come up, but these will."""
+    ids = [*encode_text(tokenizer, "a"), tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) - 1]
+    if tokenizer.chat_template:
+        ids += encode_prompt(tokenizer, [{"role": "user", "content": "a"}])
+    if not has_row(resolved, max(ids)):
+        raise UsageError(
+            f"The tokenizer gives ids up to {max(ids)}, for which the model's embedding has no row. Use the tokenizer "
+            "that belongs to it, or call resize_token_embeddings before you save the model."
+        )
 
 
 def _fast_path(resolved: ResolvedModel) -> Verdict:

@@ -57,11 +57,12 @@ def load_quantized(
         build, weights = open_build(resolved, auto_class, options)
         resolved, model = build.resolved, build.with_stand_ins(weights, dtype)
     else:
+        source = resolved
         if resolved.config.get("quantization_config"):
             resolved = dataclasses.replace(resolved, config=open_weights(resolved).config)
 
         def default(**overrides: Any) -> PreTrainedModel:
-            return Build(resolved, auto_class, options | overrides).with_stand_ins(open_weights(resolved), dtype)
+            return Build(resolved, auto_class, options | overrides).with_stand_ins(open_weights(source), dtype)
 
         # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them in memory.
         weights, model = None, resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)

@@ -18,7 +18,7 @@ from lmkin.modeling.devices import advice_on_memory, as_torch_dtype, stays_on_cp
 from lmkin.modeling.pretrained import load_pretrained, refuse_unfilled
 from lmkin.text.loading import add_stop_tokens
 from lmkin.weights.block_formats import BlockFormat
-from lmkin.weights.folder import has_other_reader, is_low_bit, is_packed, refuse_unknown_layout
+from lmkin.weights.folder import has_other_reader, is_fp8, is_low_bit, is_packed, refuse_unknown_layout
 
 
 def load_model(
@@ -58,7 +58,7 @@ def load_model(
         nonlocal loaded_by_host
         loaded_by_host = True
         options = {**model_kwargs, **overrides}
-        if resolved.gguf or (packed and not _suits_another_package(resolved, options)):
+        if resolved.gguf or ((packed or is_fp8(resolved)) and not _suits_another_package(resolved, options)):
             return load_packed(resolved, dtype, **options)
         if resolved.needs_remote_code():
             return load_pretrained(resolved.folder, dtype, trust_remote_code=True, **options)

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_packed(resolved: ResolvedModel, dtype: torch.dtype | None, **options: Any) -> PreTrainedModel:
-    """A GGUF file, or a folder that `is_packed`. On a GPU its weights are unpacked as they are loaded."""
+    """A GGUF file, or a folder that `is_packed` or `is_fp8`. On a GPU its weights are unpacked as they are loaded."""
     if options.pop("quantization_config", None) is not None:
         raise UsageError(
             f"{resolved.model_id or resolved.folder} is loaded as it is stored, so leave quantization_config out. To "

@@ -23,7 +23,7 @@ from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.lowbit.conversion import linear_shape
 from lmkin.modeling.lowbit.experts import take_stacks
 from lmkin.modeling.lowbit.weight import CompactWeight
-from lmkin.modeling.pretrained import load_strictly, with_overrides
+from lmkin.modeling.pretrained import load_strictly, refuse_oversized, with_overrides
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import is_low_bit, is_packed, open_weights
 from lmkin.weights.tensor import LazyTensor
@@ -69,6 +69,7 @@ class Build:
         return next((self.modules[key] for key in candidates if key in self.modules), None)
 
     def with_stand_ins(self, weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
+        refuse_oversized(self.resolved.folder, self.skeleton, weights.tensors)
         state = self._stand_ins(weights, dtype)
         state |= {name: one.load() for name, one in state.items() if isinstance(one, LazyTensor)}
         return self.from_pretrained(None, state_dict=state, dtype=dtype)

@@ -1,6 +1,5 @@
 """The shared decoder: a transformers causal language model, built from an `Architecture`."""
 
-import logging
 from typing import Any, ClassVar, Self
 
 import torch
@@ -25,8 +24,6 @@ from lmkin.modeling.blocks import DecoderAttention, DecoderBlock, below_parent, 
 from lmkin.modeling.config import DecoderConfig, layer_type
 from lmkin.modeling.layers import NormalizedHead, OffsetRMSNorm
 from lmkin.modeling.lowbit.layers import LowBitLinear
-
-logger = logging.getLogger(__name__)
 
 _FEATURES = (
     *("alibi", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length", "own_head_dim"),
@@ -112,10 +109,11 @@ class Decoder(_DecoderPreTrainedModel):
             raise UsageError("Give exactly one of input_ids and inputs_embeds.")
         if not kwargs.pop("head_follows", False) and self.unnormalized_heads:
             # TRL and others take the loss from the body's output and the head's weight, and never call the head.
-            logger.warning(
-                "The body is being trained without its normalising head, so the head's rows were normalised in place. "
-                "Keep the head frozen: trained this way, it would compute something else when it is served."
-            )
+            if torch.is_grad_enabled() and any(head.weight.requires_grad for head in self.unnormalized_heads):
+                raise UsageError(
+                    "This trainer passes the head's normalisation by, so the trained head would compute something else "
+                    "when it is served. Freeze it with model.lm_head.requires_grad_(False), or use `lmkin tune`."
+                )
             for head in self.unnormalized_heads:
                 head.normalize_in_place()
             self.unnormalized_heads = []

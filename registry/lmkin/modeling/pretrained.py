@@ -30,6 +30,8 @@ from lmkin.progress import transformers_bars
 
 logger = logging.getLogger(__name__)
 
+_OVERSIZED, _HARMLESS_PARAMETERS = 3, 2**26
+
 
 def load_pretrained(
     model_dir: Path,
@@ -161,6 +163,18 @@ def _check_headers(
         if not fits:
             misshapen.append(_misshapen(name, found.shape, shape))
     refuse_if_any(folder, model_class, _unfilled(model, stored), (), misshapen)
+    if not prequantized:
+        refuse_oversized(folder, model, stored)
+
+
+def refuse_oversized(folder: Path, skeleton: torch.nn.Module, stored: Mapping[str, Any]) -> None:
+    """transformers fills what does not fit with random numbers before it reports that, in any amount of memory."""
+    wanted, found = (sum(math.prod(one.shape) for one in each) for each in (skeleton.parameters(), stored.values()))
+    if wanted > max(_OVERSIZED * found, _HARMLESS_PARAMETERS):
+        raise CheckpointError(
+            f"{folder / 'config.json'} describes a model of {wanted:,} parameters, but the weights beside it hold "
+            f"{found:,}. Check its sizes, and its number of layers and experts."
+        )
 
 
 def _unfilled(model: torch.nn.Module, stored: Mapping[str, Any]) -> set[str]:

@@ -92,6 +92,8 @@ def _stock_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> PreTra
         raise CheckpointError(f"{folder} lacks its tokenizer's vocabulary, such as tokenizer.json or tokenizer.model.")
     restore_pre_tokenizer(tokenizer, folder / "tokenizer.json")
     tokenizer.name_or_path = str(folder)
+    if getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False):
+        tokenizer.clean_up_tokenization_spaces = False  # It would decode `cd ..` as `cd..`.
     return tokenizer
 
 

@@ -84,6 +84,9 @@ def build_tokenizer(
             "that it was made from."
         )
     tokenizer.name_or_path = str(model_dir)
+    # Whatever the folder says, `cd ..` is not decoded as `cd..` unless the plugin or the caller asks.
+    tokenizer.clean_up_tokenization_spaces = bool(defaults.get("clean_up_tokenization_spaces"))
+    tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output = True
     if not tokenizer.chat_template or (replace_equal_template and _writes_the_same(tokenizer, chat_template)):
         tokenizer.chat_template = chat_template
     return tokenizer

@@ -2,13 +2,13 @@
 
 from collections.abc import Set
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import resolve_base
 from lmkin.checkpoints.layout import entry_file, is_complete, weight_files
 from lmkin.data.examples import read_examples
+from lmkin.data.sources import data_path
 from lmkin.errors import LmkinError
 from lmkin.host.resolve import Location, ResolvedModel
 from lmkin.hubs import fetch_adapter
@@ -26,11 +26,11 @@ class Inputs:
     def __init__(
         self, model: Location, data: Location, settings: TuneSettings, given: Set[str], source: dict[str, Any]
     ) -> None:
-        self.settings, self._model, self._source, self._path = settings, model, source, Path(data).expanduser()
+        self.settings, self._model, self._source, self._path = settings, model, source, data_path(data)
         read = partial(read_examples, encoding=settings.encoding, skip_bad=settings.skip_bad, columns=settings.columns)
         self._examples, self._validation = read(self._path), []
         if settings.validation is not None:
-            self._validation = read(Path(settings.validation).expanduser(), splits=("validation", "test", "train"))
+            self._validation = read(data_path(settings.validation), splits=("validation", "test", "train"))
         self.start: LoraAdapter | None = None
         if settings.from_adapter is not None:
             from lmkin.tuning.continuing import settings_for

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lmkin.errors import CheckpointError, UsageError
+from lmkin.errors import CheckpointError, UsageError, from_a_newer_lmkin
 
 BLOCK = 32
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -99,9 +99,8 @@ def block_format(name: str | BlockFormat) -> BlockFormat:
 
 def saved_format(name: object, folder: object) -> BlockFormat:
     """The type that a folder says it was saved in."""
-    if not isinstance(name, str) or name not in FORMATS:
-        raise CheckpointError(
-            f"{folder} was saved as {name!r}; the types that lmkin reads are {', '.join(FORMATS)}. "
-            "Quantise the float model again."
-        )
+    if not isinstance(name, str):
+        raise CheckpointError(f"{folder} names no valid block type: {name!r:.40}")
+    if name not in FORMATS:
+        raise from_a_newer_lmkin(folder, f"the block type {name!r:.40}")
     return FORMATS[name]

@@ -17,6 +17,7 @@ from lmkin.weights import (
     bitsandbytes,
     bitsandbytes_lists,
     compressed_tensors,
+    fp8,
     gguf,
     gptq,
     low_bit,
@@ -65,7 +66,7 @@ def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in
 
 def _named_encoding(resolved: ResolvedModel) -> tuple[Any, Settings]:
     settings = stored_settings(resolved)
-    return _BY_METHOD.get(str(settings.get("quant_method")).lower()), settings
+    return fp8 if fp8.describes(settings) else _BY_METHOD.get(str(settings.get("quant_method")).lower()), settings
 
 
 def _unreadable(resolved: ResolvedModel, method: object) -> UsageError:
@@ -96,19 +97,29 @@ def check_first_rounding(resolved: ResolvedModel) -> None:
             f"{resolved.folder} is already low-bit ({open_weights(resolved).stored_quant}), and quantising twice "
             "loses accuracy. Open it with load_low_bit, or quantise the float model."
         )
-    if resolved.config.get("quantization_config"):
+    if resolved.config.get("quantization_config") and not is_fp8(resolved):
         logger.warning("%s is already quantised by another tool, so this is a second rounding.", resolved.folder)
 
 
 def is_packed(resolved: ResolvedModel) -> bool:
     """Whether another tool quantised it, in a layout that is read here and that transformers alone cannot load."""
     encoding, settings = _named_encoding(resolved)
+    if encoding is fp8:
+        return False
     return not encoding.refusal(settings) if encoding else gguf.holds(resolved) or bitsandbytes_lists.holds(resolved)
+
+
+def is_fp8(resolved: ResolvedModel) -> bool:
+    """No block type holds its values, so it opens as a float model."""
+    encoding, settings = _named_encoding(resolved)
+    return encoding is fp8 and not fp8.refusal(settings)
 
 
 def has_other_reader(resolved: ResolvedModel) -> bool:
     """Whether a package is installed through which transformers loads this encoding."""
-    encoding, _ = _named_encoding(resolved)
+    encoding, settings = _named_encoding(resolved)
+    if encoding is fp8 and settings["quant_method"] == compressed_tensors.METHOD:
+        encoding = compressed_tensors
     is_declared = bool(encoding and resolved.config.get("quantization_config"))
     return is_declared and any(importlib.util.find_spec(name) for name in encoding.OTHER_READERS)
 

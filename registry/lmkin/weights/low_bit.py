@@ -1,16 +1,24 @@
 """lmkin's own low-bit folder. docs/low-bit-format.md describes it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 from lmkin.checkpoints.jsonfile import parse_json
-from lmkin.errors import CheckpointError
-from lmkin.weights.block_formats import FORMATS, saved_format
+from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES
+from lmkin.errors import CheckpointError, from_a_newer_lmkin
+from lmkin.weights.block_formats import saved_format
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import in_blocks
 
 CONFIG_KEY = "lmkin_low_bit"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_TYPES_OF_VERSION_1 = ("sym_int4", "asym_int4", "sym_int5", "asym_int5", "sym_int8")
+
+
+def version_for(types: Iterable[str]) -> int:
+    """The oldest that holds them, so that an older lmkin either opens the folder or asks to be upgraded."""
+    return 1 if all(name in _TYPES_OF_VERSION_1 for name in types) else FORMAT_VERSION
 
 
 def decode(weights: Weights) -> Weights:
@@ -22,10 +30,9 @@ def decode(weights: Weights) -> Weights:
     if type(version) is not int or version < 1:
         raise CheckpointError(f"{folder}/config.json has no valid format_version under {CONFIG_KEY}")
     if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has low-bit format version {version}, and this lmkin reads up to version {FORMAT_VERSION}. "
-            "Upgrade lmkin."
-        )
+        raise from_a_newer_lmkin(folder, f"low-bit format version {version}")
+    if isinstance(dtype := record.get("dtype"), str) and dtype not in COMPUTE_DTYPES:
+        raise from_a_newer_lmkin(folder, f"the dtype {dtype!r:.40}")
     saved = saved_format(record.get("type"), folder)
     if CONFIG_KEY not in checkpoint.metadata:
         raise CheckpointError(
@@ -35,8 +42,10 @@ def decode(weights: Weights) -> Weights:
     manifest = parse_json(str(checkpoint.metadata[CONFIG_KEY]).encode(errors="replace"), f"the metadata in {folder}")
     for name, entry in manifest.items():
         match entry:
-            case {"type": str(kind), "shape": [int(rows), int(columns)]} if kind in FORMATS and rows > 0 < columns:
-                form = FORMATS[kind]
+            case {"type": str(kind), "shape": [int(rows), int(columns)], **more} if rows > 0 < columns:
+                if more:
+                    raise from_a_newer_lmkin(folder, f"the field {min(more)!r:.40} for {name}")
+                form = saved_format(kind, folder)
             case _:
                 raise CheckpointError(f"the metadata in {folder} gives {name} no valid type and shape")
         found, expected = tensors.get(name), (rows, form.row_bytes(columns))

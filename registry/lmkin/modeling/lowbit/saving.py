@@ -41,7 +41,7 @@ from lmkin.text.light_tokenizer import save_light_tokenizer
 from lmkin.text.loading import load_tokenizer
 from lmkin.text.profile import chat_profile, with_stop_ids
 from lmkin.weights.block_formats import BlockFormat
-from lmkin.weights.low_bit import CONFIG_KEY, FORMAT_VERSION
+from lmkin.weights.low_bit import CONFIG_KEY, version_for
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def save(
         save_new(model, target, max_shard_size=max_shard_size, overwrite=True)
         return
     target = os.fspath(target)
-    real = check_target(target, overwrite=True, inputs=_inputs(origin))
+    real = check_target(target, adding=True, inputs=_inputs(origin))
 
     def check(staged: Path | None) -> None:
         if weight_entries(real) and not origin.lineage.owns(real, staged):
@@ -122,7 +122,8 @@ def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, ma
     files = _source_files(origin)
     copy_files(files, folder)
     config = {key: value for key, value in origin.current_config(model).items() if not key.startswith("bigdl_")}
-    record = {"format_version": FORMAT_VERSION, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
+    version = version_for(one.form.name for one in (origin, *packed.values()))
+    record = {"format_version": version, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
     config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
     write_json(folder / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
     if model.can_generate():
