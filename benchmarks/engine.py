@@ -4,6 +4,8 @@
     python -m benchmarks.engine start --model 1.1b
     python -m benchmarks.engine speculation --model HuggingFaceTB/SmolLM2-360M-Instruct
     python -m benchmarks.engine serving --model 1.1b
+    python -m benchmarks.engine schemas --model HuggingFaceTB/SmolLM2-1.7B-Instruct --llama-server PATH
+    python -m benchmarks.engine prompt-cache --model HuggingFaceTB/SmolLM2-135M-Instruct --llama-server PATH
 
 `--model` is a shape (random weights, SmolLM2's tokenizer cut to size) or a hub id. Files are kept in `--work`.
 """
@@ -21,10 +23,12 @@ import time
 from pathlib import Path
 
 from benchmarks.common import SHAPES, describe_machine, write_random_checkpoint
+from benchmarks.engine_agents import prompt_cache, schemas
 from benchmarks.engine_serving import LMKIN, serving
 from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
 
+_SERVED = {"serving": serving, "schemas": schemas, "prompt-cache": prompt_cache}
 _QUESTION = "Name three birds."
 _PEER_START = """
 import sys
@@ -141,21 +145,22 @@ def speculation(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["start", "speculation", "serving"])
+    parser.add_argument("what", choices=["start", "speculation", *_SERVED])
     parser.add_argument("--model", default="1.1b")
     parser.add_argument("--low-bit", default="sym_int4")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--prompt", type=int, default=64, help="tokens in each client's prompt")
-    parser.add_argument("--new-tokens", type=int, help="200 for speculation, and 64 for serving")
+    parser.add_argument("--new-tokens", type=int, help="200 for speculation, and 64 for servers")
+    parser.add_argument("--system", type=int, default=6000, help="tokens in the prompt that is cached")
     parser.add_argument("--llama-server", type=Path, help="one built for this CPU, in place of batched decoding")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "lmkin-benchmarks"))
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
     print(describe_machine(), f"; {options.model} in {options.low_bit}, {options.threads} threads\n", sep="")
-    if options.what == "serving":
-        serving(prepared(options), prepared(options, ".gguf"), options)
+    if options.what in _SERVED:
+        _SERVED[options.what](prepared(options), prepared(options, ".gguf"), options)
     else:
         {"start": start, "speculation": speculation}[options.what](options)
 

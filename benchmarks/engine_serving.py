@@ -26,7 +26,8 @@ Runner = Callable[[list[list[int]]], Round]
 
 
 @contextmanager
-def server(command: list[str | Path], new_tokens: int) -> Iterator[Runner]:
+def listening(command: list[str | Path]) -> Iterator[int]:
+    """Starts a server, and gives its port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -36,7 +37,7 @@ def server(command: list[str | Path], new_tokens: int) -> Iterator[Runner]:
                 if process.poll() is not None:
                     raise RuntimeError(f"{' '.join(map(str, command))} ended with status {process.returncode}")
                 time.sleep(0.1)
-            yield partial(_crowd, port, new_tokens)
+            yield port
         finally:
             process.terminate()
 
@@ -88,11 +89,11 @@ def serving(folder: Path, gguf_file: Path, options: argparse.Namespace) -> None:
     new_tokens, most, draw = options.new_tokens or 64, max(options.clients), random.Random(0)
     with ExitStack() as stack:
         ours = [*LMKIN, "serve", folder, "--no-speculate", "--parallel", str(most)]
-        runners = [stack.enter_context(server(ours, new_tokens))]
+        runners = [partial(_crowd, stack.enter_context(listening(ours)), new_tokens)]
         if options.llama_server:
             sizes = ["-np", most, "-c", most * (options.prompt + new_tokens + 64), "-t", options.threads]
             theirs = [options.llama_server, "-m", gguf_file, *map(str, sizes)]
-            runners.append(stack.enter_context(server(theirs, new_tokens)))
+            runners.append(partial(_crowd, stack.enter_context(listening(theirs)), new_tokens))
         else:
             runners += stack.enter_context(batched_decoding(gguf_file, options.threads, new_tokens))
         for run in runners:
