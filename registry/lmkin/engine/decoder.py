@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -77,9 +77,10 @@ class NativeDecoder:
         if not feeds:
             return []
         spans = [self._span(feed) for feed in feeds]
-        hidden = _joined([self.embed(feed.tokens, span.adapter) for feed, span in zip(feeds, spans, strict=True)])
+        runs = groupby(feeds, key=lambda feed: cast(NativeAdapter | None, feed.adapter))
+        hidden = _joined([self.embed([one for feed in run for one in feed.tokens], adapter) for adapter, run in runs])
         positions = [
-            Positions(_joined([_angles(rotary, fixed, feed) for feed in feeds]), _query_scales(rotary, spans))
+            Positions(_angles(rotary, fixed, feeds), _query_scales(rotary, spans))
             for rotary, fixed in zip(self.architecture.rotaries, self._frequencies, strict=True)
         ]
         logits = self.run(spans, hidden, positions)
@@ -176,15 +177,19 @@ def _query_scales(rotary: Rotary, spans: Sequence[Span]) -> np.ndarray | None:
     return np.array([max(1.0, math.log(count, rotary.logn_length)) for count in counts], np.float32)
 
 
-def _angles(rotary: Rotary, frequencies: np.ndarray | None, feed: Feed) -> np.ndarray:
-    start, prompt = feed.cache.length, feed.prompt_length
-    stop = start + len(feed.tokens)
+def _angles(rotary: Rotary, frequencies: np.ndarray | None, feeds: Sequence[Feed]) -> np.ndarray:
+    spans = [range(feed.cache.length, feed.cache.length + len(feed.tokens)) for feed in feeds]
     if frequencies is None:
         scaling = rotary.dynamic or rotary.long_rope
-        lengths = (max(prompt, count, scaling.length) if scaling else 0 for count in range(start + 1, stop + 1))
-        frequencies = np.array([_frequencies(rotary, prompt, length) for length in lengths], np.float32)
-        frequencies = frequencies.reshape(-1, rotary.dims // 2)
-    return np.arange(start, stop, dtype=np.float32)[:, None] * frequencies
+        rows = [
+            _frequencies(
+                rotary, feed.prompt_length, max(feed.prompt_length, place + 1, scaling.length) if scaling else 0
+            )
+            for feed, span in zip(feeds, spans, strict=True)
+            for place in span
+        ]
+        frequencies = np.array(rows, np.float32).reshape(-1, rotary.dims // 2)
+    return np.array([place for span in spans for place in span], np.float32)[:, None] * frequencies
 
 
 _frequencies = functools.lru_cache(maxsize=64)(Rotary.frequencies)

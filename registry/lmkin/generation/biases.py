@@ -51,8 +51,10 @@ class Biases:
     def for_next(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Tokens, and an amount for each."""
         length = len(self._tokens)
-        endings = (self._latest(count) for count in self._lengths if count <= length)
-        found = [self._after[ending] for ending in endings if ending in self._after]
+        found = []
+        for count in self._lengths:
+            if count <= length and (ending := self._latest(count)) in self._after:
+                found.append(self._after[ending])
         if length == self._start and len(self._at_start[0]):
             found.append(self._at_start)
         if length < self._shortest:

@@ -91,7 +91,7 @@ class Sampler:
         stop_ids: Collection[int] = (),
         constraint: Constraint | None = None,
     ) -> None:
-        self._sampling, self._constraint = sampling, constraint
+        self._sampling, self._constraint, self.is_constrained = sampling, constraint, constraint is not None
         self._biases = Biases(sampling, history, stop_ids)
         self._seen = set(history) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()

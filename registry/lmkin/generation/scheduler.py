@@ -76,7 +76,7 @@ class _Sequence:
         self.cache: SequenceState | None = None
         self.forks = set(generation.forks)
         self.shelf: Shelf | None = None
-        self.peak_bytes = 0
+        self.peak_bytes = self.has_room_until = 0
         self.latest = 1
         """How many tokens came since its last step: the chosen one, and those that were forced after it."""
 
@@ -119,6 +119,7 @@ class Scheduler:
         self._backend, self._speculate, self._leaps, self._max_running = backend, speculate, leaps, max_running
         self._cache_bytes, self._cache_dtype = cache_bytes, cache_dtype
         self._prefill_alone, self._rotaries = prefill, backend.architecture.rotaries if backend.architecture else ()
+        self._long_rope_lengths = sorted(rotary.long_rope.length for rotary in self._rotaries if rotary.long_rope)
         self._prefixes, self._prompt_cache = Prefixes(kept_caches), prompt_cache
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
@@ -146,8 +147,12 @@ class Scheduler:
         return [sequence.generation for sequence in planned]
 
     def _size(self, sequence: _Sequence) -> int:
-        cache = sequence.cache or self._backend.new_cache(self._cache_dtype)
-        sequence.peak_bytes = max(sequence.peak_bytes, cache.nbytes, cache.bytes_for(len(sequence.tokens)))
+        """Asking a cache costs as much as the rest of a sequence's turn, so one with room to grow is asked seldom."""
+        if (length := len(sequence.tokens)) > sequence.has_room_until or not sequence.is_decoding:
+            cache = sequence.cache or self._backend.new_cache(self._cache_dtype)
+            sequence.peak_bytes = max(sequence.peak_bytes, cache.nbytes, cache.bytes_for(length))
+            has_room = cache.bytes_for(length + 2 * MAX_DRAFT) <= sequence.peak_bytes and sequence.is_decoding
+            sequence.has_room_until = length + MAX_DRAFT if has_room else 0
         return sequence.peak_bytes
 
     def _fit_memory(self) -> None:
@@ -185,9 +190,10 @@ class Scheduler:
 
     def _room_before_new_frequencies(self, sequence: _Sequence) -> float:
         """Past its length, long-rope turns every token otherwise, the cached ones too."""
-        lengths = (rotary.long_rope.length for rotary in self._rotaries if rotary.long_rope)
-        ahead = (length for length in lengths if length >= sequence.prompt_length)
-        return min(ahead, default=math.inf) - len(sequence.tokens)
+        for length in self._long_rope_lengths:
+            if length >= sequence.prompt_length:
+                return length - len(sequence.tokens)
+        return math.inf
 
     def _decode(self, sequence: _Sequence, neighbours: int) -> Feed:
         assert sequence.cache is not None
@@ -273,7 +279,7 @@ class Scheduler:
             if rows_left and (generation.finish or token != feed.tokens[-rows_left]):
                 feed.cache.go_back(place)
                 break
-        if sequence.unfed == 1 and generation.tokens and generation.logprobs is None:
+        if generation.sampler.is_constrained and sequence.unfed == 1 and generation.tokens:
             self._leap(sequence)
         if generation.finish:
             self._end(sequence, generation.finish)
@@ -281,7 +287,8 @@ class Scheduler:
     def _leap(self, sequence: _Sequence) -> None:
         """Forced tokens join the reply at once, and the cache in the next step."""
         generation, sequence.latest = sequence.generation, 1
-        while not generation.finish and sequence.latest <= MAX_DRAFT and self._leaps(sequence.cache, len(self) - 1):
+        may_leap = generation.logprobs is None and self._leaps(sequence.cache, len(self._running) - 1)
+        while may_leap and not generation.finish and sequence.latest <= MAX_DRAFT:
             if (token := generation.sampler.take_forced()) is None:
                 break
             sequence.take(token)
