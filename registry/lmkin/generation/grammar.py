@@ -79,8 +79,8 @@ class _Grammar:
         options, calls = [], self._form.calls
         if calls and self._arguments:
             lead = calls.after_text if self._stage == "answer" and any(self._form.answers[0]) else None
-            heads = [(calls.opening if lead is None else lead) + calls.call, *self._other_calls(calls)]
-            options += [self._calls(calls, head.lstrip(), self._arguments) for head in heads]
+            first = (calls.opening if lead is None else lead) + calls.call
+            options.append(self._calls(calls, first.lstrip(), self._arguments))
         if not self._request.must_call:
             opener, closer = self._form.answers[0]
             with _blaming("json_schema"):
@@ -96,7 +96,7 @@ class _Grammar:
         assert calls is not None
         elsewhere = "".join(text for pair in (form.reasoning or (), *form.answers) for text in pair)
         leads = [calls.opening] if calls.after_text is None else [calls.opening, calls.after_text]
-        texts = [*(lead + calls.call for lead in leads), *self._other_calls(calls)]
+        texts = [lead + calls.call for lead in leads]
         options = [ANY_TEXT + "?"]
         for text in dict.fromkeys(text.lstrip() for text in texts):
             mark = first_mark(text, form.controls)
@@ -114,10 +114,6 @@ class _Grammar:
                 begun = self._lark.rule(f"{before} {quoted(name + close)}", lazy=True)
                 options.append(f"{begun} {self._calls(calls, rest[len(close) :], {name: arguments})}")
         return one_of(options)
-
-    @staticmethod
-    def _other_calls(calls: CallFormat) -> list[str]:
-        return [head + calls.call[calls.call.index(ARGUMENTS) :] for head in calls.other_heads]
 
     def _calls(self, calls: CallFormat, first: str, names: Mapping[str, str]) -> str:
         """`first` is what is left to write of the first call, which is to one of `names`."""
