@@ -85,7 +85,7 @@ def _towers(model: Any) -> Iterator[str]:
     if not model.config.sub_configs or model.config.is_encoder_decoder or not model.can_generate():
         return
     decoder = model.get_decoder()
-    text = (decoder, model.get_input_embeddings(), model.get_output_embeddings())
+    text = (model.get_input_embeddings(), model.get_output_embeddings())
 
     def is_another_model(part: nn.Module) -> bool:
         return isinstance(part, PreTrainedModel) and type(part.config) is not type(decoder.config)
@@ -93,8 +93,10 @@ def _towers(model: Any) -> Iterator[str]:
     def beside(module: nn.Module, path: str) -> Iterator[str]:
         for name, child in module.named_children():
             parts = list(child.modules())
-            if any(part in text for part in parts):
-                yield from beside(child, f"{path}{name}.") if child is decoder or child not in text else ()
+            if decoder in parts:
+                yield from beside(child, f"{path}{name}.")
+            elif any(part in text for part in parts):
+                continue
             elif module is not decoder or any(map(is_another_model, parts)):
                 yield path + name
 
