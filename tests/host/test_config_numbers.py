@@ -75,8 +75,11 @@ def test_yarn_lengthens_the_context_for_every_job(model_type, low_bit, tmp_path)
     assert (tmp_path / "out.jsonl").read_text()
 
 
-@pytest.mark.parametrize("load", [lmkin.get_model_tokenizer, lambda folder: lmkin.quantize(folder, folder / "out")])
-def test_a_config_far_larger_than_its_weights_takes_no_memory(load, tmp_path):
-    edit_json(write_tiny_checkpoint(tmp_path, CONFIGS["mixtral"]) / "config.json", intermediate_size=2**28)
-    with pytest.raises(CheckpointError, match=r"describes a model of [\d,]+ parameters"):
+@pytest.mark.parametrize(
+    "changes", [{"intermediate_size": 2**28}, {"hidden_size": 2**17}, {"head_dim": 2**22}], ids=str
+)
+@pytest.mark.parametrize("load", [lambda one: open_models(one, [None]), lambda one: lmkin.quantize(one, one / "out")])
+def test_a_config_far_larger_than_its_weights_takes_no_memory(load, changes, tmp_path):
+    edit_json(write_tiny_checkpoint(tmp_path, CONFIGS["mixtral"]) / "config.json", **changes)
+    with pytest.raises(CheckpointError, match=f"describes|{max(changes.values())}"):
         load(tmp_path)

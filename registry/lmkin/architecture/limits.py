@@ -67,7 +67,7 @@ def _fault(key: str, value: object) -> str | None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= greatest
     if isinstance(least, float):
         return None if is_number else "a positive number" if least else "a number from 0 to 1"
-    is_whole = is_number and float(value).is_integer()  # type: ignore[arg-type]
+    is_whole = is_number and float(value).is_integer()
     kind = "a positive integer" if least > 0 else "an integer from 0"
     return None if is_whole else f"{kind} up to {greatest:,}"
 

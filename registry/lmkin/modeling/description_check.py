@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from lmkin.architecture import NAME_KEY, Architecture, Layer
+from lmkin.checkpoints.layout import weight_files
 from lmkin.compat.transformers import quietly
 from lmkin.errors import CheckpointError, LmkinError
 from lmkin.host.resolve import ResolvedModel
@@ -25,6 +27,7 @@ from lmkin.modeling.shrinking import shrunken_configs
 _ROWS, _TOKENS, _FARTHEST = 3, 8, 16384
 # As shares of the logits' size. At far positions, the last bit of a float32 frequency shows.
 _NEAR_TOLERANCE, _FAR_TOLERANCE = 1e-4, 5e-3
+_HARMLESS_PARAMETERS = 2**26
 _outcomes: dict[tuple[str, type | None], str | None] = {}
 
 
@@ -34,12 +37,24 @@ def why_untrusted(resolved: ResolvedModel) -> str | None:
         return resolved.description
     if resolved.description_is_checked:
         return None
+    if _outgrows_its_files(resolved.description, resolved.folder):  # The comparison may take the real width.
+        return "its config.json describes more parameters than its weight files can hold"
     own_class = family_class(resolved)
     if own_class is None and resolved.config.get("model_type") not in CONFIG_MAPPING:
         return None  # The description is all that there is.
     if (key := (resolved.description_digest, own_class)) not in _outcomes:
         _outcomes[key] = None if _is_built_from_it(own_class, resolved) else _first_difference(resolved)
     return _outcomes[key]
+
+
+def _outgrows_its_files(network: Architecture, folder: Path) -> bool:
+    try:
+        bits = 8 * sum(file.stat().st_size for file in weight_files(folder))
+    except LmkinError:
+        return False
+    # The embedding and the queries are the largest matrices that shrinking may leave.
+    heads = sum(one.num_heads * one.head_dim for one in network.attentions.values())
+    return network.hidden_size * (network.vocab_size + heads) > max(bits, _HARMLESS_PARAMETERS)
 
 
 def _is_built_from_it(own_class: Any, resolved: ResolvedModel) -> bool:
