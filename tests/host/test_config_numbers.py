@@ -83,3 +83,9 @@ def test_a_config_far_larger_than_its_weights_takes_no_memory(load, changes, tmp
     edit_json(write_tiny_checkpoint(tmp_path, CONFIGS["mixtral"]) / "config.json", **changes)
     with pytest.raises(CheckpointError, match=f"describes|{max(changes.values())}"):
         load(tmp_path)
+
+
+def test_an_impossible_number_of_beams_is_named(tmp_path):
+    edit_json(write_tiny_checkpoint(tmp_path, CONFIGS["qwen3"]) / "generation_config.json", num_beams=0)
+    with pytest.raises(CheckpointError, match=r"generation_config\.json, num_beams"):
+        open_models(tmp_path, [None])

@@ -26,6 +26,7 @@ _RANGES: tuple[tuple[str, float, float], ...] = (
     (r"(num|n)_\w*(layers|experts)|(en|de)coder_layers", -1, MAX_BLOCKS),
     (r"(\w+_)?intermediate_size|ffn_hidden_size|n_inner|head_dim", 0, _MAX_SIZE),
     (r"(num|n)_\w*heads", -1, _MAX_SIZE),
+    ("num_beams|num_beam_groups|num_return_sequences", 1, 1024),
     (r"\w*norm_eps(ilon)?", 0.0, 1.0),
     (r"(attention|hidden)_dropout|\w+_pdrop|partial_rotary_factor|rotary_pct", 0.0, 1.0),
     (r"rope_theta|rotary_emb_base|factor|logits_scaling|query_pre_attn_scalar", 1e-9, 1e30),

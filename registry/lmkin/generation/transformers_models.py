@@ -10,7 +10,8 @@ from typing import Any
 from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import PeftAdapter
 from lmkin.architecture import Architecture
-from lmkin.architecture.limits import stated_context
+from lmkin.architecture.limits import check_config, stated_context
+from lmkin.checkpoints.side_files import GENERATION_CONFIG
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.generation.model import TextModel
 from lmkin.generation.plan import Plan
@@ -30,6 +31,8 @@ def text_models(
     modules: Sequence[Any], facts: Sequence[Mapping[str, Any]], architecture: Architecture | None
 ) -> list[TextModel]:
     """`facts` are each one's own fields: its tokenizer at least."""
+    for known in facts:
+        check_config(known.get("settings", {}), GENERATION_CONFIG)
     config = modules[0].config.get_text_config()
     keys = config.to_dict() | {"max_position_embeddings": getattr(config, "max_position_embeddings", None)}
     stated = stated_context(keys) or UNSTATED_CONTEXT
