@@ -1,23 +1,59 @@
-"""The families whose blocks have more parts than a Llama's: what their plugins say, against transformers' classes."""
+"""The families whose blocks have more parts than a Llama's, through every job, against transformers' classes."""
 
 import functools
+import json
 
+import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 from transformers import AutoConfig
 
+import lmkin
+from lmkin import lowbit
+from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
-from tests.families.current import CONFIGS, write_current
+from tests.families.current import CONFIGS, stock_model, write_current, write_mxfp4
+from tests.generation.support import TEMPLATE
 
 IDS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
+# One for each way of storing a model.
+LAYOUTS = ("qwen3_5_moe", "qwen3_next", "gemma4_small", "gemma4_moe", "gpt_oss", "granite4_moe", "lfm2_moe", "ministral3")
+import os
+if os.environ.get("ALL"): LAYOUTS = [n for n in CONFIGS if n not in LAYOUTS]
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    return functools.cache(lambda name: write_current(tmp_path_factory.mktemp(name), name, decisive=True))
+    @functools.cache
+    def folder(name):
+        written = write_current(tmp_path_factory.mktemp(name), name, decisive=True)
+        (written / "chat_template.jinja").write_text(TEMPLATE)
+        return written
+
+    return folder
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=IDS, use_cache=False).logits
+
+
+def worst_error(found, wanted):
+    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
+
+
+def tensors_in(folder):
+    return {name: one for file in folder.glob("*.safetensors") for name, one in load_file(file).items()}
+
+
+def write_data(folder):
+    (data := folder / "data.jsonl").write_text(json.dumps({"prompt": "Hi there", "completion": "Hello to you, too."}))
+    return data
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -27,3 +63,96 @@ def test_the_description_has_a_place_for_every_tensor_in_both_spellings(name, pu
     DecoderWeights(open_weights(resolved), resolved.architecture)
     AutoConfig.from_pretrained(resolved.folder).save_pretrained(tmp_path)
     assert resolve(tmp_path).description == resolved.architecture
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_it_loads_chats_and_is_measured_as_its_class(name, published, tmp_path):
+    stock, (model, tokenizer) = stock_model(published(name)), lmkin.get_model_tokenizer(published(name))
+    assert_close(logits(model), logits(stock), atol=1e-4, rtol=0)
+    chat = Conversation.open(published(name), dtype="float32")
+    for text in ("Tell me of something that is past the window.", "And then?"):
+        prompt = tokenizer.apply_chat_template([*chat.messages, {"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        wanted = stock.generate(prompt, do_sample=False, max_new_tokens=4, eos_token_id=256)[0, prompt.shape[1] :]
+        assert chat.reply(text, max_new_tokens=4, do_sample=False).strip() == tokenizer.decode(wanted, skip_special_tokens=True).strip()
+    (data := tmp_path / "text.jsonl").write_text(json.dumps({"text": "Some words, and then some more words."}))
+    ids = torch.tensor([[*tokenizer("Some words, and then some more words.")["input_ids"], 256]])
+    loss = torch.nn.functional.cross_entropy(stock(input_ids=ids).logits[0, :-1], ids[0, 1:])
+    assert lmkin.evaluate(published(name), data, dtype="float32")["loss"] == pytest.approx(float(loss), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_low_bit_folder_holds_the_experts_in_blocks_and_opens_in_both_libraries(name, published, tmp_path):
+    saved = lmkin.quantize(published(name), tmp_path / "low", low_bit="sym_int8").folder
+    network, weights = resolve(saved).architecture, open_weights(resolve(saved))
+    for block in DecoderWeights(weights, network).blocks:
+        floats = {role for role, tensor in block.items() if len(tensor.shape) == 2 and not tensor.form}
+        assert floats == block.keys() & {"router.weight", "shared_router.weight", "a.weight", "b.weight"}
+    found = logits(lowbit.AutoModelForCausalLM.load_low_bit(saved))
+    assert worst_error(found, logits(stock_model(published(name)))) < 0.08
+    (exported,) = lmkin.export_model(saved, tmp_path / "stock", "transformers")
+    assert worst_error(found, logits(stock_model(exported))) < 0.08
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_tuning_reaches_every_expert_and_a_merge_keeps_what_text_does_not_use(name, published, tmp_path):
+    folder, network = published(name), resolve(published(name)).architecture
+    lmkin.tune(folder, write_data(tmp_path), tmp_path / "tuned", max_steps=2, learning_rate=3e-3, dtype="float32")
+    lmkin.merge_adapter(folder, tmp_path / "tuned", tmp_path / "merged")
+    live = logits(peft.PeftModel.from_pretrained(stock_model(folder), tmp_path / "tuned"))
+    assert worst_error(live, logits(stock_model(folder))) > 0.01
+    assert worst_error(logits(stock_model(tmp_path / "merged")), live) < 1e-3
+    before, after = tensors_in(folder), tensors_in(tmp_path / "merged")
+    assert before.keys() == after.keys()
+    assert not [key for key in before if network.names.is_unused(key) and not torch.equal(before[key], after[key])]
+    old, new = (DecoderWeights(open_weights(resolve(one)), network).blocks[-1] for one in (folder, tmp_path / "merged"))
+    changed = {role.partition(".")[0] for role in old if not torch.equal(old[role].load(), new[role].load())}
+    assert {"gate", "up", "down", "out"} <= changed and "router" not in changed
+    if network.mixtures:
+        assert any(not torch.equal(old[f"down.{n}.weight"].load(), new[f"down.{n}.weight"].load()) for n in range(6))
+
+
+@pytest.fixture
+def mxfp4(tmp_path):
+    """A published gpt-oss, and the same values as floats."""
+    floats = write_current(tmp_path / "floats", "gpt_oss")
+    (floats / "chat_template.jinja").write_text(TEMPLATE)
+    return write_mxfp4(floats, tmp_path / "mxfp4"), floats
+
+
+def test_mxfp4_is_read_exactly_tuned_and_merged(mxfp4, tmp_path):
+    packed, floats = mxfp4
+    model, _ = lmkin.get_model_tokenizer(packed, "float32")
+    assert_close(logits(model), logits(stock_model(floats)), atol=1e-4, rtol=0)
+    assert model.model.layers[0].mlp.experts.down_proj.nbytes == 6 * 64 * 96 * 17 // 32
+    (exported,) = lmkin.export_model(packed, tmp_path / "stock", "transformers")
+    assert_close(logits(stock_model(exported)), logits(model), atol=1e-4, rtol=0)
+    lmkin.tune(packed, write_data(tmp_path), tmp_path / "tuned", max_steps=2, learning_rate=3e-3, dtype="float32")
+    lmkin.merge_adapter(packed, tmp_path / "tuned", tmp_path / "merged", dtype="float32")
+    live = logits(peft.PeftModel.from_pretrained(stock_model(floats), tmp_path / "tuned"))
+    assert worst_error(logits(stock_model(tmp_path / "merged")), live) < 1e-3 < worst_error(logits(model), live)
+
+
+@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
+def test_quantising_keeps_mxfp4_as_it_is(low_bit, mxfp4, tmp_path):
+    packed, floats = mxfp4
+    saved = resolve(lmkin.quantize(packed, tmp_path / "low", low_bit=low_bit).folder)
+    found, wanted = (DecoderWeights(open_weights(one), saved.architecture).blocks[1] for one in (saved, resolve(floats)))
+    for role in ("gate.2.weight", "up.5.weight", "down.0.weight"):
+        assert found[role].form.ggml_name == "MXFP4" and torch.equal(found[role].floats(), wanted[role].floats())
+
+
+@pytest.mark.parametrize(
+    ("ending", "change", "said"),
+    [
+        ("scales", lambda scales: None, "must have .*down_proj_scales"),
+        ("scales", lambda scales: scales[:, 1:], "no MXFP4 blocks for its scales"),
+        ("scales", lambda scales: torch.full_like(scales, 255), "scale is NaN"),
+        ("blocks", lambda blocks: blocks.float(), "no MXFP4 blocks"),
+    ],
+)
+def test_damaged_mxfp4_is_named(ending, change, said, mxfp4, tmp_path):
+    tensors, key = tensors_in(mxfp4[0]), f"model.layers.1.mlp.experts.down_proj_{ending}"
+    tensors[key] = change(tensors[key])
+    save_file({name: one.contiguous() for name, one in tensors.items() if one is not None}, mxfp4[0] / "model.safetensors")
+    with pytest.raises(lmkin.LmkinError, match=said):
+        lmkin.export_model(mxfp4[0], tmp_path / "stock", "transformers")

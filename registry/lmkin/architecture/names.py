@@ -83,6 +83,10 @@ class ModuleNames(Record):
             name = re.sub(pattern, replacement, name)
         return name
 
+    def steers(self, path: str) -> bool:
+        """Whether the layer at this path has one of the roles in `STEERING`."""
+        return path.endswith(tuple(f".{one}" for one in (self.router, self.shared_router, *self.delta_ba)))
+
     def is_unused(self, name: str) -> bool:
         return any(re.match(pattern, self.spelled(name)) for pattern in self.unused)
 

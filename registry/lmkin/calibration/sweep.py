@@ -132,7 +132,7 @@ class _Layer(LowBitLinear):
 
 class _Experts(LowBitExperts):
     def __init__(self, experts: LowBitExperts, sweep: Sweep) -> None:
-        super().__init__(experts.gate_up_proj, experts.down_proj, experts.act_fn)
+        super().__init__(experts.gate_up_proj, experts.down_proj, experts)
         self._products = sweep.exact_expert, sweep.actual_expert
         self._current = self._products[0]
 

@@ -1,6 +1,7 @@
 """What lmkin takes from transformers 5.27 that is outside its documented interface."""
 
 # ruff: noqa: F401
+import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,14 +28,25 @@ from transformers.utils.output_capturing import capture_outputs
 
 
 def is_plain_experts(module: Any) -> bool:
-    """Whether it holds experts `down(act_fn(gate(x)) * up(x))` as two stacks of `[out, in]` matrices, and no more."""
+    """Whether it holds gated experts as two stacks, in a layout of `ModuleNames.expert_files`, and at most biases."""
+    stacks = {"gate_up_proj", "down_proj"}
     return (
-        getattr(getattr(module, "_apply_gate", None), "__name__", None) == "_default_apply_gate"
-        and module.is_concatenated
-        and not module.is_transposed
-        and hasattr(module, "act_fn")
-        and dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
+        hasattr(module, "_apply_gate")
+        and getattr(module, "has_gate", False)
+        and module.is_concatenated != module.is_transposed
+        and dict(module.named_parameters()).keys() in (stacks, stacks | {f"{name}_bias" for name in stacks})
     )
+
+
+class ExpertGate:
+    """What such a module computes from a row of its `gate_up_proj`'s outputs. It keeps none of the weights."""
+
+    def __init__(self, module: Any) -> None:
+        self._shell = copy.copy(module)
+        self._shell._parameters = {}
+
+    def __call__(self, gate_up: Any) -> Any:
+        return self._shell._apply_gate(gate_up)
 
 
 @contextmanager

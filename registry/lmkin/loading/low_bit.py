@@ -67,7 +67,7 @@ def load_quantized(
         # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them in memory.
         weights, model = None, resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)
     _check_names(model, left_in_float, tolerate_absent)
-    types = BlockTypes(weights, form, left_in_float, layer_forms or {})
+    types = BlockTypes(weights, form, left_in_float, layer_forms or {}, resolved.architecture)
     convert(model, types, dtype, on_packed)
     assert types.main is not None
     return _finish(model, resolved, types.main)

@@ -69,7 +69,7 @@ def _with_packed_weights(build: Build, weights: Weights, dtype: torch.dtype) -> 
             layer = LowBitLinear(module.weight, module.bias, transposed=isinstance(module, Conv1D))
             model.set_submodule(path, layer.eval())
         elif any(isinstance(one, Stack) for one in contents):
-            model.set_submodule(path, LowBitExperts(module.gate_up_proj, module.down_proj, module.act_fn).eval())
+            model.set_submodule(path, LowBitExperts(module.gate_up_proj, module.down_proj, module).eval())
     for buffer in model.buffers():
         if isinstance(buffer, CompactWeight):
             torch.utils.swap_tensors(buffer, buffer.expanded())

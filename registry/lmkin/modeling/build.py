@@ -82,7 +82,8 @@ class Build:
 
     def _stand_ins(self, weights: Weights, dtype: torch.dtype) -> dict[str, Tensor | LazyTensor]:
         """Only matrices have one."""
-        tensors, described = dict(weights.tensors), weights.architecture
+        described = weights.architecture
+        tensors = {described.names.spelled(name) if described else name: one for name, one in weights.tensors.items()}
         state: dict[str, Tensor | LazyTensor] = {
             name: CompactWeight(stack, self.skeleton.get_parameter(name).shape, dtype)
             for name, stack in take_stacks(self.modules, tensors, described.names if described else None).items()

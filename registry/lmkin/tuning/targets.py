@@ -105,10 +105,10 @@ def _towers(model: Any) -> Iterator[str]:
 
 
 def _unfit_layers(model: Any) -> Iterator[str]:
-    """A router that returns its choices too, and the projection whose weight Mamba's kernel takes past any adapter."""
+    """Routers, which decide what the experts see, and the projection whose weight Mamba's kernel takes past any adapter."""
     for path, module in model.named_modules():
         kind = type(module).__name__
-        if isinstance(module, nn.Linear) and "Router" in kind:
+        if "Router" in kind and any(isinstance(part, nn.Linear) for part in module.modules()):
             yield path
         elif "Mamba" in kind and hasattr(module, "conv1d") and hasattr(module, "out_proj"):
             yield f"{path}.out_proj"

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from lmkin.architecture import ModuleNames
+from lmkin.architecture import Architecture, ModuleNames
+from lmkin.architecture.layers import STEERING
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
 from lmkin.weights.encoding import Weights
 from lmkin.weights.packing import WIDEST
@@ -27,6 +28,8 @@ class BlockTypes:
     """Names of modules, or parts of their paths."""
     by_layer: Mapping[str, BlockFormat] = field(default_factory=dict)
     """Layers, by path, that take another type than the one asked for."""
+    network: Architecture | None = None
+    """Whose paths `of` is given, if they are not those of the weights."""
 
     @property
     def main(self) -> BlockFormat | None:
@@ -36,7 +39,8 @@ class BlockTypes:
 
     def of(self, path: str, tensor: LazyTensor, role: str = "linear") -> BlockFormat | None:
         """`None` keeps it in float. The roles that differ from a linear layer's are `embedding`, `router` and TIED."""
-        if role == "router":  # A rounded input could change the choice of experts.
+        network = self.network or (self.weights and self.weights.architecture)
+        if role in STEERING or (network and network.names.steers(path)):
             return None
         if tensor.form:  # Our own blocks are never rounded again, and another tool's only if a type is asked for.
             is_open = tensor.packing and role not in ("embedding", TIED)
@@ -55,7 +59,7 @@ class BlockTypes:
         matrices = {name: one for name, one in tensors.items() if len(one.shape) > 1 and (network or one.form)}
         names = network.names if network else ModuleNames()
         is_tied = bool(network and network.tied_head and not network.normalized_head)
-        paths = {name: name.removesuffix(".weight") for name in matrices}
+        paths = {name: names.spelled(name).removesuffix(".weight") for name in matrices}
         return {name: self.of(path, matrices[name], role_of(path, names, tied=is_tied)) for name, path in paths.items()}
 
     def warn_of_rounding(self) -> None:
@@ -88,9 +92,9 @@ def role_of(path: str, names: ModuleNames, *, tied: bool) -> str:
     """The role, for `BlockTypes.of`, of the layer at `path` in a decoder with these names."""
     if tied and path in (names.embedding, names.head):
         return TIED
-    if path == names.embedding:
+    if path in (names.embedding, names.layer_embedding):
         return "embedding"
-    return "router" if path.endswith(f".{names.router}") else "linear"
+    return "router" if names.steers(path) else "linear"
 
 
 def is_within(path: str, name: str) -> bool:

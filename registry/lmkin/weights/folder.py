@@ -21,6 +21,7 @@ from lmkin.weights import (
     gguf,
     gptq,
     low_bit,
+    mxfp4,
     paddle,
     row_scaled,
 )
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 # Each `decode` leaves alone what is not its own. One folder can need two: a low-bit one may keep row-scaled layers.
 _ENCODINGS = (gguf, paddle, low_bit, bigdl, row_scaled, bitsandbytes_lists, bitsandbytes)
-_BY_METHOD = {encoding.METHOD: encoding for encoding in (gptq, awq, compressed_tensors)}
+_BY_METHOD = {encoding.METHOD: encoding for encoding in (mxfp4, gptq, awq, compressed_tensors)}
 
 
 def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in_memory: bool = False) -> Weights:

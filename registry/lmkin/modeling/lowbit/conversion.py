@@ -87,7 +87,7 @@ def convert(model: nn.Module, types: BlockTypes, dtype: torch.dtype, on_packed: 
             compact_parameter(stack.mapped(pack), held.shape, held.dtype)
             for stack, held in zip(mixtures.pop(path), map(module.get_parameter, STACKS), strict=True)
         )
-        model.set_submodule(path, LowBitExperts(gate_up, down, module.act_fn).eval())
+        model.set_submodule(path, LowBitExperts(gate_up, down, module).eval())
     _read_the_rest(model)
     _refuse_damage(model)
     left = sum(one.numel() for one in model.parameters() if one.ndim > 2 and not is_packed(one))
@@ -144,8 +144,9 @@ def _plan_experts(model: nn.Module, types: BlockTypes) -> dict[str, list[Stack]]
             continue
         gate_up, down = (content_of(module.get_parameter(name)) for name in STACKS)
         if not isinstance(gate_up, Stack) or not isinstance(down, Stack):  # As when transformers has renamed them.
+            turned = bool(module.is_transposed)
             weights = (_in_memory(module.get_parameter(name), f"{path}.{name}") for name in STACKS)
-            gate_up, down = as_stacks(split_stacks(*weights), path)
+            gate_up, down = as_stacks(split_stacks(*weights, transposed=turned), path, turned)
         stacks = [stack.mapped(partial(job_for, path)) for stack in (gate_up, down)]
         if all(job for stack in stacks for job in stack.matrices):
             mixtures[path] = stacks

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lmkin.architecture import ModuleNames
-from lmkin.compat.transformers import is_plain_experts
+from lmkin.compat.transformers import ExpertGate, is_plain_experts
 from lmkin.errors import CheckpointError
 from lmkin.modeling.lowbit.layers import packed_product
 from lmkin.modeling.lowbit.matrix import PackedMatrix
@@ -30,10 +30,14 @@ _EXPERT = re.compile(r"(?P<path>(?P<block>.*\.\d+)\.\D*experts)\.\d+\.\w+\.weigh
 class LowBitExperts(nn.Module):
     """Groups the tokens by expert, and reads only the experts that some token chose."""
 
-    def __init__(self, gate_up: nn.Parameter, down: nn.Parameter, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, gate_up: nn.Parameter, down: nn.Parameter, like: Any) -> None:
+        """`like` is the module that it replaces, whose layout, biases and activation it takes."""
         super().__init__()
-        self.gate_up_proj, self.down_proj, self.act_fn = gate_up, down, activation
-        self.num_experts = len(down)
+        self.gate_up_proj, self.down_proj, self.num_experts = gate_up, down, len(down)
+        self.is_transposed: bool = like.is_transposed  # peft reads it too.
+        self.gated: Callable[[Tensor], Tensor] = like.gated if isinstance(like, LowBitExperts) else ExpertGate(like)
+        for name in STACKS:
+            self.register_parameter(f"{name}_bias", getattr(like, f"{name}_bias", None))
 
     def matrices(self) -> list[tuple[PackedMatrix, ...]] | None:
         """Each expert's gate, up and down. None once something has written to them, which makes them float."""
@@ -50,7 +54,9 @@ class LowBitExperts(nn.Module):
         for number, choices in zip(numbers.tolist(), order.split(counts.tolist()), strict=True):
             (gate, up, down), rows = experts[number], choices // top_k_index.shape[-1]
             tokens = hidden_states[rows]
-            result = product(self.act_fn(product(tokens, gate)) * product(tokens, up), down)
+            both = torch.stack([product(tokens, gate), product(tokens, up)], 1 + self.is_transposed).flatten(1)
+            result = product(self.gated(_plus(both, self.gate_up_proj_bias, number)), down)
+            result = _plus(result, self.down_proj_bias, number)
             output.index_add_(0, rows, result.float() * top_k_weights.flatten()[choices, None])
         return output.to(hidden_states.dtype)
 
@@ -59,7 +65,13 @@ class LowBitExperts(nn.Module):
         if not trained and (packed := self.matrices()):
             return packed_product, packed
         pairs = zip(self.gate_up_proj.unbind(), self.down_proj.unbind(), strict=True)
-        return nn.functional.linear, [(*gate_up.chunk(2), down) for gate_up, down in pairs]
+        if self.is_transposed:
+            return nn.functional.linear, [(both.T[0::2], both.T[1::2], down.T) for both, down in pairs]
+        return nn.functional.linear, [(*both.chunk(2), down) for both, down in pairs]
+
+
+def _plus(outputs: Tensor, biases: Any, expert: int) -> Tensor:
+    return outputs if biases is None else outputs + biases[expert]
 
 
 def mixture_in(block: nn.Module) -> tuple[Tensor, LowBitExperts] | None:
@@ -82,13 +94,11 @@ def take_stacks(
     for path, module in modules.items():
         if not is_plain_experts(module):
             continue
-        block, keys = path.rsplit(".", 2)[0], [f"{path}.{name}" for name in STACKS]
-        count, hidden, inner = module.get_parameter("down_proj").shape
-        if [tensors[key].shape for key in keys if key in tensors] == [
-            (count, 2 * inner, hidden),
-            (count, hidden, inner),
-        ]:
-            parts = split_stacks(*map(tensors.pop, keys))
+        block, keys = re.sub(r"(?<=\d)\.\D*$", "", path), [f"{path}.{name}" for name in STACKS]
+        held, transposed = [module.get_parameter(name).shape for name in STACKS], bool(module.is_transposed)
+        count, (hidden, inner) = held[1][0], held[1][:0:-1] if transposed else held[1][1:]
+        if [tensors[key].shape for key in keys if key in tensors] == held:
+            parts = split_stacks(*map(tensors.pop, keys), transposed=transposed)
             place = f"{block}.{names.experts}" if names else path
             layers = (*names.expert_gate_up, names.expert_down) if names else _SPELLINGS[0]
         elif known := _spelling(stored[block]):
@@ -102,14 +112,14 @@ def take_stacks(
                 raise CheckpointError(f"{tensors[min(extra)].label} has no place among its config's {count} experts.")
         else:
             continue
-        stacks |= dict(zip(keys, as_stacks(parts, place, layers), strict=True))
+        stacks |= dict(zip(keys, as_stacks(parts, place, transposed, layers), strict=True))
     return stacks
 
 
 def as_stacks(
-    parts: list[tuple[Any, ...]], stored_path: str, layers: tuple[str, ...] = _SPELLINGS[0]
+    parts: list[tuple[Any, ...]], stored_path: str, transposed: bool, layers: tuple[str, ...] = _SPELLINGS[0]
 ) -> tuple[Stack, Stack]:
-    gate_up, down = (Stack([one[span] for one in parts], stored_path, layers[span]) for span in (slice(2), slice(2, 3)))
+    gate_up, down = (Stack([one[span] for one in parts], stored_path, layers[span], transposed) for span in (slice(2), slice(2, 3)))
     return gate_up, down
 
 

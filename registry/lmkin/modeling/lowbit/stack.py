@@ -19,6 +19,8 @@ class Stack:
     stored_path: str
     """Part i of expert e is stored as `{stored_path}.{e}.{layers[i]}.weight`."""
     layers: tuple[str, ...]
+    transposed: bool
+    """Its floats are `[experts, columns, rows]`, with the parts' rows alternating."""
 
     @property
     def matrices(self) -> list[Any]:
@@ -36,7 +38,8 @@ class Stack:
         return sum(part.nbytes for part in self.matrices) if self.is_packed else 0
 
     def floats(self) -> Tensor:
-        return torch.stack([torch.cat([part.floats() for part in expert]) for expert in self.parts])
+        experts = (torch.stack([part.floats() for part in one], int(self.transposed)).flatten(0, 1) for one in self.parts)
+        return torch.stack([rows.T if self.transposed else rows for rows in experts])
 
     def by_stored_name(self) -> dict[str, Any]:
         return {

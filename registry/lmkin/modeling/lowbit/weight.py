@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lmkin.compat.torch import NO_TORCH_FUNCTION, operator_arguments, set_tensor_data, tensor_without_storage
 from lmkin.errors import UsageError
+from lmkin.modeling.lowbit.exact import HeldMatrix
 from lmkin.modeling.lowbit.matrix import CompactMatrix, PackedMatrix
 from lmkin.modeling.lowbit.stack import Stack
 from lmkin.weights.tensor import LazyTensor
@@ -109,6 +110,9 @@ class CompactWeight(Tensor):
                 return first
             if func is aten.embedding.default:
                 return look_up(first, args[1]).to(first.dtype)
+            # Some wrappers read the padding token's row at every pass.
+            if func is aten.select.int and args[1] == 0 and isinstance(content, PackedMatrix | HeldMatrix):
+                return look_up(first, torch.tensor(range(len(first))[args[2]])).to(first.dtype)
             if func.is_view and isinstance(content, Tensor):
                 first._make_writable()
 
