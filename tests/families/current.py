@@ -155,12 +155,10 @@ CONFIGS = {
 }
 # What the random weights are multiplied by, and then gain. Otherwise these networks would magnify every rounding.
 _CALMING = {
-    r"A_log": (1, -5),
-    r"linear_attn\.conv1d": (3, 0),
-    r"embed_tokens\.": (3, 0),
-    r"sinks": (4, 0),
+    "": {r"embed_tokens\.": (3, 0), "sinks": (4, 0)},
+    "qwen3": {r"embed_tokens\.": (10 / 3, 0), "A_log": (1, -5), "conv1d": (10, 0)},
+    "gemma4": {r"language_model.*q_norm": (0.15, 0)},
 }
-_GEMMA_CALMING = {r"language_model.*q_norm": (0.15, 0)}
 
 
 def write_current(folder, name, *, decisive=False, **changes):
@@ -169,7 +167,7 @@ def write_current(folder, name, *, decisive=False, **changes):
     config = config | ({"text_config": config["text_config"] | changes} if "text_config" in config else changes)
     folder = write_tiny_checkpoint(folder, config)
     tensors, random = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(1)
-    for pattern, (factor, gain) in (_CALMING | (_GEMMA_CALMING if "gemma4" in name else {})).items():
+    for pattern, (factor, gain) in (one for start in _CALMING if name.startswith(start) for one in _CALMING[start].items()):
         tensors |= {key: value * factor + gain for key, value in tensors.items() if re.search(pattern, key)}
     for key, value in tensors.items():
         if key.endswith(("layer_scalar", "expert_bias")):  # Buffers, which are not random yet.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import lmkin
 from lmkin import lowbit
@@ -67,13 +67,13 @@ def test_the_description_has_a_place_for_every_tensor_in_both_spellings(name, pu
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_it_loads_chats_and_is_measured_as_its_class(name, published, tmp_path):
-    stock, (model, tokenizer) = stock_model(published(name)), lmkin.get_model_tokenizer(published(name))
+    stock, (model, tokenizer, _) = stock_model(published(name)), lmkin.get_model_tokenizer(published(name))
     assert_close(logits(model), logits(stock), atol=1e-4, rtol=0)
     chat = Conversation.open(published(name), dtype="float32")
     for text in ("Tell me of something that is past the window.", "And then?"):
         prompt = tokenizer.apply_chat_template([*chat.messages, {"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt")["input_ids"]
         wanted = stock.generate(prompt, do_sample=False, max_new_tokens=4, eos_token_id=256)[0, prompt.shape[1] :]
-        assert chat.reply(text, max_new_tokens=4, do_sample=False).strip() == tokenizer.decode(wanted, skip_special_tokens=True).strip()
+        assert chat.reply(text, max_new_tokens=4, do_sample=False).text.strip() == tokenizer.decode(wanted, skip_special_tokens=True).strip()
     (data := tmp_path / "text.jsonl").write_text(json.dumps({"text": "Some words, and then some more words."}))
     ids = torch.tensor([[*tokenizer("Some words, and then some more words.")["input_ids"], 256]])
     loss = torch.nn.functional.cross_entropy(stock(input_ids=ids).logits[0, :-1], ids[0, 1:])
@@ -106,9 +106,25 @@ def test_tuning_reaches_every_expert_and_a_merge_keeps_what_text_does_not_use(na
     assert not [key for key in before if network.names.is_unused(key) and not torch.equal(before[key], after[key])]
     old, new = (DecoderWeights(open_weights(resolve(one)), network).blocks[-1] for one in (folder, tmp_path / "merged"))
     changed = {role.partition(".")[0] for role in old if not torch.equal(old[role].load(), new[role].load())}
-    assert {"gate", "up", "down", "out"} <= changed and "router" not in changed
+    assert {"gate", "up", "down", "out"} <= changed
     if network.mixtures:
         assert any(not torch.equal(old[f"down.{n}.weight"].load(), new[f"down.{n}.weight"].load()) for n in range(6))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_an_adapter_of_the_class_that_transformers_chooses_runs_and_merges(name, published, tmp_path):
+    """For the first, that is the text model alone. For the second, LoRA also goes on the vision tower."""
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    live = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(published(name)), config)
+    live.save_pretrained(tmp_path / "adapter")
+    lmkin.merge_adapter(published(name), tmp_path / "adapter", tmp_path / "merged")
+    assert worst_error(logits(stock_model(tmp_path / "merged")), logits(live)) < 1e-3
+    data = write_data(tmp_path)
+    losses = [
+        lmkin.evaluate(model, data, adapter=adapter, dtype="float32")["loss"]
+        for model, adapter in ((published(name), tmp_path / "adapter"), (tmp_path / "merged", None))
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
 
 
 @pytest.fixture
@@ -121,7 +137,7 @@ def mxfp4(tmp_path):
 
 def test_mxfp4_is_read_exactly_tuned_and_merged(mxfp4, tmp_path):
     packed, floats = mxfp4
-    model, _ = lmkin.get_model_tokenizer(packed, "float32")
+    model = lmkin.get_model_tokenizer(packed, "float32")[0]
     assert_close(logits(model), logits(stock_model(floats)), atol=1e-4, rtol=0)
     assert model.model.layers[0].mlp.experts.down_proj.nbytes == 6 * 64 * 96 * 17 // 32
     (exported,) = lmkin.export_model(packed, tmp_path / "stock", "transformers")

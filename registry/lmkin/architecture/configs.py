@@ -143,8 +143,9 @@ def wrapped(
     outer = ("embedding", "blocks", "final_norm", "layer_embedding", "layer_projection", "layer_projection_norm")
     moved: dict[str, Any] = {role: getattr(names, role).replace("model.", inside, 1) for role in outer}
     older = ((r"^language_model\.model\.", inside), (r"^language_model\.lm_head\.", "lm_head."))
+    alone = (r"^model\.(?=(layers|embed_tokens)\.)", inside)  # In an adapter that was trained on the text model alone.
     unused = (*names.unused, *(rf"(model\.)?{re.escape(tower)}\." for tower in towers))
-    return replace(inner, names=replace(names, **moved, aliases=(*older, *names.aliases), unused=unused))
+    return replace(inner, names=replace(names, **moved, aliases=(*older, alone, *names.aliases), unused=unused))
 
 
 def unknown_mixer(config: Mapping[str, Any]) -> str | None:

@@ -102,12 +102,13 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
         raise NotCovered(f"the adapter {reason}")
     weights, places = AdapterWeights(), adapter_places(architecture)
     for module in adapter.modules.values():
-        path = module.path
-        if path not in places or not config.may_target(path) or module.tensors.keys() - {"A", "B"}:
+        if names.is_unused(path := names.spelled(module.path)):
+            continue
+        if path not in places or not config.may_target(module.path) or module.tensors.keys() - {"A", "B"}:
             raise NotCovered(f"the adapter changes {path}")
         if path == names.head and (architecture.normalized_head or config.ensure_tying):
             raise NotCovered("the adapter changes a head that is normalised or tied")
-        (rows, columns), (rank, scale) = shapes[f"{path}.weight"], config.rank_and_scale(path)
+        (rows, columns), (rank, scale) = shapes[f"{path}.weight"], config.rank_and_scale(module.path)
         a = _matrix(adapter, f"{path}.lora_A", module.tensors.get("A"), (rank, columns))
         b = _matrix(adapter, f"{path}.lora_B", module.tensors.get("B"), (rows, rank))
         weights.updates[path] = Update(a, b, scale)
