@@ -46,7 +46,7 @@ _THIRD = {
 }
 _MODELS |= {title.lower().rpartition("-")[0]: ("mistralai", title, billions) for title, billions in _THIRD.items()}
 _FAMILIES = {"mistral": "Mistral", "mixtral": "Mixtral", "ministral": "Mistral"}
-_FAMILIES |= dict.fromkeys(("mistral3", "ministral3"), "Mistral 3, Ministral 3")
+_FAMILIES |= dict.fromkeys(("mistral3", "ministral3"), "Mistral 3")
 _YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
@@ -110,7 +110,7 @@ def _text(config: Mapping[str, Any]) -> Architecture:
         return llama_style({**_DEFAULTS, "sliding_window": 4096, **config})
     if kind == "ministral3":
         return _ministral3(config)
-    require(config, kv_lora_rank=None, model_type="mixtral")
+    require(config, model_type="mixtral")
     experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
     config = {**_DEFAULTS, **experts, "rope_theta": 1e6, "rms_norm_eps": 1e-5, **config}
     return llama_style(

@@ -167,7 +167,9 @@ def write_current(folder, name, *, decisive=False, **changes):
     config = config | ({"text_config": config["text_config"] | changes} if "text_config" in config else changes)
     folder = write_tiny_checkpoint(folder, config)
     tensors, random = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(1)
-    for pattern, (factor, gain) in (one for start in _CALMING if name.startswith(start) for one in _CALMING[start].items()):
+    for pattern, (factor, gain) in (
+        one for start in _CALMING if name.startswith(start) for one in _CALMING[start].items()
+    ):
         tensors |= {key: value * factor + gain for key, value in tensors.items() if re.search(pattern, key)}
     for key, value in tensors.items():
         if key.endswith(("layer_scalar", "expert_bias")):  # Buffers, which are not random yet.

@@ -22,9 +22,16 @@ from tests.generation.support import TEMPLATE
 
 IDS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
 # One for each way of storing a model.
-LAYOUTS = ("qwen3_5_moe", "qwen3_next", "gemma4_small", "gemma4_moe", "gpt_oss", "granite4_moe", "lfm2_moe", "ministral3")
-import os
-if os.environ.get("ALL"): LAYOUTS = [n for n in CONFIGS if n not in LAYOUTS]
+LAYOUTS = (
+    "qwen3_5_moe",
+    "qwen3_next",
+    "gemma4_small",
+    "gemma4_moe",
+    "gpt_oss",
+    "granite4_moe",
+    "lfm2_moe",
+    "ministral3",
+)
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +78,14 @@ def test_it_loads_chats_and_is_measured_as_its_class(name, published, tmp_path):
     assert_close(logits(model), logits(stock), atol=1e-4, rtol=0)
     chat = Conversation.open(published(name), dtype="float32")
     for text in ("Tell me of something that is past the window.", "And then?"):
-        prompt = tokenizer.apply_chat_template([*chat.messages, {"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        prompt = tokenizer.apply_chat_template(
+            [*chat.messages, {"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
         wanted = stock.generate(prompt, do_sample=False, max_new_tokens=4, eos_token_id=256)[0, prompt.shape[1] :]
-        assert chat.reply(text, max_new_tokens=4, do_sample=False).text.strip() == tokenizer.decode(wanted, skip_special_tokens=True).strip()
+        assert (
+            chat.reply(text, max_new_tokens=4, do_sample=False).text.strip()
+            == tokenizer.decode(wanted, skip_special_tokens=True).strip()
+        )
     (data := tmp_path / "text.jsonl").write_text(json.dumps({"text": "Some words, and then some more words."}))
     ids = torch.tensor([[*tokenizer("Some words, and then some more words.")["input_ids"], 256]])
     loss = torch.nn.functional.cross_entropy(stock(input_ids=ids).logits[0, :-1], ids[0, 1:])
@@ -152,7 +164,9 @@ def test_mxfp4_is_read_exactly_tuned_and_merged(mxfp4, tmp_path):
 def test_quantising_keeps_mxfp4_as_it_is(low_bit, mxfp4, tmp_path):
     packed, floats = mxfp4
     saved = resolve(lmkin.quantize(packed, tmp_path / "low", low_bit=low_bit).folder)
-    found, wanted = (DecoderWeights(open_weights(one), saved.architecture).blocks[1] for one in (saved, resolve(floats)))
+    found, wanted = (
+        DecoderWeights(open_weights(one), saved.architecture).blocks[1] for one in (saved, resolve(floats))
+    )
     for role in ("gate.2.weight", "up.5.weight", "down.0.weight"):
         assert found[role].form.ggml_name == "MXFP4" and torch.equal(found[role].floats(), wanted[role].floats())
 
@@ -169,6 +183,8 @@ def test_quantising_keeps_mxfp4_as_it_is(low_bit, mxfp4, tmp_path):
 def test_damaged_mxfp4_is_named(ending, change, said, mxfp4, tmp_path):
     tensors, key = tensors_in(mxfp4[0]), f"model.layers.1.mlp.experts.down_proj_{ending}"
     tensors[key] = change(tensors[key])
-    save_file({name: one.contiguous() for name, one in tensors.items() if one is not None}, mxfp4[0] / "model.safetensors")
+    save_file(
+        {name: one.contiguous() for name, one in tensors.items() if one is not None}, mxfp4[0] / "model.safetensors"
+    )
     with pytest.raises(lmkin.LmkinError, match=said):
         lmkin.export_model(mxfp4[0], tmp_path / "stock", "transformers")

@@ -50,10 +50,9 @@ def test_what_is_said_of_a_name_holds_for_its_folder(variant, tmp_path):
 
 def test_the_readmes_plugin_is_fast_and_exports(register, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    register(importlib.import_module("lmkin_granite"))
-    scales = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
-    scales["logits_scaling"] = 2.0
-    folder = write_tiny_checkpoint(tmp_path / "model", {**SIZES, "model_type": "granite", **scales})
+    register(importlib.import_module("lmkin_ernie"))
+    own = {"head_dim": 32, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "use_bias": False}
+    folder = write_tiny_checkpoint(tmp_path / "model", {**SIZES, "model_type": "ernie4_5", **own})
     model, ids = lowbit.AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit="sym_int8"), torch.arange(20)[None]
     with torch.no_grad():
         found, wanted = model(ids).logits, AutoModelForCausalLM.from_pretrained(folder)(ids).logits

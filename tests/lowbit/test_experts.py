@@ -17,7 +17,7 @@ _SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 MIXTURES = {
     "qwen3_moe": CONFIGS["qwen3_moe"],
     "mixtral": CONFIGS["mixtral"],
-    # No plugin describes these two. The first has a layer of one row, and transformers renames the second's stacks.
+    # No plugin describes the first, which has a layer of one row. transformers renames the second's stacks.
     "qwen2_moe": {**SIZES, **_SHARED, "model_type": "qwen2_moe", "shared_expert_intermediate_size": 64},
     "granitemoe": {**SIZES, "model_type": "granitemoe", "num_local_experts": 4},
 }
@@ -92,11 +92,3 @@ def test_damage_is_named(name, value, tmp_path):
     save_file({key: one for key, one in tensors.items() if one is not None}, file)
     with pytest.raises(CheckpointError, match=name):
         AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True)
-
-
-def test_experts_with_biases_stay_in_float_with_a_warning(tmp_path, caplog):
-    config = {**SIZES, "model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 2}
-    folder = write_tiny_checkpoint(tmp_path / "float", config)
-    Stock.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True).save_low_bit(tmp_path / "saved")
-    assert "stay in float" in caplog.text and size(tmp_path / "saved") < size(folder)

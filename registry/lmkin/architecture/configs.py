@@ -153,6 +153,8 @@ def unknown_mixer(config: Mapping[str, Any]) -> str | None:
     config = text if isinstance(text := config.get("text_config"), dict) else config
     if config.get("kv_lora_rank"):
         return "latent attention (kv_lora_rank)"
+    if isinstance(kinds := config.get("layer_types"), list) and set(map(str, kinds)) <= {"attention", "full_attention"}:
+        return None
     key = next((key for key in config if re.fullmatch(r"mamba_d_state|(ssm_)?state_size|mamba_state_dim", key)), None)
     return key and f"Mamba blocks ({key})"
 

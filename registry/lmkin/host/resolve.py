@@ -67,7 +67,7 @@ class ResolvedModel:
     @cached_property
     def description(self) -> Architecture | str:
         """The network as its plugin describes it, or why there is no description."""
-        described = None
+        described, reason = None, "no plugin describes this model as a plain decoder"
         try:
             described = self.entry.ask("describe_decoder", config=self.config) if self.entry else None
             if described is None and self.gguf:
@@ -75,10 +75,10 @@ class ResolvedModel:
         except CheckpointError as error:
             if self.entry and self.entry.implements("model_class"):
                 raise
-            return str(error).removesuffix(".")  # transformers' class decides whether it can follow this config.
+            reason = str(error).removesuffix(".")  # transformers' class decides whether it can follow this config.
         if described is None and (mixer := unknown_mixer(self.config)):
             return f"it has {mixer}, which lmkin does not compute itself"
-        return described or "no plugin describes this model as a plain decoder"
+        return described or reason
 
     @property
     def architecture(self) -> Architecture | None:

@@ -49,7 +49,11 @@ class Build:
         is_familys = family_class(self.resolved) is not None
         # For a wrapper, that Auto class has either no model or one that does not take the wrapper's config.
         is_wrapper = auto_class is transformers.AutoModelForCausalLM and config.get_text_config() is not config
-        if (auto_class is None or (is_wrapper and not config.is_encoder_decoder)) and not self.remote and not is_familys:
+        if (
+            (auto_class is None or (is_wrapper and not config.is_encoder_decoder))
+            and not self.remote
+            and not is_familys
+        ):
             return stock_class(config)(config)
         vendor_offers = auto_class and auto_class.__name__ in (self.resolved.config.get("auto_map") or ())
         if auto_class is None or (is_familys and (vendor_offers or auto_class is transformers.AutoModel)):

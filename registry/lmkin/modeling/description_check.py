@@ -1,28 +1,34 @@
 """Whether a plugin's `Architecture` computes what its family's own class does.
 
-A shrunken copy of the model gets random weights, and runs both on that class and on the shared decoder.
+A shrunken copy of the model gets random weights, and runs both on that class and on the shared decoder. If that
+lacks one of its parts, the engine takes its place.
 """
 
 import dataclasses
 import functools
 import math
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from lmkin.architecture import NAME_KEY, Architecture, Layer
 from lmkin.checkpoints.layout import weight_files
 from lmkin.compat.transformers import quietly
+from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError, LmkinError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.classes import family_class, load_config, stock_class
 from lmkin.modeling.config import DECODED_KEY, DecoderConfig
 from lmkin.modeling.decoder import DecoderForCausalLM, unsupported
 from lmkin.modeling.shrinking import shrunken_configs
+from lmkin.weights.folder import open_weights
 
 _ROWS, _TOKENS, _FARTHEST = 3, 8, 16384
 # As shares of the logits' size. At far positions, the last bit of a float32 frequency shows.
@@ -68,10 +74,8 @@ def _is_built_from_it(own_class: Any, resolved: ResolvedModel) -> bool:
 def _first_difference(resolved: ResolvedModel) -> str | None:
     network, entry = resolved.architecture, resolved.entry
     assert network is not None
-    if lacking := unsupported(network):
-        if entry and entry.plugin.is_built_in:
-            return None  # lmkin's tests compare these with their classes.
-        return f"its plugin's description cannot be compared with the model's class: it has {lacking}"
+    if unsupported(network) and entry and entry.plugin.is_built_in:
+        return None  # lmkin's tests compare these with their classes, and the engine may not be there to do it.
     if isinstance(text := resolved.config.get("text_config"), dict):  # The towers would only slow the comparison.
         text = text | {"model_type": load_config(resolved).get_text_config().model_type}
         inner = dataclasses.replace(resolved, config=text)
@@ -98,6 +102,8 @@ def _compare(small: ResolvedModel) -> str | None:
     if isinstance(config, DecoderConfig):
         setattr(config, DECODED_KEY, True)
     own_class, state = family_class(small) or stock_class(config), _random_state(architecture)
+    if unsupported(architecture):
+        return _compare_on_engine(small, own_class, state)
     own, misfit = _filled(own_class, config, state)
     if misfit:
         return f"does not fit {own_class.__name__}: {misfit}"
@@ -112,6 +118,26 @@ def _compare(small: ResolvedModel) -> str | None:
             first = next(stage for stage in shared if not _distance(found[stage], wanted[stage]) <= tolerance)
             return f"gives logits {100 * distance:.3g}% off those of {own_class.__name__}{where}, first in {first}"
     return None
+
+
+def _compare_on_engine(small: ResolvedModel, own_class: Any, state: dict[str, Tensor]) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_file({name: values.clone() for name, values in state.items()}, Path(folder, "model.safetensors"))
+        weights = open_weights(dataclasses.replace(small, folder=Path(folder)))
+        own, misfit = _filled(
+            own_class, load_config(small), {name: one.load() for name, one in weights.tensors.items()}
+        )
+        if misfit:
+            return f"does not fit {own_class.__name__}: {misfit}"
+        engine = open_stepper(weights)
+        ids = torch.randint(
+            engine.architecture.vocab_size, (1, _ROWS * _TOKENS), generator=torch.Generator().manual_seed(0)
+        )
+        (found,) = engine.step([Feed(engine.new_cache("float32"), ids[0].tolist(), ids.numel())])
+        distance = _distance(torch.from_numpy(found), own(input_ids=ids, use_cache=False).logits)
+    return (
+        None if distance <= _NEAR_TOLERANCE else f"gives logits {100 * distance:.3g}% off those of {own_class.__name__}"
+    )
 
 
 def _random_state(architecture: Architecture) -> dict[str, Tensor]:

@@ -159,4 +159,7 @@ def _live_key(name: str, keys: dict[str, str]) -> str:
     spellings = (name, name.partition(".")[2], f"model.{name}", re.sub(r"\.(weight|bias)$", r".base_layer.\1", name))
     # A vision wrapper's text model is also trained alone, and had another path in transformers 4.
     text = re.sub(r"^(model\.language_model|language_model\.model|model)\.", "", name)
-    return next((keys[found] for found in (*spellings, f"model.language_model.{text}", f"model.{text}") if found in keys), f"base_model.model.{name}")
+    return next(
+        (keys[found] for found in (*spellings, f"model.language_model.{text}", f"model.{text}") if found in keys),
+        f"base_model.model.{name}",
+    )

@@ -105,7 +105,7 @@ def _towers(model: Any) -> Iterator[str]:
 
 
 def _unfit_layers(model: Any) -> Iterator[str]:
-    """Routers, which decide what the experts see, and the projection whose weight Mamba's kernel takes past any adapter."""
+    """Routers, and the projection whose weight Mamba's kernel takes past any adapter."""
     for path, module in model.named_modules():
         kind = type(module).__name__
         if "Router" in kind and any(isinstance(part, nn.Linear) for part in module.modules()):

@@ -44,6 +44,8 @@ class BlockTypes:
             return None
         if tensor.form:  # Our own blocks are never rounded again, and another tool's only if a type is asked for.
             is_open = tensor.packing and role not in ("embedding", TIED)
+            if tensor.form.ggml_name == "MXFP4" and self.asked and self.asked.bits >= 4:
+                return tensor.form  # No other type is as small and as exact for these values.
             return self.asked if self.asked and is_open else tensor.form
         if role == "embedding" or tensor.shape[-1] < BLOCK or any(is_within(path, one) for one in self.keep_float):
             return None

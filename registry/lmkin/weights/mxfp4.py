@@ -64,5 +64,8 @@ def _ggml_blocks(label: str, blocks: Source, scales: Source, place: tuple[int, s
     swapped = (first >> np.uint64(4) ^ second) & low
     even, odd = first ^ swapped << np.uint64(4), second ^ swapped
     found = np.empty((*exponents.shape, 17), np.uint8)
-    found[..., 0], found[..., 1::2], found[..., 2::2] = exponents, *(one[..., None].view(np.uint8) for one in (even, odd))
+    found[..., 0], found[..., 1::2], found[..., 2::2] = (
+        exponents,
+        *(one[..., None].view(np.uint8) for one in (even, odd)),
+    )
     return found.reshape(len(found), -1)

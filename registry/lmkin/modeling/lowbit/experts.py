@@ -119,7 +119,9 @@ def take_stacks(
 def as_stacks(
     parts: list[tuple[Any, ...]], stored_path: str, transposed: bool, layers: tuple[str, ...] = _SPELLINGS[0]
 ) -> tuple[Stack, Stack]:
-    gate_up, down = (Stack([one[span] for one in parts], stored_path, layers[span], transposed) for span in (slice(2), slice(2, 3)))
+    gate_up, down = (
+        Stack([one[span] for one in parts], stored_path, layers[span], transposed) for span in (slice(2), slice(2, 3))
+    )
     return gate_up, down
 
 

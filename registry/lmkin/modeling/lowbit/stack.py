@@ -38,7 +38,9 @@ class Stack:
         return sum(part.nbytes for part in self.matrices) if self.is_packed else 0
 
     def floats(self) -> Tensor:
-        experts = (torch.stack([part.floats() for part in one], int(self.transposed)).flatten(0, 1) for one in self.parts)
+        experts = (
+            torch.stack([part.floats() for part in one], int(self.transposed)).flatten(0, 1) for one in self.parts
+        )
         return torch.stack([rows.T if self.transposed else rows for rows in experts])
 
     def by_stored_name(self) -> dict[str, Any]:
