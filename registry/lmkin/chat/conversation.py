@@ -208,7 +208,8 @@ class Conversation:
         def fits(start: int) -> bool:
             return len(prompt_ids(self._model, from_turn(start))) <= longest
 
-        starts = [place for place, message in enumerate(messages) if place and message.get("role") == "user"]
+        turns = [place for place, message in enumerate(messages) if message.get("role") != "system"]
+        starts = [place for place in turns[1:] if messages[place].get("role") == "user"]
         if not starts or fits(0):
             return request
         return from_turn(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
