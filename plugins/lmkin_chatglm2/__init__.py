@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, Rotary, require, size
 from lmkin.errors import UsageError
 from lmkin_chatglm2 import recognition
@@ -41,10 +41,6 @@ _STOP_TOKENS = {
     2: ("</s>",),
     3: ("</s>", "<|user|>", "<|observation|>"),
     4: ("<|user|>", "<|endoftext|>", "<|observation|>"),
-}
-_TOOL_CALLS = {
-    3: ToolCallFormat(start="<|assistant|>", syntax="name_then_python", opens_reply=True),
-    4: ToolCallFormat(start="<|assistant|>", syntax="name_then_json", opens_reply=True),
 }
 # Go's templates cannot add, so the length of a string counts the rounds. A reply whose question Ollama dropped is
 # left out, a last reply is continued, and a system message, which the format lacks, opens the first question.
@@ -153,7 +149,6 @@ def chat_format(model_type: str) -> ChatFormat:
         template=(files(__name__) / f"chatglm{generation}.jinja").read_text("utf-8"),
         stop_tokens=_STOP_TOKENS[generation],
         sampling={"do_sample": True, "top_p": 0.8, "temperature": 0.8},
-        tool_calls=_TOOL_CALLS.get(generation),
     )
 
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
-from lmkin.checkpoints.side_files import own_template
 
 _GENERIC = ("glm", "glm4")
 # Each title's config type and billions of parameters.
@@ -56,12 +54,6 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 @hookimpl
 def identify_model(config: Mapping[str, Any]) -> str | None:
     return next((kind for kind in _GENERIC if kind == config.get("model_type")), None)
-
-
-@hookimpl
-def chat_format(model_dir: Path) -> ChatFormat | None:
-    template = own_template(model_dir)
-    return ChatFormat(template=template, reasoning=("<think>", "</think>")) if "think>" in template else None
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, llama_style, size
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.errors import CheckpointError
@@ -140,7 +140,6 @@ def chat_format(model_type: str) -> ChatFormat:
         template=template.replace("SYSTEM", SYSTEM.replace("\n", "\\n")),
         stop_tokens=("<|im_end|>" if second else "<eoa>", "</s>"),
         sampling={"do_sample": True, "top_p": 0.8, "temperature": 0.8},
-        tool_calls=ToolCallFormat(start="<|action_start|><|plugin|>", end="<|action_end|>") if second else None,
     )
 
 

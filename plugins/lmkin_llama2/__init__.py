@@ -36,10 +36,6 @@ _GRANITE_SCALES = {
     "attention.scale": "attention_multiplier",
     "logit_scale": "logits_scaling",
 }
-_TOOL_CALLS = {
-    "<tool_call>": ToolCallFormat(start="<tool_call>", end="</tool_call>"),
-    "ipython": ToolCallFormat(start="<|python_tag|>", opens_reply=True),
-}
 
 
 def _is_llama2(model_type: str) -> bool:
@@ -115,10 +111,9 @@ def lora_targets() -> list[str]:
 def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
     if _is_llama2(model_type):
         return ChatFormat(template=_template(model_type), stop_tokens=("</s>",))
-    template = own_template(model_dir)  # It shows whether this release or fine-tune calls tools and reasons.
-    calls = next((form for mark, form in _TOOL_CALLS.items() if mark in template), None)
-    reasoning = ("<think>", "</think>") if "think>" in template else None
-    return ChatFormat(template=template, tool_calls=calls, reasoning=reasoning) if calls or reasoning else None
+    # Llama 3 may put this token before a call, though not every template of it does.
+    calls = ToolCallFormat(start="<|python_tag|>", opens_reply=True)
+    return ChatFormat(tool_calls=calls) if "ipython" in own_template(model_dir) else None
 
 
 def _template(model_type: str) -> str:

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from lmkin import ChatFormat, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin import ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import (
     Architecture,
     Experts,
@@ -18,7 +17,6 @@ from lmkin.architecture import (
     without_rotary_keys,
     wrapped,
 )
-from lmkin.checkpoints.side_files import own_template
 
 # Each name's owner on ModelScope, its title on both hubs, and its billions of parameters.
 _MODELS = {
@@ -79,14 +77,6 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 @hookimpl
 def identify_model(config: Mapping[str, Any]) -> str | None:
     return config["model_type"] if str(config.get("model_type")) in _FAMILIES else None
-
-
-@hookimpl
-def chat_format(model_dir: Path) -> ChatFormat | None:
-    template = own_template(model_dir)
-    if "[TOOL_CALLS]" not in template or "[ARGS]" in template:  # With [ARGS], a call is no longer a JSON list.
-        return None
-    return ChatFormat(template=template, tool_calls=ToolCallFormat(start="[TOOL_CALLS]"))
 
 
 @hookimpl

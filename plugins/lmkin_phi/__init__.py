@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from lmkin import ChatFormat, ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
+from lmkin import ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
-from lmkin.checkpoints.side_files import own_template
 
 _BILLIONS = {
     "Phi-3-mini-4k-instruct": 3.82,
@@ -41,12 +39,6 @@ def resolve_model_id(model_type: str, hub: str) -> ModelSource | None:
 @hookimpl
 def identify_model(config: Mapping[str, Any]) -> str | None:
     return "phi3" if config.get("model_type") == "phi3" else None
-
-
-@hookimpl
-def chat_format(model_dir: Path) -> ChatFormat | None:
-    template = own_template(model_dir)
-    return ChatFormat(template=template, reasoning=("<think>", "</think>")) if "think>" in template else None
 
 
 @hookimpl

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
+from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
 from lmkin.architecture import Architecture, Experts, llama_style, size
 from lmkin.checkpoints.side_files import own_template
 
@@ -62,13 +62,9 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 @hookimpl
 def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
-    """The folder's own template, which shows whether this release or fine-tune calls tools and reasons."""
-    template = own_template(model_dir)
-    calls = ToolCallFormat(start="<tool_call>", end="</tool_call>") if "<tool_call>" in template else None
-    reasoning = ("<think>", "</think>") if model_type.startswith("qwen3") or "think>" in template else None
-    if not template or not (calls or reasoning):
-        return None
-    return ChatFormat(template=template, tool_calls=calls, reasoning=reasoning)
+    """A fine-tune of Qwen 3 reasons also under a template that says nothing of it."""
+    reasons = model_type.startswith("qwen3") and own_template(model_dir)
+    return ChatFormat(reasoning=("<think>", "</think>")) if reasons else None
 
 
 @hookimpl

@@ -79,7 +79,8 @@ class ToolCallFormat:
 class ChatFormat:
     """How a family's chat models converse. Tuning teaches the same format to its base models."""
 
-    template: str
+    template: str = ""
+    """For checkpoints that have none of their own."""
     stop_tokens: Sequence[str] = ()
     """The tokens that end a reply. The first is the one that tuning teaches."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -87,9 +88,9 @@ class ChatFormat:
     stop_strings: Sequence[str] = ()
     """Texts that end a reply, in a format whose end is no single token."""
     tool_calls: ToolCallFormat | None = None
-    """The template then takes `tools`, messages with `tool_calls`, and the role `tool`, as transformers passes them."""
+    """Only where lmkin cannot learn it from the template. It counts if it reads back the calls that that writes."""
     reasoning: tuple[str, str] | None = None
-    """What opens and what closes the reasoning before an answer, such as `("<think>", "</think>")`."""
+    """What opens and what closes the reasoning before an answer, if the template does not show it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,7 +72,6 @@ def test_a_model_without_a_template_continues_the_text(run_cli):
 
 def test_mistakes(run_cli):
     assert "empty" in run_cli("chat", checkpoint("qwen-7b"))[2]
-    assert "no system message" in run_cli("chat", checkpoint("chatglm2-6b"), "--system", "x", stdin=b"Hi")[2]
 
 
 @pytest.mark.real_model

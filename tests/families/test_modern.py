@@ -22,27 +22,6 @@ def test_a_folder_keeps_its_tokens_template_and_targets(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "template", "start", "reasons"),
-    [
-        ("qwen2", "<tool_call>", "<tool_call>", False),
-        ("qwen2", "<think>", None, True),
-        ("qwen3_moe", "<tool_call>", "<tool_call>", True),
-        ("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", False),
-        ("llama3", "ipython", "<|python_tag|>", False),
-        ("glm4", "<think>", None, True),
-    ],
-)
-def test_the_folders_template_says_how_replies_are_written(name, template, start, reasons, tmp_path):
-    (write_modern(tmp_path, name) / "chat_template.jinja").write_text(template)
-    form = resolve(tmp_path).chat_format
-    assert (form.template, form.tool_calls and form.tool_calls.start, bool(form.reasoning)) == (
-        template,
-        start,
-        reasons,
-    )
-
-
-@pytest.mark.parametrize(
     ("name", "huggingface", "modelscope"),
     [
         ("llama3.1-8b-instruct", "meta-llama/Llama-3.1-8B-Instruct", "LLM-Research/Meta-Llama-3.1-8B-Instruct"),

@@ -1,16 +1,12 @@
 """Templates without transformers, and replies as they stream."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import lmkin
-from lmkin import ToolCallFormat
 from lmkin.errors import UsageError
-from lmkin.text.reply_parts import Parts, ReplySorter, ToolCall
 from lmkin.text.streaming import TextStream, token_bytes
 from lmkin.text.template import render_template, template_variables
 from tests.support import ROOT, checkpoint
@@ -84,46 +80,3 @@ def test_the_bytes_of_tokens_add_up_to_their_text(backend):
     text = "the naïve 🙂 龘\n"
     ids = backend.encode(text, add_special_tokens=False).ids
     assert b"".join(token_bytes(backend, token) for token in ids).lstrip(b" ") == text.encode()
-
-
-TAGS = ToolCallFormat(start="<call>", end="</call>")
-BARE = ToolCallFormat(start="<|tag|>", opens_reply=True)
-PYTHON = ToolCallFormat(start="<|next|>", syntax="name_then_python", opens_reply=True)
-CALL, WRITTEN = ToolCall("add", '{"a": "é"}'), '{"name": "add", "arguments": {"a": "é"}}'
-TRICKY = json.dumps({"name": "add", "arguments": {"a": "</call>"}})
-
-
-@pytest.mark.parametrize(
-    ("form", "reply", "expected"),
-    [
-        (TAGS, "a < b <cal ", Parts(text="a < b <cal ")),
-        (TAGS, "<think>\nHm,\n\nso.\n</think>\n\nYes <think>", Parts("Hm,\n\nso.", "Yes <think>")),
-        (TAGS, f"<think><call>{WRITTEN}</call>", Parts(f"<call>{WRITTEN}</call>")),
-        (TAGS, f"Wait.\n<call>\n{WRITTEN}\n</call>\n<call>{WRITTEN}</call>\n", Parts("", "Wait.", [CALL, CALL])),
-        (TAGS, f"<call>{TRICKY}</call>", Parts(calls=[ToolCall("add", '{"a": "</call>"}')])),
-        (TAGS, f"<call>{{broken</call><call>{WRITTEN}", Parts("", "<call>{broken</call>", [CALL])),
-        (TAGS, WRITTEN, Parts(text=WRITTEN)),
-        (ToolCallFormat(start="[CALLS]"), f"[CALLS] [{WRITTEN}, {WRITTEN}]", Parts(calls=[CALL, CALL])),
-        (BARE, WRITTEN.replace("arguments", "parameters"), Parts(calls=[CALL])),
-        (BARE, f"<|tag|>{WRITTEN}; {WRITTEN}", Parts(calls=[CALL, CALL])),
-        (BARE, '{"name": "Ada", "age": 36}', Parts(text='{"name": "Ada", "age": 36}')),
-        (PYTHON, "add\n ```python\ntool_call(a='é')\n```", Parts(calls=[CALL])),
-        (PYTHON, "Wait.<|next|>add\n```python\ntool_call(a='é')\n```", Parts("", "Wait.", [CALL])),
-        (PYTHON, "add\nthem up", Parts(text="add\nthem up")),
-        (PYTHON, "add\ntool_call(a=exit())", Parts(text="add\ntool_call(a=exit())")),
-    ],
-)
-@pytest.mark.parametrize("width", [1, 3, 999])
-def test_a_reply_is_sorted_alike_however_it_is_cut(form, reply, expected, width):
-    sorter, parts = ReplySorter(("<think>", "</think>"), form, ["add"]), Parts()
-    for start in range(0, len(reply), width):
-        parts.extend(sorter.add(reply[start : start + width]))
-    parts.extend(sorter.add("", last=True))
-    assert parts == expected
-
-
-def test_text_is_not_held_back_longer_than_it_must_be():
-    assert ReplySorter(("<think>", "</think>"), PYTHON, ["add"]).add("Hello").text == "Hello"
-    opened = ReplySorter(("<think>", "</think>"), prompt_end="assistant\n<think>\n")
-    assert opened.add("Hm</think>Yes") == Parts("Hm", "Yes")
-    assert ReplySorter(None, TAGS).add(f"<call>{WRITTEN}</call>").calls == []

@@ -113,7 +113,7 @@ def test_reasoning_that_later_turns_hide_gets_a_sequence_of_its_own(plan):
         ["r\n[</think>]\n\nb[<|close|>]"],
         ["s\n[</think>]\n\nd[<|close|>]"],
     ]
-    split = plan(templates.THINKING, *[turns] * 4, held_out=0.25)
+    split = plan(templates.THINKING, *([user(str(n)), *turns[1:]] for n in range(4)), held_out=0.25)
     assert len(split.held_out) == 2 and split.held_out[0].source == split.held_out[1].source
 
 
@@ -204,10 +204,11 @@ OTHER_SHAPES = {
 def test_calls_are_trained_and_definitions_and_results_are_context(plan, record):
     made = plan(templates.THINKING, record)
     wanted = [user("Rain?"), assistant("", tool_calls=[{"function": CALL}]), RESULT, assistant("No.")]
-    ids = made.tokenizer.apply_chat_template(wanted, tools=TOOLS)["input_ids"]
-    assert made.first.ids.tolist() == ids[: len(made.first)] and len(ids) - len(made.first) == 2
-    call = f"[<tool_call>]{json.dumps(CALL)}[</tool_call>][<|close|>]"
-    assert trained(made) == [[call, "[<think>]\n\n[</think>]\n\nNo.[<|close|>]"]]
+    served = {"tools": TOOLS, "add_generation_prompt": True, "enable_thinking": False}
+    assert list(prompts(made)) == [
+        made.tokenizer.apply_chat_template(wanted[:n], **served)["input_ids"] for n in (1, 3)
+    ]
+    assert trained(made) == [[f"[<tool_call>]{json.dumps(CALL)}[</tool_call>][<|close|>]"], ["No.[<|close|>]"]]
 
 
 def test_definitions_arguments_and_results_stay_text():
@@ -240,8 +241,7 @@ def test_a_system_prompt_that_goes_with_the_last_question_is_seen_by_every_reply
     assert trained(made) == [
         ["b[<|end|>]"],
         ["d[<|end|>]"],
-        [f"{json.dumps(CALL)} call00001[<|end|>]"],
-        ["No.[<|end|>]"],
+        [f"{json.dumps(CALL)} call00001[<|end|>]", "No.[<|end|>]"],
     ]
     in_use = [made.tokenizer.apply_chat_template(turns[:count])["input_ids"] for count in (2, 4)]
     assert list(prompts(made))[:2] == in_use and all("Be brief" in shown(made, ids) for ids in in_use)
@@ -314,9 +314,10 @@ def check_against_prompts(made, turns):
     runs = [run for sequence in made.training for run in trained_runs(sequence)]
     places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
     for place, run, prompt in zip(places, runs, prompts(made), strict=True):
-        said = made.tokenizer.decode(run[:-1]).replace("<think>\n\n</think>", "").removesuffix("|<end>|")
+        said = made.tokenizer.decode(run[:-1]).removeprefix("</think>").removesuffix("|<end>|")
         assert said.strip() == turns[place]["content"] and run[-1] in made.chat.all_stop_ids
-        assert prompt == encode_prompt(made.tokenizer, turns[:place])
+        served = (encode_prompt(made.tokenizer, turns[:place], options=o) for o in ({}, {"enable_thinking": False}))
+        assert prompt in served
 
 
 @pytest.mark.parametrize("variant", MORE_VARIANTS)

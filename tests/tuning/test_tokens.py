@@ -131,9 +131,9 @@ def test_a_run_of_the_first_version_resumes_on_the_tokens_that_it_cut():
 
 
 def test_a_conversation_that_the_format_cannot_hold_is_reported_with_its_line():
-    with_system = Example((Message("system", "Be brief"), *conversation("a", "b").messages), line=7)
-    with pytest.raises(UsageError, match=r"line 7: .*no system message"):
-        plan_for(checkpoint("chatglm2-6b"), conversation("a", "b"), with_system)
+    with_result = Example((Message("user", "a"), Message("tool", "dry"), Message("assistant", "b")), line=7)
+    with pytest.raises(UsageError, match=r"line 7: .*no place for tool results"):
+        plan_for(checkpoint("chatglm2-6b"), conversation("a", "b"), with_result)
 
 
 def test_a_dry_run_needs_no_weights_and_prints_the_same_for_any_spelling(tmp_path, run_cli):

@@ -16,13 +16,15 @@ from lmkin.generation.capacity import ONE_CONVERSATION
 from lmkin.generation.flags import DEFAULT_PROMPT_CACHE_SIZE
 from lmkin.generation.model import TextModel
 from lmkin.generation.opening import open_models
-from lmkin.generation.options import check_limit
+from lmkin.generation.options import check_limit, stated_in
 from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.prompts import check_template_options, prompt_ids
-from lmkin.generation.request import Progress, Reply, Request
+from lmkin.generation.request import Progress, Reply, Request, message_fields
 from lmkin.generation.schemas import read_schema
 from lmkin.host.resolve import Location
-from lmkin.text.profile import as_strings
+from lmkin.text.encoding import family_format
+from lmkin.text.profile import as_strings, family_sampling
+from lmkin.text.reply_parts import Parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -191,7 +193,7 @@ class Conversation:
         finally:
             self._pipeline.cancel(answer)
             if self.tokenizer.chat_template and answer.reply.token_ids and answer is self._latest:
-                self.messages += [question, {"role": "assistant", "content": answer.reply.text}]
+                self.messages += _exchange(question, answer.reply.parts)
         if answer.reply.error:
             raise answer.reply.error
         return answer.reply
@@ -215,9 +217,18 @@ class Conversation:
         return from_turn(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 
+def _exchange(question: dict[str, Any], parts: Parts) -> list[dict[str, Any]]:
+    """What a reply adds to the history. A message of the assistant's has been continued."""
+    reply = {"role": "assistant", "content": ""} | message_fields(parts)
+    if question.get("role") != "assistant":
+        return [question, reply]
+    return [question | {key: (question.get(key) or "") + text for key, text in reply.items() if key != "role"}]
+
+
 def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:
     from lmkin.generation.transformers_models import text_models
     from lmkin.modeling.lowbit.model import described_as
 
     architecture = getattr(module, "architecture", None) or described_as(module)
-    return text_models([module], [{"tokenizer": tokenizer}], architecture)[0]
+    sampling = family_sampling(family_format(tokenizer), stated_in(getattr(module, "generation_config", None)))
+    return text_models([module], [{"tokenizer": tokenizer, "settings": sampling}], architecture)[0]

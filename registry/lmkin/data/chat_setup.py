@@ -7,7 +7,7 @@ from typing import Any
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.text.encoding import dialect_of, encode_conversation
+from lmkin.text.encoding import dialect_of, encode_conversation, replies_stand_alone
 from lmkin.text.profile import as_ids, chat_profile
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class ChatSetup:
 
 def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     """Work the format out from the template itself, after giving `tokenizer` one if it has none."""
-    family = resolved.chat_format
+    family = resolved.chat_format if resolved.chat_format and resolved.chat_format.template else None
     had_template = bool(tokenizer.chat_template)
     if not had_template and family is None:
         logger.warning("the model has no chat template; teaching it a plain 'User:' and 'Assistant:' format")
@@ -80,10 +80,9 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
 
 def _sample(tokenizer: Any) -> tuple[list[int], int]:
     """The ids of a short conversation with every role that the format has, and where its last reply ends."""
-    try:
-        encoded = encode_conversation(tokenizer, [{"role": "system", "content": "Hello"}, *_EXCHANGE * 2])
-    except UsageError:
-        encoded = encode_conversation(tokenizer, _EXCHANGE)
+    messages = [{"role": "system", "content": "Hello"}, *_EXCHANGE * 2]
+    as_served = replies_stand_alone(tokenizer, _EXCHANGE, None, None)
+    encoded = encode_conversation(tokenizer, messages, as_served=as_served)
     if not encoded.replies:
         raise UsageError("the model's chat template leaves the assistant's replies out, so there is nothing to train")
     return list(encoded.ids), encoded.replies[-1].end

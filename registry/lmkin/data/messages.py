@@ -9,7 +9,9 @@ from typing import Any
 
 from lmkin.data.records import BadRecord, Number, fields_of, parse_cell
 from lmkin.errors import UsageError
-from lmkin.text.dialect import REASONING_KEYS, THINK_TAGS, as_call, as_tool
+from lmkin.text.formats import THINK_TAGS
+from lmkin.text.thoughts import REASONING_KEYS
+from lmkin.text.tool_messages import as_call, as_tool
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

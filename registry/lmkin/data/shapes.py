@@ -6,7 +6,7 @@ from typing import Any
 
 from lmkin.data.messages import Message, add_message, is_blank, plain, reply, text_of, tools_of
 from lmkin.data.records import BadRecord, fields_of, parse_cell
-from lmkin.text.dialect import as_tool
+from lmkin.text.tool_messages import as_tool
 
 SHAPES = "messages, conversations, instruction and output, prompt and completion, query and response, or text"
 

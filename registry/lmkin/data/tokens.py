@@ -11,11 +11,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lmkin.data.examples import Example, Message, report_bad_records
+from lmkin.data.first_runs import sequence_lengths
 from lmkin.data.windows import UNTRAINED, windows
 from lmkin.errors import UsageError
 from lmkin.progress import progress_bar
-from lmkin.text.dialect import THINK_TAGS, Dialect
-from lmkin.text.encoding import dialect_of, encode_conversation, encode_prompt, encode_text
+from lmkin.text.dialect import Dialect
+from lmkin.text.encoding import (
+    control_ids,
+    dialect_of,
+    encode_conversation,
+    encode_prompt,
+    encode_text,
+    encode_turns,
+    replies_stand_alone,
+    reply_format,
+)
+from lmkin.text.formats import THINK_TAGS
 
 if TYPE_CHECKING:
     from lmkin.data.chat_setup import ChatSetup
@@ -58,6 +69,8 @@ class Tokenizing:
     """Plain text is split into sequences of this many tokens. Without it, it is cut as a conversation is."""
     refusal: str | None = None
     """What to say of an example beyond `max_length`. Without it, that is cut, or dropped if no reply is left."""
+    as_first_version: bool = False
+    """For a run of version 1 that resumes."""
     count: int = 0
     cut: int = 0
     dropped: int = 0
@@ -66,11 +79,12 @@ class Tokenizing:
     def add(self, example: Example) -> list[TokenizedExample]:
         self.count += 1
         if self.chat and example.messages:
-            sequences = _conversation(example, self.tokenizer, self.chat, self.max_length)
+            sequences = _conversation(example, self.tokenizer, self.chat, self.max_length, self.as_first_version)
+            sequences = sequences if self.as_first_version else _joined(sequences, self.max_length)
         elif self.window:
             sequences = _in_windows(example, self.tokenizer, self.window)
         else:
-            sequences = iter([_text(example, self.tokenizer, self.max_length)])
+            sequences = iter([_text(example, self.tokenizer, self.max_length, self.as_first_version)])
         try:
             fitting, is_whole = _fit(sequences, self.max_length, self.count - 1)
         except UsageError as error:
@@ -157,7 +171,15 @@ def _fit(
     return kept, is_whole
 
 
-def _text(example: Example, tokenizer: Any, max_length: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _text(
+    example: Example, tokenizer: Any, max_length: int | None, as_letters: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    if not as_letters and (turns := encode_turns(tokenizer, example.text, max_tokens=max_length)):
+        is_closed = example.text.rstrip().endswith(
+            (*reply_format(tokenizer).ends, tokenizer.special_tokens_map["eos_token"])
+        )
+        turns += [] if is_closed else [tokenizer.eos_token_id]
+        return np.array(turns[:-1], np.int32), np.array(turns[1:], np.int32)
     ids, opening = encode_text(tokenizer, example.text, max_tokens=max_length), opening_ids(tokenizer)
     if opening and ids[: len(opening)] != opening and ids[-len(opening) :] == opening:
         # Such a tokenizer makes a prompt, all of which sees itself. What is to be predicted must come after it.
@@ -170,20 +192,49 @@ def _text(example: Example, tokenizer: Any, max_length: int | None) -> tuple[np.
     return inputs, targets
 
 
-def _conversation(
-    example: Example, tokenizer: Any, chat: ChatSetup, max_length: int
+def _joined(
+    sequences: Iterator[tuple[np.ndarray, np.ndarray]], max_length: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each reply is trained once, in the first sequence that has it."""
+    """One sequence in place of several, where each begins with the one before."""
+    held: tuple[np.ndarray, np.ndarray] | None = None
+    for ids, targets in sequences:
+        end = int(np.flatnonzero(held[1] != UNTRAINED).max(initial=-1)) + 1 if held else 0
+        # One that is too long stays apart, so that its reader sees what was lost.
+        fits = held and len(ids) < max_length
+        if held and fits and np.array_equal(held[0][:end], ids[:end]) and (targets[:end] == UNTRAINED).all():
+            targets[:end] = held[1][:end]
+        elif held:
+            yield held
+        held = ids, targets
+    if held:
+        yield held
+
+
+def _conversation(
+    example: Example, tokenizer: Any, chat: ChatSetup, max_length: int, as_first_version: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each reply is trained once, after the prompt that it would be served."""
     messages, done = example.messages, 0
     given = [message.for_template() for message in messages]
-    for length in _sequence_lengths(example, given, dialect_of(tokenizer, with_tools=bool(example.tools))):
+    dialect = dialect_of(tokenizer, with_tools=bool(example.tools))
+    stand_alone = not as_first_version and replies_stand_alone(tokenizer, given, example.tools, example.options)
+    form = reply_format(tokenizer, with_tools=any("tool_calls" in one for one in given), options=example.options)
+    # In a history, an answer's end may be the next speaker's token, in whose place the stop token is taught.
+    stop_ids = (*chat.all_stop_ids, *control_ids(tokenizer, form.ends[not stand_alone :]).values())
+    lengths = [len(messages)]
+    if as_first_version:
+        lengths, stop_ids = list(sequence_lengths(example, dialect)), chat.all_stop_ids
+    elif stand_alone or dialect.marks_only_last_reply:
+        lengths = [place for place, one in enumerate(messages, 1) if one.role == "assistant" and one.trained] or lengths
+    for length in lengths:
         encoded = encode_conversation(
             tokenizer,
             given[:length],
             tools=example.tools,
             options=example.options,
             max_tokens=max_length,
-            stop_ids=chat.all_stop_ids,
+            stop_ids=stop_ids,
+            as_served=stand_alone,
         )
         replies = encoded.replies
         is_all_wanted = not done and all(message.trained for message in messages)
@@ -196,7 +247,7 @@ def _conversation(
                 goes_on = following and _leads_to_call(messages, reply.message, following.message)
                 start, end = max(reply.start, 1), following.start if following and goes_on else reply.end
                 targets[start - 1 : end - 1] = ids[start:end]
-                if not goes_on and (start >= end or ids[end - 1] not in chat.all_stop_ids):
+                if not goes_on and (start >= end or ids[end - 1] not in stop_ids):
                     targets[end - 1] = chat.taught_stop_id
         yield ids, targets
         done = length
@@ -209,30 +260,15 @@ def _leads_to_call(messages: Sequence[Message], first: int | None, second: int |
     return messages[first + 1].trained and "metadata" in messages[first + 1].extras
 
 
-def _sequence_lengths(example: Example, given: list[dict[str, Any]], dialect: Dialect) -> Iterator[int]:
-    """After how many messages a sequence ends. It must, where later turns would change what a reply is trained on."""
-    messages = example.messages
-    moves, has_reasoning = dialect.marks_only_last_reply or dialect.moves_context(given, example.tools), False
-    for length, message in enumerate(messages[:-1], 1):
-        is_trained = message.role == "assistant" and message.trained
-        has_reasoning |= is_trained and ("reasoning_content" in message.extras or THINK_TAGS[1] in message.content)
-        if is_trained if moves else has_reasoning and _drops_reasoning(dialect, messages[length]):
-            has_reasoning = False
-            yield length
-    yield len(messages)
-
-
-def _drops_reasoning(dialect: Dialect, following: Message) -> bool:
-    keeps = dialect.keeps_reasoning
-    return keeps == "in the last reply" or (keeps == "until a user speaks" and following.role == "user")
-
-
 def _say_what_the_template_leaves_out(examples: Sequence[Example], dialect: Dialect) -> None:
     messages = [message for example in examples for message in example.messages]
-    for role in sorted({message.role for message in messages} - {"user", "assistant", "tool"}):
+    for role in sorted({message.role for message in messages} - {"system", "user", "assistant", "tool"}):
         if dialect.leaves_out(role):
             logger.warning("the chat template leaves out %s messages, so the model never sees them", role)
     if any("name" in message.extras and message.role != "tool" for message in messages) and not dialect.shows_names:
         logger.warning("the chat template has no place for a speaker's 'name', so that field has no effect")
     if any("reasoning_content" in message.extras for message in messages) and not dialect.takes_reasoning:
-        logger.info("The chat template has no place for reasoning, so it opens the reply, in %s tags.", THINK_TAGS[0])
+        logger.info(
+            "The chat template has no place for reasoning, so it opens the reply, in %s tags.",
+            (dialect.tags or THINK_TAGS)[0],
+        )

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from lmkin.generation.scheduler import Backend
-from lmkin.hookspecs import ChatFormat
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,8 +24,6 @@ class TextModel:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Its own `generate` options."""
     stop_ids: Sequence[int]
-    chat_format: ChatFormat | None = None
-    """Only if it has a chat template."""
     context_length: int
     vocabulary: int
     """How many rows its embedding has."""

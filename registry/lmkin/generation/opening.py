@@ -96,5 +96,4 @@ def _model_files(folder: Path) -> list[Path]:
 def _conversing(variant: Variant, tokenizer: Any) -> dict[str, Any]:
     """The fields of a `TextModel` that do not depend on what runs it."""
     profile = chat_profile(variant.described, tokenizer)
-    form = variant.described.chat_format if tokenizer.chat_template else None
-    return {"tokenizer": tokenizer, "settings": profile.settings, "stop_ids": profile.stop_ids, "chat_format": form}
+    return {"tokenizer": tokenizer, "settings": profile.settings, "stop_ids": profile.stop_ids}

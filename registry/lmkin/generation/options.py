@@ -42,13 +42,13 @@ def check_limit(max_new_tokens: int | None) -> None:
 
 def settings_for(model: TextModel, options: Mapping[str, Any]) -> dict[str, Any]:
     """Each of these lies over those before it. As in `generate`, an option that is `None` turns a setting off."""
-    live = _stated(getattr(model.module, "generation_config", None))  # A script may have changed it.
+    live = stated_in(getattr(model.module, "generation_config", None))  # A script may have changed it.
     return {
         **_TRANSFORMERS_DEFAULTS,
         **live,
         **model.settings,
         "eos_token_id": live.get("eos_token_id", model.stop_ids),
-        **_stated(options.get("generation_config")),
+        **stated_in(options.get("generation_config")),
         **options,
         **asked_options(**options),
     }
@@ -74,5 +74,5 @@ def with_seed_moved(options: Mapping[str, Any], places: int) -> Mapping[str, Any
     return options if options.get("seed") is None else {**options, "seed": options["seed"] + places}
 
 
-def _stated(config: Any) -> dict[str, Any]:
+def stated_in(config: Any) -> dict[str, Any]:
     return {} if config is None else {name: value for name, value in vars(config).items() if value is not None}

@@ -8,12 +8,13 @@ from typing import Any
 from lmkin.generation.capacity import ONE_CONVERSATION, Capacity
 from lmkin.generation.model import TextModel
 from lmkin.generation.options import as_sampling, only_in_generate, settings_for
-from lmkin.generation.prompts import Prompt, is_conversation, prompt_for
+from lmkin.generation.prompts import Prompt, begun_for, format_for, is_conversation, prompt_for
 from lmkin.generation.request import Progress, Reply, Request, RequestError
 from lmkin.generation.sampling import Sampler
 from lmkin.generation.scheduler import Generation, Scheduler
+from lmkin.text.encoding import control_ids, family_format
 from lmkin.text.profile import as_ids, as_strings
-from lmkin.text.reply_parts import ReplySorter
+from lmkin.text.reply_parts import ReplySorter, stage
 from lmkin.text.streaming import TextStream
 
 
@@ -23,7 +24,12 @@ class Answer:
     def __init__(self, model: TextModel, request: Request, prompt: Prompt | None = None) -> None:
         prompt = prompt or prompt_for(model, request)
         ids, settings = list(prompt.ids), settings_for(model, request.options)
-        sampling, stop_ids = as_sampling(settings), frozenset(as_ids(settings["eos_token_id"]))
+        form = format_for(model, request)
+        begun = begun_for(model, request, form, ids)
+        ends = () if "eos_token_id" in request.options else form.ends
+        controls = control_ids(model.tokenizer, [*ends, *request.stops])
+        sampling = as_sampling(settings)
+        stop_ids = frozenset(as_ids(settings["eos_token_id"], [controls.get(end) for end in ends]))
         if not all(0 <= token < model.vocabulary for token in sampling.logit_bias):
             raise RequestError(f"logit_bias names a token beyond the model's {model.vocabulary}.", "logit_bias")
         room, history = model.context_length - len(ids), ids
@@ -42,12 +48,8 @@ class Answer:
         self._constraint, self._is_bound = None, request.is_bound
         if request.is_constrained:
             from lmkin.generation.constraint import GrammarConstraint
-            from lmkin.text.formats import CallFormat, ReplyFormat
 
-            call = '<tool_call>\n{"name": "⟦name⟧", "arguments": ⟦arguments⟧}\n</tool_call>'
-            tags = model.chat_format and model.chat_format.tool_calls and model.chat_format.tool_calls.start
-            known = ReplyFormat(calls=CallFormat(call=call, separator="\n") if tags == "<tool_call>" else None)
-            self._constraint = GrammarConstraint(model, request, known, "start", stop_ids)
+            self._constraint = GrammarConstraint(model, request, form, stage(form, begun), stop_ids)
         self.generation = Generation(
             prompt=ids,
             forks=prompt.forks,
@@ -61,14 +63,20 @@ class Answer:
             score_prompt=request.score_prompt,
         )
 
-        is_reply, tokenizer = is_conversation(model, request), model.tokenizer.backend_tokenizer
-        form = model.chat_format if is_reply else None
-        reasoning, calls, own_stops = (form.reasoning, form.tool_calls, form.stop_strings) if form else (None, None, ())
-        prompt_end = tokenizer.decode(ids[-8:], skip_special_tokens=False)
-        self._sorter = ReplySorter(reasoning, calls, list(request.functions), prompt_end=prompt_end)
-        stops = [*request.stops, *as_strings(settings.get("stop_strings")), *own_stops]
-        self._stream = TextStream(tokenizer, () if is_reply else ids, stops, self._sorter.markers)
-        self._one_call, self._news = request.one_call, Progress()
+        self._is_reply, self._asked_stops = is_conversation(model, request), request.stops
+        # A request's stop strings end only the answer, unless they name a control token. The format's end anything.
+        in_answer = [stop for stop in request.stops if self._is_reply and stop not in controls]
+        stops = [*(stop for stop in request.stops if stop not in in_answer), *as_strings(settings.get("stop_strings"))]
+        if self._is_reply and not request.is_bound:
+            family = family_format(model.tokenizer)
+            stops += [*(end for end in ends if end not in controls), *(family.stop_strings if family else ())]
+        self._stream = TextStream(model.tokenizer.backend_tokenizer, ids, stops, form.controls)
+        schemas = {name: function.get("parameters") for name, function in request.functions.items()}
+        is_json = request.json_schema is not None
+        self._sorter = ReplySorter(
+            form, schemas, begun=begun, stops=in_answer, one_call=request.one_call, json_answer=is_json
+        )
+        self._news = Progress()
         self._began = self._first_came = time.perf_counter()
         self.reply = Reply(token_ids=self.generation.tokens, prompt_ids=ids)
 
@@ -76,10 +84,14 @@ class Answer:
         """Add to the reply what has come since the last call, and give that."""
         generation, reply, news = self.generation, self.reply, self._news
         if finish := generation.finish:
-            self._sort(self._stream.finish(), last=True)
-            del news.parts.calls[1 if self._one_call else len(news.parts.calls) :]
-            if finish == "stop" and self._is_cut_short():
+            self._sort(self._stream.finish(), last=True, cut=finish != "stop")
+            found = self._sorter.stops.found or self._stream.stops.found
+            reply.stop_string = found if found in self._asked_stops else None
+            # A stop string ends a prescribed reply before it is what was prescribed.
+            if finish == "stop" and self._is_bound and self._constraint and (found or not self._constraint.is_met):
                 finish = "length"
+            if self._sorter.fault and not generation.error:
+                finish, generation.error = "error", RequestError(self._sorter.fault)
             has_calls = reply.parts.calls or news.parts.calls
             reply.finish = news.finish = "tool_calls" if has_calls and finish == "stop" else finish
         reply.text += news.text
@@ -96,18 +108,25 @@ class Answer:
     def _read(self, token: int) -> bool:
         if self.generation.scores:
             self._news.scores.append((token, self.generation.scores[-1]))
-        self._sort(self._stream.add(token))
+        was_reasoning = self._sorter.in_reasoning
+        self._sort(self._stream.add(token), control=self._stream.shown.get(token, ""))
+        self.reply.reasoning_tokens += was_reasoning or self._sorter.in_reasoning
         if self._constraint and self._constraint.is_met:
             return True
-        return self._stream.stopped or (self._one_call and bool(self._news.parts.calls))
+        return self._stream.stopped or (self._sorter.is_over and not self._awaits_closer)
 
-    def _is_cut_short(self) -> bool:
-        """A stop string ends a prescribed reply before it is what was prescribed."""
-        return self._constraint is not None and self._is_bound and (self._stream.stopped or not self._constraint.is_met)
+    @property
+    def _awaits_closer(self) -> bool:
+        """A single call that is prescribed ends where its grammar does."""
+        return self._is_bound and self._sorter.stops.found is None and not self._sorter.fault
 
-    def _sort(self, piece: str, *, last: bool = False) -> None:
-        self._news.text += piece
-        self._news.parts.extend(self._sorter.add(piece, last=last))
+    def _sort(self, piece: str, **circumstances: Any) -> None:
+        if self._is_reply:
+            self._news.parts.extend(self._sorter.add(piece, **circumstances))
+            self._news.text += self._sorter.transcript()
+        else:
+            self._news.parts.text += piece
+            self._news.text += piece
 
 
 class Pipeline:

@@ -9,10 +9,16 @@ from typing import Any
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.request import Request, RequestError
-from lmkin.text.encoding import dialect_of, encode_prompt, encode_text, shared_length
+from lmkin.text.encoding import dialect_of, encode_prompt, encode_text, reply_format
+from lmkin.text.formats import ReplyFormat
+from lmkin.text.last_reply import parted
+from lmkin.text.replies import shared_length
+from lmkin.text.reply_parts import begun_in
 from lmkin.text.template import template_variables
 
 _SET_BY_LMKIN = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+_PROMPT_END = 128
+"""How many tokens surely hold the markers with which a prompt opens its reply."""
 _OTHER_TEXT = "~ Something else."
 
 
@@ -39,8 +45,13 @@ def prompt_ids(model: TextModel, request: Request) -> Sequence[int]:
         check_template_options(model, options, with_tools=bool(tools))
         with _blaming("tools"):
             dialect_of(tokenizer, with_tools=bool(tools)).adapt([], tools)
+        if refusal := format_for(model, request).refusal:
+            raise RequestError(refusal, "tools")
         with _blaming("messages"):
-            return encode_prompt(tokenizer, request.messages, tools=tools, options=options, max_tokens=limit)
+            continues = _is_continued(request)
+            return encode_prompt(
+                tokenizer, request.messages, tools=tools, options=options, max_tokens=limit, continues=continues
+            )
     if text is None:
         if tools or options or [message["role"] for message in request.messages] != ["user"]:
             raise RequestError("This model has no chat template, so it can only continue a text.", "messages")
@@ -51,6 +62,32 @@ def prompt_ids(model: TextModel, request: Request) -> Sequence[int]:
 
 def is_conversation(model: TextModel, request: Request) -> bool:
     return request.text is None and bool(model.tokenizer.chat_template)
+
+
+def format_for(model: TextModel, request: Request) -> ReplyFormat:
+    """A text that is only continued has no markup."""
+    if not is_conversation(model, request):
+        return ReplyFormat()
+    with _blaming("template_options"):
+        return reply_format(model.tokenizer, with_tools=bool(request.tools), options=request.template_options)
+
+
+def begun_for(model: TextModel, request: Request, form: ReplyFormat, ids: Sequence[int]) -> str:
+    """As much of the reply as the prompt has written."""
+    if not is_conversation(model, request):
+        return ""
+    thought, bare = parted(form, request.messages[-1]) if _is_continued(request) else ("", {})
+    if bare.get("content"):
+        return form.answers[0][0] + str(bare["content"])
+    if thought and form.reasoning:
+        return form.reasoning[0] + thought
+    return begun_in(form, model.tokenizer.backend_tokenizer.decode(list(ids[-_PROMPT_END:]), skip_special_tokens=False))
+
+
+def _is_continued(request: Request) -> bool:
+    """A final message of the assistant's is the start of the reply."""
+    last = request.messages[-1] if request.messages else {}
+    return last.get("role") == "assistant" and not (last.get("tool_calls") or last.get("metadata"))
 
 
 def check_template_options(model: TextModel, options: Mapping[str, Any], *, with_tools: bool = False) -> None:

@@ -24,7 +24,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Under the names of `generate` and `Sampling`. They lie over the model's own settings."""
     stops: Sequence[str] = ()
-    """Besides the model's own."""
+    """They end an answer, but not the reasoning before it, nor a call."""
     one_call: bool = False
     must_call: Sequence[str] = ()
     """The reply is calls of the tools with these names. Calls of a tool marked `strict` always fit its parameters."""
@@ -89,6 +89,9 @@ class Reply(Progress):
     tokens_per_second: float | None = None
     """After the first token."""
     error: Exception | None = None
+    stop_string: str | None = None
+    """The one of the request's `stops` that ended it."""
+    reasoning_tokens: int = 0
 
     @property
     def cut_short(self) -> bool:

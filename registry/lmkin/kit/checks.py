@@ -20,7 +20,8 @@ from lmkin.loading.model import load_model
 from lmkin.merging import merge_adapter
 from lmkin.modeling.description_check import why_untrusted
 from lmkin.progress import transformers_bars
-from lmkin.text.encoding import encode_conversation
+from lmkin.text.encoding import encode_conversation, samples_of
+from lmkin.text.learning import learn_calls, learn_replies
 from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.weights.folder import is_low_bit
 
@@ -149,6 +150,10 @@ def hooks(subject: Subject) -> None:
     if resolved.chat_format:
         unknown = [token for token in resolved.chat_format.stop_tokens if token not in subject.tokenizer.get_vocab()]
         _require(not unknown, f"chat_format() has stop tokens that are not in the vocabulary: {unknown}")
+        if (calls := resolved.chat_format.tool_calls) and subject.tokenizer.chat_template:
+            samples = samples_of(subject.tokenizer, with_tools=True)
+            refusal = learn_calls(samples, learn_replies(samples), calls, guess=False).refusal
+            _require(not refusal, f"chat_format() states calls that fail the round trip. {refusal}")
 
 
 def _require_true_description(resolved: ResolvedModel) -> None:

@@ -18,7 +18,7 @@ from lmkin.generation.prompts import prompt_for, prompt_ids
 from lmkin.generation.request import Request, RequestError
 from lmkin.serving.protocol import MAX_TOOLS, Body, Json, Name, Refusal, Strict, Text
 from lmkin.serving.reading import check_arguments
-from lmkin.text.encoding import dialect_of
+from lmkin.text.encoding import dialect_of, reply_format
 from lmkin.text.template import template_variables
 
 MAX_COUNTED_TOKENS = 2**20
@@ -177,7 +177,7 @@ def _reasoning_options(model: TextModel, with_tools: bool, thinks: Any, effort: 
     if thinks is None and effort is None:
         return {}
     read = template_variables(dialect_of(model.tokenizer, with_tools=with_tools).template)
-    reasons = bool(model.chat_format and model.chat_format.reasoning)
+    reasons = reply_format(model.tokenizer).reasoning is not None
     options = {"reasoning_effort": effort} if effort is not None and "reasoning_effort" in read else {}
     if thinks is None:
         thinks = effort not in ("none", "minimal")

@@ -3,7 +3,6 @@
 Callers give messages in OpenAI's shape. Nothing here knows a family.
 """
 
-import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,23 +11,28 @@ from functools import cached_property
 from typing import Any, Literal
 
 from lmkin.errors import UsageError
+from lmkin.text import turns
+from lmkin.text.formats import THINK_TAGS
 from lmkin.text.template import Span, render_template
+from lmkin.text.thoughts import inline_reasoning, split_reasoning, tags_in
+from lmkin.text.tool_messages import as_call, as_tool, check_json, link_results
 
 Message = Mapping[str, Any]
 
-THINK_TAGS = ("<think>", "</think>")
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_SWITCHES = ("enable_thinking", "thinking", "enable_reasoning", "reasoning", "think")
 _NO_PLACE = (
     "The model's chat template has no place for {}. Write them into the messages' text, or use a model that was made "
     "for tools."
 )
 
 _USER = {"role": "user", "content": "QuestionProbe"}
+_SYSTEM = {"role": "system", "content": "SystemProbe"}
 _REPLY = {"role": "assistant", "content": "AnswerProbe"}
 _THOUGHT = {**_REPLY, "reasoning_content": "ThoughtProbe"}
 _CALL_ID = "probe0001"
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "name_probe", "arguments": {"key": "ValueProbe"}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "ResultProbe", "tool_call_id": _CALL_ID, "name": "name_probe"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "name_probe", "description": "ToolProbe", "parameters": _SCHEMA}}]
@@ -53,11 +57,14 @@ _CALL_STYLES = (
 
 
 class Dialect:
-    def __init__(self, template: str, special_tokens: Mapping[str, Any]) -> None:
-        self.template, self._special_tokens = template, special_tokens
+    def __init__(self, template: str, special_tokens: Mapping[str, Any], tags: tuple[str, str] | None = None) -> None:
+        self.template, self.special_tokens = template, special_tokens
+        self.tags = tags or tags_in(template)
+        """Those of reasoning that a plugin states or the template mentions, for a template that does not write any."""
+        self._shown: dict[tuple[str, ...], bool] = {}
 
     def render(self, messages: Sequence[Message], prompt: bool = False, **variables: Any) -> tuple[str, list[Span]]:
-        given = {**self._special_tokens, **variables, "messages": messages, "add_generation_prompt": prompt}
+        given = {**self.special_tokens, **variables, "messages": messages, "add_generation_prompt": prompt}
         return render_template(self.template, given)
 
     def probe(self, *messages: Message, **variables: Any) -> str:
@@ -91,17 +98,24 @@ class Dialect:
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        return "ThoughtProbe" in self.probe(_USER, _THOUGHT)
+        """Some templates write it only before a call, or only with their switch on."""
+        on = dict.fromkeys(self.switches, True)
+        if "ThoughtProbe" in self.probe(_USER, _THOUGHT, **on):
+            return True
+        mentions = re.search("reasoning|thinking", self.template) and self.call_style
+        return bool(mentions) and "ThoughtProbe" in self._with_calls({**_THOUGHT, **_CALLING}, **on)
 
     @cached_property
-    def keeps_reasoning(self) -> Literal["always", "until a user speaks", "in the last reply"]:
-        """How long a reply's reasoning stays in what the model sees."""
-        thought = _THOUGHT if self.takes_reasoning else _inline_reasoning(_THOUGHT)
-        if "ThoughtProbe" in self.probe(_USER, thought, _USER, _REPLY):
-            return "always"
-        calls = self._calls({**thought, "tool_calls": [_CALL]}, self.call_style) if self.call_style else []
-        in_turn = calls and "ThoughtProbe" in self.probe(_USER, *calls, _RESULT, _REPLY, tools=_TOOLS)
-        return "until a user speaks" if in_turn else "in the last reply"
+    def switches(self) -> list[str]:
+        """The template's variables that turn reasoning on and off."""
+        named = (name for name in _SWITCHES if re.search(rf"\b{name}\b", self.template))
+        return [
+            name for name in named if len({self.probe(_USER, prompt=True, **{name: on}) for on in (True, False)}) > 1
+        ]
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        return not self.probe(_USER, _REPLY) and bool(self.probe(_USER, {**_REPLY, "reasoning_content": ""}))
 
     def moves_context(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> bool:
         """Whether the system prompt or the tools go with the last question, so that every reply sees another past."""
@@ -111,22 +125,33 @@ class Dialect:
 
     @cached_property
     def _moves_system(self) -> bool:
-        return self._opening_changes({"role": "system", "content": "SystemProbe"})
+        return self._opening_changes(_SYSTEM)
 
     @cached_property
     def _moves_tools(self) -> bool:
         return self._opening_changes(tools=_TOOLS)
 
     def _opening_changes(self, *system: Message, **variables: Any) -> bool:
-        turns = [_USER, _REPLY, {"role": "user", "content": "Again"}]
-        texts = (self.probe(*system, *turns[:count], prompt=True, **variables) for count in (1, 3))
+        messages = [_USER, _REPLY, {"role": "user", "content": "Again"}]
+        texts = (self.probe(*system, *messages[:count], prompt=True, **variables) for count in (1, 3))
         return len({text.partition(_USER["content"])[0] for text in texts if text}) > 1
 
     def leaves_out(self, role: str) -> bool:
         """Some templates pass over a role that they do not know."""
-        message = {"role": role, "content": "RoleProbe"}
-        text = self.probe(*([message, _USER] if role == "system" else [_USER, _REPLY, message]))
+        text = self.probe(_USER, _REPLY, {"role": role, "content": "RoleProbe"})
         return bool(text) and "RoleProbe" not in text
+
+    def shows_all(self, *roles: str) -> bool:
+        """Whether a prompt with these roles is accepted, and has every message. `call` is a reply with a call."""
+        if roles not in self._shown:
+            messages: list[Message] = []
+            for place, role in enumerate(roles):
+                given = {**(_RESULT if role == "tool" else {}), "role": role, "content": f"Probe{place}"}
+                new = _CALLING if role == "call" else given
+                messages += self._message(new) if new["role"] == "assistant" or role == "tool" else [new]
+            text = self.probe(*messages, prompt=True)
+            self._shown[roles] = all(f"Probe{place}" in text for place, role in enumerate(roles) if role != "call")
+        return self._shown[roles]
 
     @cached_property
     def shows_names(self) -> bool:
@@ -134,12 +159,36 @@ class Dialect:
 
     @cached_property
     def call_style(self) -> CallStyle | None:
-        for style in _CALL_STYLES:
-            text = self.probe(_USER, *self._calls({"role": "assistant", "content": "", "tool_calls": [_CALL]}, style))
-            # Given the wrong type, a template prints Python's spelling of the arguments, or quotes their JSON.
-            if "name_probe" in text and "ValueProbe" in text and "{'key'" not in text and '\\"key' not in text:
-                return style
-        return None
+        texts = {style: self._with_calls(_CALLING, style=style) for style in _CALL_STYLES}
+        # Given the wrong type, a template prints Python's spelling of the arguments, or quotes their JSON.
+        fitting = [
+            style
+            for style, text in texts.items()
+            if "name_probe" in text and "ValueProbe" in text and "{'key'" not in text and '\\"key' not in text
+        ]
+        # Given the wrong lack of content, it prints `None`, or an empty turn.
+        return min(fitting, key=lambda s: (s.in_metadata, s.arguments_as_text, len(texts[s])), default=None)
+
+    @cached_property
+    def takes_several_calls(self) -> bool:
+        other = {"id": "probe0002", "function": {"name": "other_probe", "arguments": {}}}
+        text = self._with_calls({**_CALLING, "tool_calls": [_CALL, other]})
+        return "name_probe" in text and "other_probe" in text
+
+    @cached_property
+    def _takes_text_with_calls(self) -> bool:
+        return "name_probe" in self._with_calls({**_CALLING, **_REPLY})
+
+    @cached_property
+    def _takes_all_with_calls(self) -> bool:
+        return "name_probe" in self._with_calls({**_CALLING, **_THOUGHT})
+
+    def _with_calls(self, message: Message, *later: Message, style: CallStyle | None = None, **variables: Any) -> str:
+        """What follows the question."""
+        message = {"reasoning_content": "", **message} if self._needs_reasoning else message
+        calls = self._calls(message, style or self.call_style or CallStyle())
+        tools = _TOOLS if self._place_of_tools == "variable" else None
+        return self.probe(_USER, *calls, *later, tools=tools, **variables).partition(_USER["content"])[2]
 
     @cached_property
     def _place_of_tools(self) -> Literal["variable", "system"] | None:
@@ -153,17 +202,22 @@ class Dialect:
         self, messages: Sequence[Message], tools: Sequence[Any] | None
     ) -> tuple[list[tuple[int, dict[str, Any]]], Sequence[Any] | None]:
         """What to give the template: messages, each beside the index of the one that it came from, and tools."""
-        adapted = [(index, new) for index, message in enumerate(messages) for new in self._message(message)]
+        check_json(tools, "the tools' definitions")
+        given = list(enumerate(messages))
+        if any(len(message.get("tool_calls") or ()) > 1 for message in messages) and not self.takes_several_calls:
+            given = turns.one_call_at_a_time(given)
+        adapted = [(index, new) for index, message in given for new in self._message(message)]
         if adapted and adapted[0][1].get("tools") and not self._reads_tools_of_messages:
             tools = [*(tools or ()), *map(as_tool, adapted[0][1].pop("tools"))]
         if tools and self._place_of_tools is None:
             raise UsageError(_NO_PLACE.format("tool definitions"))
+        adapted = turns.in_accepted_order(adapted, self.shows_all)
         if tools and self._place_of_tools == "system":
             if not adapted or adapted[0][1]["role"] != "system":
                 adapted.insert(0, (0, {"role": "system", "content": ""}))
             adapted[0][1]["tools"], tools = tools, None
         if any("tool_calls" in message for _, message in adapted):
-            _link_results([message for _, message in adapted], keep_ids=self._takes_any_id)
+            link_results([message for _, message in adapted], keep_ids=self._takes_any_id)
         return adapted, tools or None
 
     @cached_property
@@ -172,8 +226,7 @@ class Dialect:
 
     @cached_property
     def _takes_any_id(self) -> bool:
-        call = {"role": "assistant", "content": "", "tool_calls": [{**_CALL, "id": "call_of_another_length"}]}
-        return bool(self.probe(_USER, *self._calls(call, self.call_style or CallStyle())))
+        return bool(self._with_calls({**_CALLING, "tool_calls": [{**_CALL, "id": "call_of_another_length"}]}))
 
     @cached_property
     def _reads_metadata(self) -> bool:
@@ -194,18 +247,20 @@ class Dialect:
             return [message]
         if self.call_style is None:
             raise UsageError(_NO_PLACE.format("tool calls"))
+        if message["content"] and not self._takes_text_with_calls:
+            message["content"] = ""  # As in the many templates that pass over it.
+        elif message["content"] and message.get("reasoning_content") and not self._takes_all_with_calls:
+            message |= {"content": "", "reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}"}
         return self._calls(message, self.call_style)
 
     def _reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
-        reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), None)
-        if reasoning is not None:
-            message["reasoning_content"] = reasoning
-            return message if self.takes_reasoning else _inline_reasoning(message)
-        if isinstance(content := message["content"], str) and THINK_TAGS[1] in content and self.takes_reasoning:
-            thought, _, answer = content.partition(THINK_TAGS[1])
-            thought = thought.lstrip().removeprefix(THINK_TAGS[0]).strip("\n")
-            return message | {"reasoning_content": thought, "content": answer.lstrip("\n")}
-        return message
+        reasoning, bare = split_reasoning(message, self.tags or THINK_TAGS)
+        if reasoning is None:
+            return bare | {"reasoning_content": ""} if self._needs_reasoning else bare
+        if self.takes_reasoning:
+            return bare | {"reasoning_content": reasoning}
+        is_inline = bare["content"] != message["content"]
+        return message if is_inline else inline_reasoning(bare | {"reasoning_content": reasoning}, self.tags)
 
     def _results(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         if self.call_style and self.call_style.in_metadata:
@@ -221,10 +276,8 @@ class Dialect:
 
     @cached_property
     def _shows_results(self) -> bool:
-        calls = (
-            self._calls({**_REPLY, "content": "", "tool_calls": [_CALL]}, self.call_style) if self.call_style else []
-        )
-        return "ResultProbe" in self.probe(_USER, *(calls or [_REPLY]), _RESULT)
+        text = self._with_calls(_CALLING, _RESULT) if self.call_style else self.probe(_USER, _REPLY, _RESULT)
+        return "ResultProbe" in text
 
     @staticmethod
     def _calls(message: Message, style: CallStyle) -> list[dict[str, Any]]:
@@ -237,65 +290,3 @@ class Dialect:
         said = [{key: value for key, value in message.items() if key != "tool_calls"}] if message["content"] else []
         functions = (call["function"] for call in calls)
         return said + [{"role": "assistant", "metadata": one["name"], "content": one["arguments"]} for one in functions]
-
-
-def as_tool(tool: Any) -> Any:
-    """A definition in OpenAI's shape, from a bare function or Anthropic's."""
-    if not isinstance(tool, Mapping) or "function" in tool or "name" not in tool:
-        return tool
-    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
-    return {"type": "function", "function": renamed}
-
-
-def as_call(call: Any) -> dict[str, Any]:
-    """A call in OpenAI's shape, but with its arguments as an object."""
-    function = call.get("function") or call if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"].strip():
-        raise UsageError("a tool call needs a 'name' and its 'arguments'")
-    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
-    arguments = _parse_arguments(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, Mapping):
-        raise UsageError(f"the arguments of the call to {function['name'][:60]!r} are not a JSON object")
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _parse_arguments(text: str) -> Any:
-    """JSON, or a Python call with keywords in a code fence, as some models write."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        call = ast.parse(text.strip().removeprefix("```python").removesuffix("```").strip(), mode="eval").body
-        if isinstance(call, ast.Call) and not call.args:
-            return {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        pass
-    return None
-
-
-def _inline_reasoning(message: Message) -> dict[str, Any]:
-    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    thought = str(message["reasoning_content"]).strip("\n")
-    return rest | {"content": f"{THINK_TAGS[0]}\n{thought}\n{THINK_TAGS[1]}\n\n{message['content']}"}
-
-
-def _link_results(messages: list[dict[str, Any]], *, keep_ids: bool) -> None:
-    """Some templates insist on an id of nine characters for each call, and on that id and the name in its result."""
-    waiting: dict[str, dict[str, Any]] = {}
-    number = 0
-    for message in messages:
-        if "tool_calls" in message:
-            waiting = {}
-            for call in message["tool_calls"]:
-                number += 1
-                given = str(call.setdefault("id", f"call{number:05}"))
-                if not keep_ids and len(given) != len(_CALL_ID):
-                    call["id"] = f"call{number:05}"
-                waiting[given] = call
-        elif message.get("role") == "tool" and waiting:
-            answered = waiting.pop(str(message.get("tool_call_id", next(iter(waiting)))), None)
-            if answered is not None:
-                message["tool_call_id"] = answered["id"]
-                message.setdefault("name", answered["function"]["name"])

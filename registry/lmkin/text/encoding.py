@@ -8,20 +8,29 @@ import re
 import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 from lmkin.errors import UsageError
-from lmkin.text.dialect import THINK_TAGS, Dialect, Message
-from lmkin.text.replies import closed, closing_tokens, find_replies, shared_length
+from lmkin.hookspecs import ChatFormat
+from lmkin.text import last_reply
+from lmkin.text.dialect import Dialect, Message
+from lmkin.text.formats import THINK_TAGS, ReplyFormat
+from lmkin.text.formatted_text import TurnOpenings
+from lmkin.text.learning import learn_calls, learn_replies
+from lmkin.text.replies import closed, closing_tokens, find_replies
+from lmkin.text.samples import USER, Samples
 from lmkin.text.spelling import Disguise, Encoder, Token, any_of
 from lmkin.text.template import Span
+from lmkin.text.tool_messages import check_json
 
-__all__ = ["EncodedConversation", "dialect_of", "encode_conversation", "encode_prompt", "encode_text", "shared_length"]
+FAMILY = "lmkin_chat_format"
+"""The attribute in which a tokenizer keeps its plugin's `ChatFormat`, so that it converses alike wherever it goes."""
 
 _MARKUP = re.compile("think|thought|reason|call|action|plugin|interpreter|python|arg", re.IGNORECASE)
 _RESULT_MARKUP = re.compile("response|result|output|observation", re.IGNORECASE)
+_Ending = Literal["prompt", "history", "as served", "continued"]
 
 
 @dataclass(frozen=True)
@@ -53,9 +62,14 @@ def encode_prompt(
     tools: Sequence[Any] | None = None,
     options: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
+    continues: bool = False,
 ) -> list[int]:
-    """The ids after which the model writes its next reply. The arguments are those of `encode_conversation`."""
-    return [index for index, _, _ in _Rendering(tokenizer, messages, tools, options, True).tokens(max_tokens)]
+    """The ids after which the model writes its next reply, or with `continues` the rest of the last message.
+
+    The other arguments are those of `encode_conversation`.
+    """
+    rendering = _Rendering(tokenizer, messages, tools, options, "continued" if continues else "prompt")
+    return [index for index, _, _ in rendering.tokens(max_tokens)]
 
 
 def encode_conversation(
@@ -67,21 +81,24 @@ def encode_conversation(
     options: Mapping[str, Any] | None = None,
     max_tokens: int | None = None,
     stop_ids: Collection[int] = (),
+    as_served: bool = False,
 ) -> EncodedConversation:
     """The ids of `apply_chat_template`, except that a control token that a message spells is encoded as text.
 
     Messages and tools are in OpenAI's shape, and `options` are variables of the template, such as `enable_thinking`.
     A longer conversation than `max_tokens` is left unfinished somewhere beyond that many. One of `stop_ids` that
-    follows a reply belongs to it, even if it also opens the next turn. Where the template moves the system prompt or
-    the tools to the last question, only the last reply is found.
+    follows a reply belongs to it, even if it also opens the next turn. With `as_served`, and where the template moves
+    the system prompt or the tools to the last question, only the last reply is found. It then follows the very prompt
+    that the model would be served.
     """
-    rendering = _Rendering(tokenizer, messages, tools, options, add_generation_prompt)
+    ending: _Ending = "prompt" if add_generation_prompt else "as served" if as_served else "history"
+    rendering = _Rendering(tokenizer, messages, tools, options, ending)
     tokens = rendering.tokens(max_tokens)
     starts, ends = [start for _, start, _ in tokens], [max(end, start + 1) for _, start, end in tokens]
     replies: list[Reply] = []
     for message, (first, last) in rendering.replies(stop_ids):
         # A message with several calls may have become several replies, all of which the model writes in one go.
-        continues = message is not None and replies and replies[-1].message == message
+        continues = rendering.joins_calls and message is not None and replies and replies[-1].message == message
         start = replies.pop().start if continues else bisect_right(ends, first)
         replies.append(Reply(start, max(start, bisect_left(starts, last)), message))
     return EncodedConversation([index for index, _, _ in tokens], replies)
@@ -96,15 +113,87 @@ def encode_text(
     return [*before, *encoder.plain_ids(text, max_tokens), *after]
 
 
+def encode_turns(tokenizer: Any, text: str, *, max_tokens: int | None = None) -> list[int] | None:
+    """The ids of a text that the model's own template has formatted, with its control tokens. `None` for any other."""
+    if not tokenizer.chat_template:
+        return None
+    form = _knowledge(tokenizer).format(False)
+    turns = form.openings.as_turns(text)
+    return None if turns is None else [index for index, _, _ in form.encoder.encode(turns, [], max_tokens)]
+
+
 def dialect_of(tokenizer: Any, *, with_tools: bool = False) -> Dialect:
     return _knowledge(tokenizer).format(with_tools).dialect
+
+
+def family_format(tokenizer: Any) -> ChatFormat | None:
+    return getattr(tokenizer, FAMILY, None) if tokenizer.chat_template else None
+
+
+def reply_format(tokenizer: Any, *, with_tools: bool = False, options: Mapping[str, Any] | None = None) -> ReplyFormat:
+    """How the model writes its reply under these options of its template. Calls are learned only `with_tools`."""
+    template = _knowledge(tokenizer).format(with_tools)
+    form = template.learned(options, with_tools)[1]
+    return replace(form, answers=((" ", form.answers[0][1]), *form.answers[1:])) if template.adds_space(form) else form
+
+
+def samples_of(tokenizer: Any, *, with_tools: bool = False) -> Samples:
+    return _knowledge(tokenizer).format(with_tools).learned(None, False)[0]
+
+
+def control_ids(tokenizer: Any, spellings: Collection[str]) -> dict[str, int]:
+    """Of those among `spellings` that are control tokens, in their order."""
+    ids = _knowledge(tokenizer).control_ids
+    return {spelling: ids[spelling] for spelling in spellings if spelling in ids}
+
+
+def replies_stand_alone(
+    tokenizer: Any, messages: Sequence[Message], tools: Sequence[Any] | None, options: Mapping[str, Any] | None
+) -> bool:
+    """Whether a reply may be written otherwise, or see another past, once later turns follow it."""
+    template = _knowledge(tokenizer).format(bool(tools))
+    samples, form = template.learned(options, False)
+    replies = (message for message in messages if message.get("role") == "assistant")
+    return (
+        template.dialect.moves_context(messages, tools)
+        or last_reply.differs_in_history(samples, form)
+        or any(last_reply.parted(form, message)[0] for message in replies)
+    )
 
 
 class _Format:
     """One template with one vocabulary."""
 
-    def __init__(self, dialect: Dialect, encoder: Encoder) -> None:
-        self.dialect, self.encoder = dialect, encoder
+    def __init__(self, dialect: Dialect, encoder: Encoder, family: ChatFormat | None) -> None:
+        self.dialect, self.encoder, self._family = dialect, encoder, family
+        self._learned = lru_cache(maxsize=64)(self._learn)
+
+    def learned(self, options: Mapping[str, Any] | None, with_calls: bool) -> tuple[Samples, ReplyFormat]:
+        check_json(options, "the template's options")
+        return self._learned(json.dumps(dict(options or {}), default=str), with_calls)
+
+    def _learn(self, options: str, with_calls: bool) -> tuple[Samples, ReplyFormat]:
+        if not with_calls:
+            samples = Samples(self.dialect, self.encoder.control_pattern, json.loads(options))
+            return samples, learn_replies(samples)
+        samples, plain = self._learned(options, False)
+        return samples, learn_calls(samples, plain, self._family.tool_calls if self._family else None)
+
+    def adds_space(self, form: ReplyFormat) -> bool:
+        """Some tokenizers put one before the text after a control token, so the model learned to write it."""
+        return not form.answers[0][0] and self._has_space_after_prompt
+
+    @cached_property
+    def _has_space_after_prompt(self) -> bool:
+        prompt, backend = self.dialect.probe(USER, prompt=True)[-200:], self.encoder.backend
+        before, after = (
+            backend.decode(backend.encode(prompt + more, add_special_tokens=False).ids) for more in ("", "a")
+        )
+        return after == before + " a"
+
+    @cached_property
+    def openings(self) -> TurnOpenings:
+        return TurnOpenings(self.learned(None, False)[0])
 
     @cached_property
     def closers(self) -> set[str]:
@@ -129,24 +218,33 @@ class _Rendering:
         messages: Sequence[Message],
         tools: Sequence[Any] | None,
         options: Mapping[str, Any] | None,
-        prompt: bool,
+        ending: _Ending,
     ) -> None:
-        self._format, self._prompt = _knowledge(tokenizer).format(bool(tools)), prompt
+        self._format, self._prompt = _knowledge(tokenizer).format(bool(tools)), ending == "prompt"
         dialect, encoder = self._format.dialect, self._format.encoder
-        adapted, tools = dialect.adapt(messages, tools)
-        variables = {**(options or {}), "tools": tools}
-        everything = json.dumps([adapted, variables, dialect.template], ensure_ascii=False, default=str)
+        check_json(options, "the template's options")
+        ends_in_reply = not self._prompt and bool(messages) and messages[-1].get("role") == "assistant"
+        self._is_spliced = ends_in_reply and (ending != "history" or dialect.moves_context(messages, tools))
+        adapted, given_tools = dialect.adapt(messages[:-1] if self._is_spliced else messages, tools)
+        variables = {**(options or {}), "tools": given_tools}
+        last = dialect.adapt(messages[-1:], None)[0] if self._is_spliced else []
+        check_json([{**message, "tool_calls": None} for message in messages], "the messages")
+        everything = json.dumps([adapted, last, variables, dialect.template], ensure_ascii=False, default=str)
         self._disguise = Disguise(encoder.control_pattern, everything)
-        self._sources = [source for source, _ in adapted]
+        self._sources = [source for source, _ in adapted] + [len(messages) - 1] * self._is_spliced
         self._messages = [self._disguised(message) for _, message in adapted]
-        ends_in_reply = not prompt and bool(self._messages) and self._messages[-1].get("role") == "assistant"
+        self._variables = self._disguise.apply(variables)
+        if self._is_spliced:
+            self._put_after_prompt(messages[-1], tools, options, continues=ending == "continued")
+            return
         if ends_in_reply:
             self._keep_last_reply_whole()
-        self._variables = self._disguise.apply(variables)
-        self._text, self._marked = dialect.render(self._messages, prompt, **self._variables)
-        self._is_spliced = ends_in_reply and dialect.moves_context(self._messages, tools)
-        if self._is_spliced:
-            self._put_last_reply_after_its_prompt()
+        self._text, self._marked = dialect.render(self._messages, self._prompt, **self._variables)
+
+    @property
+    def joins_calls(self) -> bool:
+        has_calls = any(message.get("metadata") for message in self._messages)
+        return has_calls and bool((style := self._format.dialect.call_style) and style.in_metadata)
 
     def tokens(self, enough: int | None) -> list[Token]:
         return self._format.encoder.encode(*self._disguise.remove(self._text), enough)
@@ -188,22 +286,33 @@ class _Rendering:
     def _keep_last_reply_whole(self) -> None:
         """Templates write a history, which is not always what the model wrote at the time."""
         last = self._messages[-1]
-        if isinstance(last["content"], str) and "reasoning_content" not in last:
-            # Some cut the reasoning out of every reply.
-            last["content"] = re.sub(
-                THINK_TAGS[1], lambda tag: self._disguise.hide(tag[0], as_text=False), last["content"]
-            )
-        if last.get("metadata") and (style := self._format.dialect.call_style) and style.in_metadata:
+        if "reasoning_content" not in last:
+            self._hide_closer(last)
+        if last.get("metadata") and self.joins_calls:
             self._messages.append({"role": "observation", "content": "."})
 
-    def _put_last_reply_after_its_prompt(self) -> None:
-        """A template that gives the system prompt to the last question has no place for it once that is answered."""
-        turns = [message for message in self._messages if message.get("role") != "system"]
-        render, variables = self._format.dialect.render, {**self._variables, "tools": None}
-        asked, answered = render(turns[:-1], True, **variables)[0], render(turns, False, **variables)[0]
-        prompt = self._render(self._messages[:-1], True)
-        self._text = prompt + answered[shared_length(asked, answered) :]
-        self._marked = [(len(prompt), len(self._text.rstrip()))]
+    def _hide_closer(self, reply: dict[str, Any]) -> None:
+        """Some templates cut all before it out of every reply."""
+        closer = (self._format.dialect.tags or THINK_TAGS)[1]
+        if isinstance(reply["content"], str) and closer in reply["content"]:
+            reply["content"] = reply["content"].replace(closer, self._disguise.hide(closer, as_text=False))
+
+    def _put_after_prompt(
+        self, reply: Message, tools: Sequence[Any] | None, options: Mapping[str, Any] | None, *, continues: bool
+    ) -> None:
+        def prompting(more: Mapping[str, Any]) -> str:
+            return self._format.dialect.render(self._messages, True, **self._variables | dict(more))[0]
+
+        samples, form = self._format.learned(options, _is_call(reply))
+        thought, bare = last_reply.parted(form, reply)
+        thought, bare = self._disguise.apply(thought), self._disguised({**bare, "content": bare.get("content") or ""})
+        if continues:
+            self._text = last_reply.continued_reply(samples, form, prompting, thought, str(bare["content"]))
+            return
+        self._hide_closer(bare)
+        samples = samples.with_tools(tools) if tools and _is_call(reply) else samples
+        context, written = last_reply.whole_reply(samples, form, prompting, thought, bare)
+        self._text, self._marked = context + written, [(len(context), len(context + written))]
 
 
 def _is_call(message: Message) -> bool:
@@ -215,8 +324,9 @@ class _Knowledge:
 
     def __init__(self, tokenizer: Any, state: Any) -> None:
         self.state, self._templates = state, tokenizer.chat_template
-        self._special_tokens = dict(tokenizer.special_tokens_map)
+        self._special_tokens, self._family = dict(tokenizer.special_tokens_map), family_format(tokenizer)
         self.encoder = Encoder(tokenizer.backend_tokenizer, str(self._templates or ""))
+        self.control_ids = {spelling: index for index, spelling in self.encoder.controls.items()}
         self._formats: dict[str, _Format] = {}
 
     def format(self, with_tools: bool) -> _Format:
@@ -226,7 +336,8 @@ class _Knowledge:
         if not template:
             raise UsageError("This tokenizer has no chat template.")
         if template not in self._formats:
-            self._formats[template] = _Format(Dialect(template, self._special_tokens), self.encoder)
+            dialect = Dialect(template, self._special_tokens, self._family.reasoning if self._family else None)
+            self._formats[template] = _Format(dialect, self.encoder, self._family)
         return self._formats[template]
 
 
@@ -237,7 +348,7 @@ def _knowledge(tokenizer: Any) -> _Knowledge:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UsageError(f"{type(tokenizer).__name__} is no fast tokenizer, so users' text cannot be kept as text.")
     added = len(tokenizer.backend_tokenizer.get_added_tokens_decoder())
-    state = (added, str(tokenizer.chat_template), str(tokenizer.special_tokens_map))
+    state = (added, str(tokenizer.chat_template), str(tokenizer.special_tokens_map), family_format(tokenizer))
     if tokenizer not in _known or _known[tokenizer].state != state:
         _known[tokenizer] = _Knowledge(tokenizer, state)
     return _known[tokenizer]

@@ -12,6 +12,7 @@ from lmkin.compat.tokenizers import restore_pre_tokenizer
 from lmkin.errors import CheckpointError, LmkinError, PluginError
 from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel
+from lmkin.text.encoding import FAMILY
 from lmkin.text.light_tokenizer import light_tokenizer
 from lmkin.text.profile import chat_profile
 
@@ -25,6 +26,7 @@ def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True, light_fro
     A caller for whom a `LightTokenizer` will do names the model with the weights, and is often spared transformers.
     """
     if light_from and (light := light_tokenizer(resolved, light_from)):
+        setattr(light, FAMILY, resolved.chat_format)
         return light
     if resolved.needs_remote_code():
         tokenizer = _stock_tokenizer(resolved.folder, trust_remote_code=True)
@@ -33,7 +35,8 @@ def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True, light_fro
             resolved.require_known_type()
         tokenizer = resolved.call("get_tokenizer", default=lambda: _by_its_own_files(resolved))
     if resolved.entry and resolved.chat_format and not resolved.entry.implements("get_tokenizer"):
-        tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template
+        tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template or None
+    setattr(tokenizer, FAMILY, resolved.chat_format)
     for attribute, token in ((resolved.entry and resolved.entry.ask("special_tokens")) or {}).items():
         if isinstance(token, str) and token not in tokenizer.get_vocab():
             raise PluginError(f"The plugin of {resolved.model_type} sets {attribute} to {token!r}, which is no token.")

@@ -4,12 +4,13 @@ The template is the tokenizer's. `overlay` decides between a base's files and an
 fills in what those leave open.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import GENERATION_CONFIG
+from lmkin.hookspecs import ChatFormat
 from lmkin.host.resolve import ResolvedModel
 
 
@@ -45,8 +46,13 @@ def chat_profile(resolved: ResolvedModel, tokenizer: Any) -> ChatProfile:
 
 def generation_settings(resolved: ResolvedModel) -> dict[str, Any]:
     """Saving a model writes a file that names only its tokens, which must not cost it the family's sampling."""
-    stored, family = stored_settings(resolved), resolved.chat_format.sampling if resolved.chat_format else {}
-    return {**family, **stored} if stored.keys().isdisjoint(("do_sample", *family)) else stored
+    stored = stored_settings(resolved)
+    return {**family_sampling(resolved.chat_format, stored), **stored}
+
+
+def family_sampling(family: ChatFormat | None, stated: Mapping[str, Any]) -> Mapping[str, Any]:
+    """It holds only where nothing is `stated` of sampling."""
+    return family.sampling if family and stated.keys().isdisjoint(("do_sample", *family.sampling)) else {}
 
 
 def stored_settings(resolved: ResolvedModel) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A reply's text as its tokens arrive."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -12,33 +12,57 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = dict(zip(range(256, 324), sorted(set(range(256)).difference(_PRINTABLE)), strict=True))
 
 
+class Stops:
+    """Passes text on as far as the first stop string, and holds back what may be the beginning of one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.found: str | None = None
+        self._strings, self._unsure = strings, ""
+
+    def add(self, piece: str, *, last: bool = False) -> str:
+        if self.found is not None:
+            return ""
+        text = self._unsure + piece
+        sure, stopped = before_stop(text, self._strings, last=last)
+        if stopped:
+            self.found = min((stop for stop in self._strings if text.startswith(stop, sure)), key=len)
+        self._unsure = text[sure:]
+        return text[:sure]
+
+
 class TextStream:
     """Holds back a part of a character, or of a stop string, until the rest has come.
 
-    `context` is a text that the tokens continue. Control tokens give no text, except those spelled in `markers`.
+    `context` is what the tokens continue. Control tokens give no text, except those among `stops` and `markers`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: Sequence[str] = (), markers: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        stops: Sequence[str] = (),
+        markers: Collection[str] = (),
     ) -> None:
-        self.stopped = False
-        """A stop string has come. It is not part of the text."""
-        self._tokenizer, self._stops, self._opens_reply = tokenizer, stops, not context
+        self.stops, self._tokenizer = Stops(stops), tokenizer
         added = tokenizer.get_added_tokens_decoder() if stops or markers else {}
-        self._shown = {
+        self.shown = {
             index: token.content
             for index, token in added.items()
-            if token.special and (token.content in stops or any(token.content in marker for marker in markers))
+            if token.special and (token.content in stops or token.content in markers)
         }
         # Decoded along with the new tokens, so that a continuation keeps its leading space.
         self._stream = DecodeStream(list(context[-8:]), skip_special_tokens=True)
         self._held: list[int] = []
-        self._unsure = ""
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has come. It is not part of the text."""
+        return self.stops.found is not None
 
     def add(self, token: int) -> str:
         """The new text, if any."""
-        if token in self._shown:
-            return self._emit(self._flush() + self._shown[token])
+        if token in self.shown:
+            return self.stops.add(self._flush() + self.shown[token])
         self._held.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
@@ -47,28 +71,17 @@ class TextStream:
         if piece is None:
             return ""
         self._held = []
-        return self._emit(piece)
+        return self.stops.add(piece)
 
     def finish(self) -> str:
         """What was held back."""
-        return self._emit(self._flush(), last=True)
+        return self.stops.add(self._flush(), last=True)
 
     def _flush(self) -> str:
         held, self._held = self._held, []
         if held:
             self._stream = DecodeStream(held[-1:], skip_special_tokens=True)
         return self._tokenizer.decode(held, skip_special_tokens=True)
-
-    def _emit(self, piece: str, *, last: bool = False) -> str:
-        if self.stopped:
-            return ""
-        if self._opens_reply:  # Some formats open a reply with white space of their own.
-            piece = piece.lstrip("\n ")
-            self._opens_reply = not piece
-        piece = self._unsure + piece
-        sure, self.stopped = before_stop(piece, self._stops, last=last)
-        piece, self._unsure = piece[:sure], piece[sure:]
-        return piece
 
 
 def before_stop(text: str, stops: Sequence[str], *, last: bool) -> tuple[int, bool]:

@@ -18,11 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from lmkin.errors import UsageError
+from lmkin.text.thoughts import REASONING_KEYS
 
 Span = tuple[int, int]
 
 _PROGRESS = "_lmkin_progress"
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _NOW: ContextVar[datetime | None] = ContextVar("now", default=None)
 
 
@@ -142,5 +142,5 @@ def _plain(value: Any) -> Any:
 
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     """Templates look for a reply's reasoning under different names."""
-    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key) is not None), None)
-    return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
+    return message if reasoning is None else message | dict.fromkeys(REASONING_KEYS, reasoning)

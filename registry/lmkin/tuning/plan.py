@@ -101,7 +101,7 @@ def _limits(resolved: ResolvedModel, settings: TuneSettings, run_version: int) -
         raise UsageError(f"--max-length {asked} is more than the model's {context} positions")
     window = asked or min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
     if run_version == 1:
-        return {"max_length": window, "skip_bad": settings.skip_bad}
+        return {"max_length": window, "skip_bad": settings.skip_bad, "as_first_version": True}
     too_long = f"longer than the model's {context} tokens. Shorten it, or have it cut with --max-length {context}"
     return {
         "max_length": asked or context or UNLIMITED,
