@@ -119,9 +119,9 @@ NAME = "base_model.model.model.layers.1.self_attn.q_proj.lora_B.weight"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: tensors.pop(NAME), "1 missing, such as .*layers.1"),
+        (lambda tensors: tensors.pop(NAME), "layers.1.self_attn.q_proj.lora_B .* is missing"),
         (lambda tensors: tensors.update({NAME.replace("q_", "k_"): torch.ones(2)}), "1 not in the model"),
-        (lambda tensors: tensors.update({NAME: torch.ones(3, 8)}), "1 of another shape"),
+        (lambda tensors: tensors.update({NAME: torch.ones(3, 8)}), r"should be \[64, 8\], and is \[3, 8\]"),
         (lambda tensors: tensors.update({NAME: torch.full((64, 8), torch.nan)}), "NaN"),
     ],
 )

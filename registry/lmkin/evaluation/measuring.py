@@ -1,5 +1,6 @@
 """Loading the planned models, and scoring a corpus with them."""
 
+from dataclasses import replace
 from typing import Any
 
 from lmkin.data.chat_setup import set_up_chat
@@ -46,7 +47,10 @@ def require_causal(resolved: ResolvedModel) -> None:
 
 
 def _predictor(plan: Plan, tokenizer: Any) -> Predictor:
-    return Predictor(load_models(plan, [tokenizer])[0], str(plan.resolved.gguf or plan.resolved.folder))
+    (model,) = load_models(plan, [tokenizer])
+    if not (plan.in_blocks or plan.dtype):  # A float model is the yardstick, which a 16-bit cache would blur.
+        model = replace(model, cache_dtype="float32")
+    return Predictor(model, str(plan.resolved.gguf or plan.resolved.folder))
 
 
 def _longest(asked: int | None, models: list[ResolvedModel]) -> int:
