@@ -161,6 +161,18 @@ _CALMING = {
 }
 
 
+# No plugin describes this one, and transformers transposes its stacks as it loads them.
+UNDESCRIBED = _wrapper(
+    "qwen3_vl_moe",
+    "Qwen3VLMoe",
+    "qwen3_vl_moe_text",
+    {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}},
+    _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    tied=False,
+)
+
+
 def write_current(folder, name, *, decisive=False, **changes):
     """`changes` are keys of the text model's config. With `decisive`, no rounding can tip a choice between experts."""
     config = CONFIGS[name]

@@ -15,10 +15,12 @@ from lmkin import lowbit
 from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
 from lmkin.modeling.description_check import why_untrusted
+from lmkin.testing import write_tiny_checkpoint
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
-from tests.families.current import CONFIGS, stock_model, write_current, write_mxfp4
+from tests.families.current import CONFIGS, UNDESCRIBED, stock_model, write_current, write_mxfp4
 from tests.generation.support import TEMPLATE
+from tests.support import edit_json
 
 IDS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
 # One for each way of storing a model.
@@ -137,6 +139,29 @@ def test_an_adapter_of_the_class_that_transformers_chooses_runs_and_merges(name,
         for model, adapter in ((published(name), tmp_path / "adapter"), (tmp_path / "merged", None))
     ]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "unknown key"])
+def test_a_mixture_without_a_description_is_tuned_and_merged_also_in_blocks(kind, tmp_path):
+    if kind == "wrapper":
+        folder = write_tiny_checkpoint(tmp_path / "model", UNDESCRIBED)
+        tensors = tensors_in(folder)
+        for key in filter(lambda key: key.endswith("experts.down_proj"), tensors):
+            if tensors[key].shape[1] == 64:  # As it is published.
+                tensors |= {one: tensors[one].mT.contiguous() for one in (key, key.replace("down", "gate_up"))}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    else:
+        folder = write_current(tmp_path / "model", "gpt_oss", decisive=True)
+        edit_json(folder / "config.json", qk_clip=2)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    assert resolve(folder).architecture is None
+    lmkin.tune(folder, write_data(tmp_path), tmp_path / "tuned", max_steps=2, learning_rate=3e-3, dtype="float32")
+    live = logits(peft.PeftModel.from_pretrained(stock_model(folder), tmp_path / "tuned"))
+    (tmp_path / "tuned" / "lmkin_adapter.json").unlink()
+    for base, bound in ((folder, 1e-3), (lmkin.quantize(folder, tmp_path / "low", low_bit="sym_int8").folder, 0.08)):
+        lmkin.merge_adapter(base, tmp_path / "tuned", tmp_path / "merged", overwrite=True)
+        assert worst_error(logits(stock_model(tmp_path / "merged")), live) < bound
+    assert worst_error(logits(stock_model(folder)), live) > 0.1
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
     Split,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,

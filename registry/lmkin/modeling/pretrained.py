@@ -157,7 +157,8 @@ def _check_headers(
         elif prequantized:
             fits = found.dtype != "int8" or math.prod(found.shape) == math.prod(shape)
         else:
-            fits = tuple(found.shape) == shape
+            # transformers transposes some families' stacks of experts as it loads them, and reports any other.
+            fits = tuple(found.shape) in (shape, (*shape[:-2], *shape[:-3:-1]) if len(shape) == 3 else None)
             if wanted[name].is_floating_point() != getattr(torch, found.dtype).is_floating_point:
                 misshapen.append(f"{name} is {found.dtype}, which config.json does not account for")
         if not fits:

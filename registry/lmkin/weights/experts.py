@@ -59,31 +59,35 @@ def unstacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> 
                 continue
             experts = split_stacks(*map(found.pop, stacks), transposed=names.expert_files == "transposed stacks")
             for expert, matrices in enumerate(experts):
-                found |= zip(_expert_names(names, block, expert, kind), matrices, strict=True)
+                found |= zip(_expert_names(names, block + names.experts, expert, kind), matrices, strict=True)
             if (router := f"{block}{held.router}.weight") in found:
                 found[f"{block}{names.router}.weight"] = found.pop(router)
     return found
 
 
 def restacked(tensors: Mapping[str, LazyTensor], architecture: Architecture) -> dict[str, LazyTensor]:
-    """With the experts in stacks, if that is how the family's float files have them. Incomplete ones are left alone."""
+    """With the experts in stacks, if that is how the family's float files have them."""
     found, names = dict(tensors), architecture.names
     for index, mixture in architecture.mixtures.items() if names.expert_files != "matrices" else ():
-        block = architecture.block_prefix(index)
-        for kind, ending in (("weight", ""), ("bias", "_bias")):
-            each = [_expert_names(names, block, expert, kind) for expert in range(mixture.experts.count)]
-            shapes = {tuple(name in found and found[name].shape for name in expert) for expert in each}
-            if len(shapes) > 1 or not all(shape := shapes.pop()) or shape[0] != shape[1]:
-                continue
-            for stack, span in zip(STACKS, (slice(2), slice(2, 3)), strict=True):
-                matrices = [tuple(map(found.pop, expert[span])) for expert in each]
-                joined = join_stack(matrices, transposed=names.expert_files == "transposed stacks")
-                found[f"{block}{names.experts}.{stack}{ending}"] = joined
+        place, transposed = architecture.block_prefix(index) + names.experts, names.expert_files != "stacks"
+        restack(found, place, mixture.experts.count, names, transposed=transposed)
     return found
 
 
-def _expert_names(names: ModuleNames, block: str, expert: int, kind: str) -> list[str]:
-    return [f"{block}{names.experts}.{expert}.{path}.{kind}" for path in (*names.expert_gate_up, names.expert_down)]
+def restack(tensors: dict[str, LazyTensor], place: str, count: int, names: ModuleNames, *, transposed: bool) -> None:
+    """Replace the matrices and biases of the experts under `place` by stacks. Incomplete ones are left alone."""
+    for kind, ending in (("weight", ""), ("bias", "_bias")):
+        each = [_expert_names(names, place, expert, kind) for expert in range(count)]
+        shapes = {tuple(name in tensors and tensors[name].shape for name in expert) for expert in each}
+        if len(shapes) > 1 or not all(shape := shapes.pop()) or shape[0] != shape[1]:
+            continue
+        for stack, span in zip(STACKS, (slice(2), slice(2, 3)), strict=True):
+            matrices = [tuple(map(tensors.pop, expert[span])) for expert in each]
+            tensors[f"{place}.{stack}{ending}"] = join_stack(matrices, transposed=transposed)
+
+
+def _expert_names(names: ModuleNames, place: str, expert: int, kind: str) -> list[str]:
+    return [f"{place}.{expert}.{path}.{kind}" for path in (*names.expert_gate_up, names.expert_down)]
 
 
 def _split(stack: LazyTensor, count: int, transposed: bool) -> Sequence[tuple[LazyTensor, ...]]:

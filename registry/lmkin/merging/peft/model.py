@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import BaseQuantization
+from lmkin.architecture import ModuleNames
 from lmkin.checkpoints.config_edits import with_vocabulary
 from lmkin.errors import UsageError
 from lmkin.merging.completeness import check_alike_layers
@@ -14,6 +15,8 @@ from lmkin.merging.peft.replication import replicate
 from lmkin.merging.peft.skeleton import Skeleton, described_skeleton, stored_skeleton
 from lmkin.merging.recipe import MergePlan
 from lmkin.weights.encoding import Weights
+from lmkin.weights.experts import restack
+from lmkin.weights.tensor import LazyTensor
 
 CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 BIAS_SWITCHES = ("attention_bias", "mlp_bias")
@@ -58,6 +61,8 @@ def plan_peft(base: Weights, adapter: LoraAdapter, quantization: BaseQuantizatio
 def _fit(base: Weights, adapter: LoraAdapter, build: Callable[[Weights], Skeleton]) -> tuple[Weights, Skeleton]:
     """Edit the config where the adapter's tensors show that the model was built with other values."""
     skeleton = build(base)
+    if len(tensors := _in_stacks(base, skeleton)) < len(base.tensors):
+        skeleton = build(base := replace(base, tensors=tensors))
     config = _grown(base, adapter, skeleton)[0].config
     if (labels := _label_count(base, adapter, skeleton, build)) is not None:
         names = {str(label): f"LABEL_{label}" for label in range(labels)}
@@ -74,6 +79,15 @@ def _fit(base: Weights, adapter: LoraAdapter, build: Callable[[Weights], Skeleto
         return base, skeleton
     base = replace(base, config=config)
     return base, build(base)
+
+
+def _in_stacks(base: Weights, skeleton: Skeleton) -> dict[str, LazyTensor]:
+    """A low-bit folder holds each expert's matrices by themselves, also where the class reads only stacks."""
+    tensors = dict(base.tensors)
+    for name, slot in skeleton.slots.items():
+        if slot.kind.endswith("experts") and not (slot.stored or slot.converted):
+            restack(tensors, name.rpartition(".")[0], slot.shape[0], ModuleNames(), transposed=slot.kind != "experts")
+    return tensors
 
 
 def _label_count(

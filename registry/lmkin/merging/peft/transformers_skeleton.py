@@ -122,6 +122,9 @@ def transformers_skeleton(base: Weights, model_class: Any) -> Skeleton:
             skeleton.float32.add(name)
     for live, groups in fused.items():
         converter = next(found for found in converters if next(iter(groups)) in found.source_patterns)
+        if _is_turned_stack(slots[live], converter):
+            _take_turned(slots[live], base, next(iter(groups.values()))[0], converter.operations[0].check_dims)
+            continue
         targets = [live.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
         for name in slots.keys() & targets:
             slots[name].converted = True
@@ -225,6 +228,19 @@ def _expert_parts(base: Weights, slot: Slot, converter: Any, groups: dict[str, l
         parts += [ExpertPart(name, expert, rows) for expert, name in enumerate(names)]
         start = rows.stop
     return parts if start == slot.shape[1] else []
+
+
+def _is_turned_stack(slot: Slot, converter: Any) -> bool:
+    step, *others = converter.operations
+    is_turned = isinstance(step, private.Transpose) and {step.dim0, step.dim1} == {1, 2}
+    return is_turned and not others and slot.kind == "experts"
+
+
+def _take_turned(slot: Slot, base: Weights, stored: str, unless_it_fits: bool) -> None:
+    """transformers transposes each expert as it loads the stack, so the update goes in transposed."""
+    slot.stored, (experts, rows, columns) = stored, slot.shape
+    if not (unless_it_fits and base.tensors[stored].shape == slot.shape):
+        slot.kind, slot.shape = "transposed experts", (experts, columns, rows)
 
 
 def _find_windows(skeleton: Skeleton, converter: Any, stored: str, targets: list[str]) -> None:
