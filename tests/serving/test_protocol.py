@@ -199,3 +199,13 @@ def test_other_bad_requests_get_openais_error_shape(client, base):
             client.post(path, content=body, cast_to=object)
         assert refused.value.status_code == status and refused.value.body["message"]
     assert said(client, user="u", store=False, response_format={"type": "text"}, seed=None) == said(client)
+
+
+def test_hints_change_nothing(client):
+    cached = {"cache_control": {"type": "ephemeral"}}
+    hints = {"verbosity": "low", "prompt_cache_retention": "24h", "num_ctx": 64, "reasoning_effort": "low", **cached}
+    hints |= {"service_tier": "flex", "prediction": {"type": "content", "content": "a"}, "tools": [], "keep_alive": -1}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hello", **cached}], **cached}]
+    assert {said(client, messages, stop=stop, extra_body=hints) for stop in ("", [], [""])} == {said(client)}
+    penalised = {said(client, extra_body={name: 0.1}) for name in ("repeat_penalty", "repetition_penalty")}
+    assert len(penalised) == 1 and said(client) not in penalised

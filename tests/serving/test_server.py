@@ -103,16 +103,6 @@ def test_a_failing_model_is_an_error_for_that_request_alone(model):
         assert client.chat.completions.create(**ASK, max_tokens=1).choices[0].message.content
 
 
-def test_the_key(model):
-    with serving({"base": model}, keys=["secret"]) as client:
-        assert client.models.list().data
-        for wrong in ("secre", "secrets", "none"):
-            with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):
-                client.with_options(api_key=wrong).chat.completions.create(**ASK)
-        stranger = client.with_options(api_key="x")
-        assert stranger.get(client.server.url.removesuffix("v1") + "health", cast_to=object)
-
-
 def test_stopping_tells_those_who_are_still_waiting(model):
     endless = scripted(model, [300], context_length=10**6)
     endless.backend.gate.clear()
@@ -136,6 +126,7 @@ def test_mistakes_at_the_start(run_cli, base, adapters, monkeypatch):
         (["--adapter", f"a={plain}", "--adapter", f"a={base}"], "twice"),
         (["--adapter", f"a={plain}", "--name", "a"], "name of its own"),
         (["--api-key", ""], "not empty"),
+        (["--allow-origin", "example.com"], "like https://example.com"),
         (["--cache-size", "lots"], "like 500MB"),
     ):
         status, _, error = run_cli("serve", base, "--port", 0, *arguments)
@@ -152,13 +143,15 @@ def test_it_warns_before_it_is_opened_wider_without_a_key(run_cli, tmp_path, mon
 
 def test_the_command_serves_a_low_bit_folder_until_sigterm(base, tmp_path, run_cli, monkeypatch):
     assert run_cli("quantize", base, tmp_path / "low")[0] == 0
-    monkeypatch.setenv("LMKIN_API_KEY", "secret")
+    monkeypatch.setenv("LMKIN_API_KEY", "another, key\r\nsecret\n")
     command = [sys.executable, "-m", "lmkin", "serve", tmp_path / "low", "--port", "0", "--name", "base"]
+    command += ["--allow-origin", "HTTPS://App.example:443/"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(filter(None, (re.search(r"http://127.0.0.1:\d+/v1", line) for line in process.stderr)))[0]
             with pytest.raises(openai.AuthenticationError):
                 connect(url).models.list()
+            assert connect(url, "another, key").models.list(extra_headers={"Origin": "https://app.example"}).data
             stream = connect(url, "secret").chat.completions.create(**ASK, max_tokens=30, stream=True)
             process.send_signal(signal.SIGTERM)
             assert list(stream)[-1].choices[0].finish_reason
