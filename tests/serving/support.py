@@ -62,7 +62,7 @@ def send(client, path, body=None, *, method="POST", **headers):
 
 
 class Script:
-    """A back end that writes the given tokens, or those that stand for an adapter, each step only when `gate` is open."""
+    """A back end that writes the given tokens, or those given as the adapter. A step waits for `gate`."""
 
     architecture = None
 
