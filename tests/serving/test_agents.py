@@ -110,7 +110,7 @@ def test_every_form_of_langchains_structured_output(client, responses):
 
 def test_langchain_sends_its_prompts_twenty_at_a_time(client):
     texts = langchain(client, OpenAI, max_tokens=2, temperature=0).batch(["The capital of France is"] * 20)
-    assert [text.split()[0].strip(".") for text in texts] == ["Paris"] * 20
+    assert [text[:6] for text in texts] == [" Paris"] * 20
 
 
 def test_a_call_can_be_forced_through_each_protocol(client):

@@ -121,7 +121,9 @@ def test_no_mistake_gets_a_500(agent, path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(NESTED, "nested"), ('{"a": "\\ud800"}', "not valid"), ("[]", "object")], ids=range(3)
+    ("arguments", "cause"),
+    [(NESTED, "nested"), ('{"a": "\\ud800"}', "not valid"), ("[]", "object"), ("{}{}", "not valid")],
+    ids=range(4),
 )
 def test_bad_arguments_of_an_earlier_call_are_named(agent, arguments, cause):
     place = ("messages", 1, "tool_calls", 0, "function", "arguments")

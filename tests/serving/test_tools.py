@@ -8,7 +8,8 @@ from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
 from lmkin.text.loading import load_tokenizer
 from tests.families.modern import write_modern
-from tests.serving.support import HELLO, scripted, serving
+from tests.serving.support import CALL as TAGGED_CALL
+from tests.serving.support import HELLO, THOUGHT, last_prompt, send, serving, writing
 from tests.support import checkpoint
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -44,11 +45,6 @@ def family(name, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("MARKERS", " ".join(markers)))
     return open_models(folder)[0], reply
-
-
-def writing(model, reply):
-    ids = model.tokenizer.backend_tokenizer.encode(reply, add_special_tokens=False).ids
-    return scripted(model, [*ids, model.stop_ids[0]], context_length=4096)
 
 
 def streamed(client, **asked):
@@ -88,3 +84,53 @@ def test_reasoning_and_several_calls(tmp_path):
         assert (
             len(client.chat.completions.create(**asked, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
         )
+
+
+def test_a_call_streams_as_it_is_written_and_half_of_one_may_come_back(agent):
+    model = writing(agent, THOUGHT + TAGGED_CALL)
+    asked = {"model": "m", "messages": HELLO, "tools": TOOLS}
+    with serving({"m": model}) as client:
+
+        def pieces(**options):
+            chunks = client.chat.completions.create(**asked, stream=True, **options)
+            return [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+
+        first, *rest = pieces()
+        assert first.id and first.function.name == "weather" and len(rest) > 3
+        assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+        usage = client.chat.completions.create(**asked).usage
+        assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens / 2
+
+        half = "".join(call.function.arguments for call in pieces(max_tokens=usage.completion_tokens - 7))
+        assert half.startswith('{"city"') and not half.endswith("}")
+        call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": half}}
+        turns = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Not JSON"}]
+        client.chat.completions.create(**asked | {"messages": turns})
+        assert "Not JSON" in last_prompt(model)
+
+
+def test_a_call_that_cannot_be_passed_on_is_no_500(agent):
+    with serving({"m": writing(agent, TAGGED_CALL.replace("北京", "\\ud800"))}) as client:
+        status, _, answer = send(client, "/v1/chat/completions", {"messages": HELLO, "tools": TOOLS})
+    assert status == 400 and b"cannot be used" in answer
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("{{ '<think></think>' if thinking is false }}", ["</think>", "</think>", None, "assistant"]),
+        ("<think>", [None, None, None, "<think>"]),
+        ("{{ reasoning_effort }}", [None, "none", "low", "high"]),
+        ("", ["assistant"] * 4),
+    ],
+    ids=["a switch", "always", "levels", "never"],
+)
+def test_an_effort_is_honoured_or_refused_or_a_hint(agent, monkeypatch, ending, expected):
+    turns = agent.tokenizer.chat_template.partition("{% if add_generation_prompt")[0]
+    template = turns + "{% if add_generation_prompt %}<|im_start|>assistant\n" + ending + "{% endif %}"
+    monkeypatch.setattr(agent.tokenizer, "chat_template", template)
+    asked = [{"enable_thinking": False}, *({"reasoning_effort": effort} for effort in ("none", "low", "high"))]
+    with serving({"m": (model := writing(agent, "Hi"))}) as client:
+        for option, end in zip(asked, expected, strict=True):
+            assert send(client, "/v1/chat/completions", {"messages": HELLO, **option})[0] == (200 if end else 400)
+            assert not end or last_prompt(model).rstrip().endswith(end)

@@ -102,13 +102,13 @@ class Reply(Progress):
 def message_fields(parts: Parts) -> dict[str, Any]:
     """Those of an assistant's message that are not empty."""
     calls = [
-        {"id": _call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in parts.calls
     ]
     fields = {"content": parts.text, "reasoning_content": parts.reasoning, "tool_calls": calls}
     return {name: value for name, value in fields.items() if value}
 
 
-def _call_id() -> str:
+def new_call_id() -> str:
     """Nine letters and digits, since some templates take no other id back."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from lmkin.generation.model import TextModel
 from lmkin.generation.request import Progress, Reply
 from lmkin.serving.protocol import Json, Responder, event
+from lmkin.text.reply_parts import CallPiece, ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -30,17 +31,17 @@ class BlockResponder(Responder):
         self._blocks: list[Block] = []
 
     def whole(self) -> Json:
-        for _ in self._advance(self._reply):
+        for _ in self._advance(self._reply, self._reply.parts.calls):
             pass
         return self._summary()
 
     def events(self, index: int, progress: Progress) -> Iterator[bytes]:
-        return map(self._event, self._advance(progress))
+        return map(self._event, self._advance(progress, progress.parts.call_pieces))
 
-    def _advance(self, progress: Progress) -> Iterator[Json]:
+    def _advance(self, progress: Progress, calls: Sequence[ToolCall | CallPiece]) -> Iterator[Json]:
         parts = progress.parts
         pieces: list[tuple[Kind, str, str]] = [("reasoning", "", parts.reasoning), ("text", "", parts.text)]
-        pieces += [("call", call.name, call.arguments) for call in parts.calls]
+        pieces += [("call", call.name, call.arguments) for call in calls]
         for kind, name, text in pieces:
             if name or (text and not (self._blocks and self._blocks[-1].kind == kind)):
                 yield from self._open(kind, name)

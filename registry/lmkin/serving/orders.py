@@ -17,8 +17,9 @@ from lmkin.generation.pipeline import Answer
 from lmkin.generation.prompts import prompt_for, prompt_ids
 from lmkin.generation.request import Request, RequestError
 from lmkin.serving.protocol import MAX_TOOLS, Body, Json, Name, Refusal, Strict, Text
-from lmkin.serving.reading import check_arguments
+from lmkin.serving.reading import read_arguments
 from lmkin.text.encoding import dialect_of, reply_format
+from lmkin.text.reply_parts import begun_in, stage
 from lmkin.text.template import template_variables
 
 MAX_COUNTED_TOKENS = 2**20
@@ -142,15 +143,13 @@ class ConversationBody(Body):
         if not messages:
             raise Refusal(400, f"There is no text in {about}.", param=about)
         calls = (call for message in messages for call in message.get("tool_calls", ()))
-        check_arguments([call["function"]["arguments"] for call in calls], about)
+        read_arguments([call["function"] for call in calls], about)
         tools, must_call = _tools(functions, tool_choice, chosen)
         options = dict(self.chat_template_kwargs)
         asked = (self.enable_thinking, thinks, options.pop("enable_thinking", None))
-        thinks, kept_effort = (
-            next((one for one in asked if one is not None), None),
-            options.pop("reasoning_effort", None),
-        )
-        options = _reasoning_options(model, bool(tools), thinks, effort or kept_effort) | options
+        thinks = next((one for one in asked if one is not None), None)
+        effort = next(filter(None, (effort, options.pop("reasoning_effort", None))), None)
+        options = _reasoning_options(model, bool(tools), thinks, effort) | options
         return Request(messages=messages, tools=tools, must_call=must_call, template_options=options, **fields)
 
 
@@ -176,15 +175,19 @@ def _reasoning_options(model: TextModel, with_tools: bool, thinks: Any, effort: 
     """The template's own variables for what is asked. To a model that does not reason, both are mere hints."""
     if thinks is None and effort is None:
         return {}
-    read = template_variables(dialect_of(model.tokenizer, with_tools=with_tools).template)
-    reasons = reply_format(model.tokenizer).reasoning is not None
-    options = {"reasoning_effort": effort} if effort is not None and "reasoning_effort" in read else {}
+    dialect = dialect_of(model.tokenizer, with_tools=with_tools)
+    read, form = template_variables(dialect.template), reply_format(model.tokenizer)
+    has_levels = "reasoning_effort" in read
+    # Many a template knows how to write reasoning, though its model never does.
+    opening = begun_in(form, dialect.probe({"role": "user", "content": "Hello"}, prompt=True))
+    reasons = form.reasoning and (dialect.switches or has_levels or stage(form, opening) == "reasoning")
     if thinks is None:
         thinks = effort not in ("none", "minimal")
-    if "enable_thinking" in read:
-        options["enable_thinking"] = thinks
-    elif reasons and not thinks and not options:
+    options = dict.fromkeys(read & {"enable_thinking", *dialect.switches}, thinks)
+    if has_levels and effort is not None:
+        options["reasoning_effort"] = effort
+    if reasons and not thinks and not options:
         raise RequestError("This model's reasoning cannot be turned off. Leave that parameter out.", "thinks")
-    if reasons and thinks and effort == "low" and "reasoning_effort" not in read:
+    if reasons and thinks and effort == "low" and not has_levels:
         raise RequestError("This model reasons as long as it needs, and has no low effort. Leave it out.", "effort")
     return options

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from lmkin.serving.protocol import MAX_VALUES, Body, Refusal
+from lmkin.serving.protocol import MAX_VALUES, Body, Json, Refusal
 
 _Kind = TypeVar("_Kind", bound=Body)
 
 
 def parse(kind: type[_Kind], text: bytes) -> _Kind:
     text = text.removeprefix(b"\xef\xbb\xbf")
-    if cut := _where_too_many(text, kind.max_values):
-        param = None
+    if len(text) > kind.max_values and len(starts := _value_starts(text)) > kind.max_values:
+        param, cut = None, starts[kind.max_values]
         with suppress(ValueError, AttributeError, IndexError):
             param = [*from_json(text[:cut], allow_partial=True).keys()][-1][:60]
         message = f"{param or 'The body'} is too long: a request may hold {kind.max_values:,} values in all."
@@ -36,19 +36,22 @@ def parse(kind: type[_Kind], text: bytes) -> _Kind:
     raise Refusal(400, f"{path or 'The body'} cannot be honoured: {cause[0].lower()}{cause[1:]}.", param=param)
 
 
-def check_arguments(arguments: Sequence[Any], param: str) -> None:
-    """Those of earlier calls may be JSON inside strings, which the body's own limits do not look into."""
-    texts = [one.encode() for one in arguments if isinstance(one, str) and one]
-    if _where_too_many(b",".join(texts), MAX_VALUES):
+def read_arguments(functions: Sequence[Json], param: str) -> None:
+    """Parse those of earlier calls in place. They are JSON inside strings, which the body's limits do not look into."""
+    texts = [(one, one["arguments"].encode() or b"{}") for one in functions if isinstance(one["arguments"], str)]
+    if sum(len(_value_starts(text)) for _, text in texts) > MAX_VALUES:
         raise Refusal(400, f"The arguments of the calls may hold {MAX_VALUES:,} values in all.", param=param)
-    for text in texts:
-        _read_object(text, "The text of a call's arguments", param)
+    for function, text in texts:
+        # A streamed call that the model broke off comes back too, and must not end the conversation.
+        function["arguments"] = _read_object(text, "The text of a call's arguments", param, may_be_cut=True)
 
 
-def _read_object(text: bytes, what: str, param: str | None) -> dict[str, Any]:
+def _read_object(text: bytes, what: str, param: str | None, *, may_be_cut: bool = False) -> Json:
     try:
         given = from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
+        if may_be_cut and str(error).startswith("EOF") and text.startswith(b"{"):
+            return dict(from_json(text, allow_partial="trailing-strings"))
         cause = "is nested too deeply" if "recursion" in str(error) else f"is not valid JSON in UTF-8: {error}"
         raise Refusal(400, f"{what} {cause}.", param=param) from None
     if not isinstance(given, dict):
@@ -56,11 +59,8 @@ def _read_object(text: bytes, what: str, param: str | None) -> dict[str, Any]:
     return given
 
 
-def _where_too_many(text: bytes, limit: int) -> int | None:
+def _value_starts(text: bytes) -> np.ndarray:
     """Counted before parsing, which holds every other thread up, and makes a hundred bytes of three."""
-    if len(text) <= limit:
-        return None
     plain = np.frombuffer(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
     in_string = np.logical_xor.accumulate(plain == ord('"'))
-    starts = np.flatnonzero(((plain == ord(",")) | (plain == ord("[")) | (plain == ord("{"))) & ~in_string)
-    return int(starts[limit]) if len(starts) > limit else None
+    return np.flatnonzero(((plain == ord(",")) | (plain == ord("[")) | (plain == ord("{"))) & ~in_string)

@@ -6,10 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasPath, BeforeValidator, Field, model_validator
 
 from lmkin.generation.model import TextModel
-from lmkin.generation.request import Progress, Request, message_fields
+from lmkin.generation.request import Progress, Request, message_fields, new_call_id
 from lmkin.serving.orders import ConversationBody, Function, call_of
 from lmkin.serving.protocol import NO_HOSTED_TOOLS, Echoed, Json, Many, Name, Refusal, Strict, Texts, by_type, refused
 from lmkin.serving.protocols.choices import MAX_ALTERNATIVES, ChoicesBody, ChoicesResponder
+from lmkin.text.reply_parts import CallPiece
 
 
 class _Call(Echoed):
@@ -119,9 +120,10 @@ class ChatResponder(ChoicesResponder):
             message["reasoning"] = message["reasoning_content"]
         if whole:
             message = {"role": "assistant", "content": None if progress.parts.calls else "", "refusal": None} | message
-        for call in message.get("tool_calls", ()) if not whole else ():
-            call["index"] = self._sent[index]
-            self._sent[index] += 1
+        else:
+            message.pop("tool_calls", None)
+            if progress.parts.call_pieces:
+                message["tool_calls"] = [*map(_call_delta, progress.parts.call_pieces)]
         scored = [
             self._token(token, score.logprob) | {"top_logprobs": [self._token(*other) for other in score.likeliest]}
             for token, score in progress.scores
@@ -129,3 +131,9 @@ class ChatResponder(ChoicesResponder):
         logprobs = {"content": scored, "refusal": None} if self._body.logprobs else None
         body = "message" if whole else "delta"
         return {"index": index, body: message, "logprobs": logprobs, "finish_reason": progress.finish}
+
+
+def _call_delta(piece: CallPiece) -> Json:
+    if piece.name:
+        return {"index": piece.index, **call_of(new_call_id(), piece.name, piece.arguments)}
+    return {"index": piece.index, "function": {"arguments": piece.arguments}}

@@ -53,15 +53,14 @@ class ChoicesResponder(Responder):
         self.slow, self._tokenizer = bool(body.logprobs), model.tokenizer.backend_tokenizer
         self._bytes_of = cache(partial(token_bytes, self._tokenizer))
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self._sent = [0] * len(replies)
-        """For each choice, how far its stream has come, in whatever the shape counts."""
 
     def whole(self) -> Json:
         choices = [self._choice(index, reply, whole=True) for index, reply in enumerate(self._replies)]
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def events(self, index: int, progress: Progress) -> Iterator[bytes]:
-        if progress != Progress(progress.text):
+        parts = progress.parts
+        if parts.text or parts.reasoning or parts.call_pieces or progress.scores or progress.finish:
             yield self._chunk([self._choice(index, progress, whole=False)])
 
     def closing(self) -> Iterator[bytes]:
@@ -85,6 +84,7 @@ class ChoicesResponder(Responder):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(reply.reused for reply in asked)},
+            "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_tokens for reply in self._replies)},
         }
 
     def _token(self, token: int, logprob: float) -> Json:

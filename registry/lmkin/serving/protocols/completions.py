@@ -62,6 +62,8 @@ class CompletionResponder(ChoicesResponder):
         super().__init__(body, name, model, replies)
         self.slow = self.slow or body.echo
         self._begun: set[int] = set()
+        self._sent = [0] * len(replies)
+        """For each choice, how many characters its stream has had."""
 
     def _choice(self, index: int, progress: Progress, *, whole: bool) -> Json:
         body, reply, echo = self._body, self._replies[index], ""

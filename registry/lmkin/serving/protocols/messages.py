@@ -1,11 +1,10 @@
 """Anthropic's `/v1/messages`."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, AliasPath, Field
-from pydantic_core import from_json
 
 from lmkin.generation.model import TextModel
 from lmkin.generation.request import Request
@@ -248,10 +247,10 @@ class MessagesResponder(BlockResponder):
 
     def _ending(self) -> Json:
         reply = self._reply
-        reason = "tool_use" if reply.finish == "tool_calls" else "end_turn"
-        if reply.cut_short:
-            reason = "max_tokens"
-        return {"stop_reason": reason, "stop_sequence": None}
+        reason = {"tool_calls": "tool_use", "length": "max_tokens"}.get(reply.finish or "")
+        if reason or reply.stop_string is None:
+            return {"stop_reason": reason or "end_turn", "stop_sequence": None}
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
 
     def _usage(self) -> Json:
         reply = self._reply
@@ -260,6 +259,7 @@ class MessagesResponder(BlockResponder):
             "cache_read_input_tokens": reply.reused,
             "cache_creation_input_tokens": 0,
             "output_tokens": len(reply.token_ids),
+            "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens},
         }
 
     @property
@@ -272,10 +272,12 @@ class MessagesResponder(BlockResponder):
         if block.kind == "reasoning":
             shown, hidden = ("", block.text) if self._hides_reasoning else (block.text, "")
             return {"type": "thinking", "thinking": shown, "signature": _SIGNATURE + hidden if block.text else ""}
-        arguments: Any = {}
-        with suppress(ValueError):  # It is empty at first, and the limit of tokens may cut it short.
-            arguments = from_json(block.text, allow_partial=True)
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.id}",
+            "name": block.name,
+            "input": json.loads(block.text or "{}"),
+        }
 
     def _opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}

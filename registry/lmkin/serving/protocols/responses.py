@@ -26,6 +26,7 @@ from lmkin.serving.protocol import (
     event,
     refused,
 )
+from lmkin.text.reply_parts import ToolCall
 
 _NO_LOGPROBS = "ask /v1/chat/completions for log-probabilities"
 _NO_HOSTED_TOOLS = f'{NO_HOSTED_TOOLS}. For Codex, set web_search = "disabled" in its config.toml'
@@ -230,7 +231,7 @@ class ResponsesResponder(BlockResponder):
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": reply.reused, "cache_write_tokens": 0},
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": prompt + written,
         }
         ending = {"incomplete_details": {"reason": "max_output_tokens"}} if reply.cut_short else {}
@@ -272,11 +273,13 @@ class ResponsesResponder(BlockResponder):
 
     def _closed(self, block: Block, *, last: bool) -> Iterator[Json]:
         if block.kind == "call":
+            is_whole = ToolCall(block.name, block.text) in self._reply.parts.calls
             yield _text_event(block, "done") | {"name": block.name, "arguments": block.text}
         else:
+            is_whole = not (last and self._reply.cut_short)
             yield _text_event(block, "done") | {"text": block.text}
             yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
-        self._output.append(self._item(block, "incomplete" if last and self._reply.cut_short else "completed"))
+        self._output.append(self._item(block, "completed" if is_whole else "incomplete"))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._output[-1]}
 
 
