@@ -164,6 +164,30 @@ def test_a_mixture_without_a_description_is_tuned_and_merged_also_in_blocks(kind
     assert worst_error(logits(stock_model(folder)), live) > 0.1
 
 
+@pytest.mark.parametrize("name", ["gemma4_dense", "olmo3", "gpt_oss"])
+def test_a_model_that_transformers_saved_is_exported_as_the_same_network(name, tmp_path):
+    plain = {"rope_scaling": {"rope_type": "default"}} if name == "gpt_oss" else {}
+    folder = write_current(tmp_path / "model", name, **plain)
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    write_tiny_checkpoint(folder, json.loads(config.to_json_string()))
+    (exported,) = lmkin.export_model(folder, tmp_path / "stock", "transformers")
+    assert resolve(exported).architecture == resolve(folder).architecture is not None
+    assert torch.equal(logits(stock_model(exported)), logits(stock_model(folder)))
+
+
+def test_a_wrapper_is_exported_whole_and_stops_where_its_text_model_does(tmp_path):
+    clipped = CONFIGS["gemma4_dense"]["vision_config"] | {"use_clipped_linears": True}
+    text = CONFIGS["gemma4_dense"]["text_config"] | {"eos_token_id": 7}
+    folder = write_tiny_checkpoint(
+        tmp_path / "model", CONFIGS["gemma4_dense"] | {"vision_config": clipped, "text_config": text}
+    )
+    (folder / "generation_config.json").unlink()
+    (folder / "processor_config.json").write_text("{}")
+    (exported,) = lmkin.export_model(folder, tmp_path / "stock", "transformers")
+    assert_close(tensors_in(exported), tensors_in(folder), atol=0, rtol=0)
+    assert (exported / "processor_config.json").is_file() and resolve(exported).config["eos_token_id"] == 7
+
+
 @pytest.fixture
 def mxfp4(tmp_path):
     """A published gpt-oss, and the same values as floats."""

@@ -1,5 +1,7 @@
 """Writing a model as one of transformers' own architectures, in files that versions 4 and 5 both read."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,13 @@ from lmkin.checkpoints.atomic import atomic_folder, check_room
 from lmkin.checkpoints.config_edits import LEAST_DTYPE_KEY, least_dtype
 from lmkin.checkpoints.jsonfile import read_json, write_json
 from lmkin.checkpoints.provenance import Provenance
-from lmkin.checkpoints.side_files import LICENCE_FILES, copy_files, side_files
+from lmkin.checkpoints.side_files import LICENCE_FILES, PROCESSOR_FILES, copy_files, side_files
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
-from lmkin.export.model import ExportedModel, float_chunks
+from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.progress import byte_bar
+
+_ROTARY_KEY = re.compile("rope_|partial_rotary_factor")
 
 
 def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrite: bool) -> list[Path]:
@@ -26,7 +30,12 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
             byte_bar("Exporting", total) as progress,
         ):
             for name, tensor in tensors.items():
-                for chunk in float_chunks(tensor, tensor.dtype):
+                is_carried = (
+                    model.architecture.names.is_unused(name) and not tensor.computed
+                )  # Its bounds may be infinite.
+                for chunk in (
+                    map(tensor.open("cpu"), runs(tensor)) if is_carried else float_chunks(tensor, tensor.dtype)
+                ):
                     writer.write(name, chunk)
                     progress.update(chunk.nbytes)
         tokenizer = model.tokenizer
@@ -40,7 +49,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}
         write_json(folder / "generation_config.json", {**ids, **sampling})
         _save_tokenizer(model, folder, length)
-        copy_files(side_files(model.resolved.folder, LICENCE_FILES), folder)
+        copy_files(side_files(model.resolved.folder, (*LICENCE_FILES, *PROCESSOR_FILES)), folder)
     return [target]
 
 
@@ -53,7 +62,7 @@ def _provenance(model: ExportedModel) -> Provenance:
 def _config(model: ExportedModel, length: int) -> dict[str, Any]:
     architecture, rotary = model.architecture, model.architecture.positions
     if model.as_itself:
-        return dict(model.target.settings(architecture))
+        return _own_config(model)
     assert isinstance(rotary, Rotary)
     config = {
         "model_type": model.target.name,
@@ -81,6 +90,15 @@ def _config(model: ExportedModel, length: int) -> dict[str, Any]:
         config["max_position_embeddings"] = rotary.dynamic.length
     config |= model.target.settings(architecture)
     return {key: value for key, value in config.items() if value is not None}
+
+
+def _own_config(model: ExportedModel) -> dict[str, Any]:
+    """With its rotary keys as version 4 spells them, unless this family would read those as another network."""
+    config = dict(model.target.settings(model.architecture))
+    if replace(model.resolved, config=config).architecture == model.architecture:
+        return config
+    others = {key: value for key, value in config.items() if not _ROTARY_KEY.match(key)}
+    return others | {key: value for key, value in model.stored.config.items() if _ROTARY_KEY.match(key)}
 
 
 def _save_tokenizer(model: ExportedModel, folder: Path, length: int) -> None:

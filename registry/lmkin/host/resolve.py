@@ -51,11 +51,16 @@ class ResolvedModel:
     def model_type(self) -> str | None:
         return self.entry.name if self.entry else None
 
+    def stated(self, key: str) -> Any:
+        """A value of the config, which a vision or audio wrapper may leave to its text model's section."""
+        text = self.config.get("text_config")
+        return text.get(key) if self.config.get(key) is None and isinstance(text, dict) else self.config.get(key)
+
     @cached_property
     def dtype(self) -> str | None:
         """The table's, else the checkpoint's own. What lmkin saved comes back in the dtype that it was saved in."""
         listed = self.entry.spec.dtype if self.entry else None
-        own = dtype_name(self.config.get("dtype") or self.config.get("torch_dtype") or "") or None
+        own = dtype_name(self.config.get("dtype") or self.stated("torch_dtype") or self.stated("dtype") or "") or None
         is_ours = not self.config.keys().isdisjoint((NAME_KEY, GUESS_KEY))
         if listed and own not in (None, listed) and is_ours and entry_file(self.folder):
             # A vendor's config can name another dtype than its weights have, and merging keeps both.

@@ -54,8 +54,7 @@ def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True, light_fro
 
 def has_row(resolved: ResolvedModel, token_id: object) -> bool:
     """Many Llamas name a pad token that was added to the tokenizer alone, one id past the embedding."""
-    config = resolved.config
-    rows = config.get("padded_vocab_size") or config.get("vocab_size")
+    rows = resolved.stated("padded_vocab_size") or resolved.stated("vocab_size")
     return isinstance(token_id, int) and token_id >= 0 and (not isinstance(rows, int) or token_id < rows)
 
 

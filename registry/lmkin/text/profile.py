@@ -37,7 +37,7 @@ class ChatProfile:
 
 def chat_profile(resolved: ResolvedModel, tokenizer: Any) -> ChatProfile:
     settings = generation_settings(resolved)
-    stored = as_ids(settings.get("eos_token_id", resolved.config.get("eos_token_id")))
+    stored = as_ids(settings.get("eos_token_id", resolved.stated("eos_token_id")))
     ids = map(tokenizer.convert_tokens_to_ids, resolved.chat_format.stop_tokens if resolved.chat_format else ())
     closing = as_ids([index for index in ids if index != tokenizer.unk_token_id], tokenizer.eos_token_id)
     stops = as_ids(closing, stored) if tokenizer.chat_template else stored or as_ids(tokenizer.eos_token_id)

@@ -83,7 +83,7 @@ def _has_place(weights: Weights) -> Callable[[str], bool | None]:
     """Whether the model has a bias of this name. `None` where only its own code could tell."""
     if architecture := weights.architecture:
         biased = tuple({f".{layer.path}.bias" for _, layer in architecture.layers() if layer.bias})
-        return lambda name: f".{name}".endswith(biased)
+        return lambda name: architecture.names.is_unused(name) or f".{name}".endswith(biased)
 
     import torch
     import transformers
