@@ -134,3 +134,13 @@ def test_an_effort_is_honoured_or_refused_or_a_hint(agent, monkeypatch, ending, 
         for option, end in zip(asked, expected, strict=True):
             assert send(client, "/v1/chat/completions", {"messages": HELLO, **option})[0] == (200 if end else 400)
             assert not end or last_prompt(model).rstrip().endswith(end)
+
+
+def test_strict_changes_no_prompt(agent):
+    with serving({"m": (model := writing(agent, TAGGED_CALL))}) as client:
+        for strict in (False, True):
+            tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": strict}}]
+            assert client.chat.completions.create(model="m", messages=HELLO, tools=tools).choices[0].message.tool_calls
+            assert last_prompt(model) == agent.tokenizer.apply_chat_template(
+                HELLO, TOOLS, add_generation_prompt=True, tokenize=False
+            )

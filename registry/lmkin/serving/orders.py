@@ -72,7 +72,7 @@ class Function(Strict):
     def as_tool(self) -> Json:
         given = {"name": self.name, "description": self.description, "parameters": self.parameters}
         stated = {key: value for key, value in given.items() if value is not None}
-        return {"type": "function", "function": stated | {"strict": True} if self.strict else stated}
+        return {"type": "function", "function": stated | {"strict": self.strict}}
 
 
 class OutputFormat(Strict):

@@ -15,7 +15,7 @@ from lmkin.text import turns
 from lmkin.text.formats import THINK_TAGS
 from lmkin.text.template import Span, render_template
 from lmkin.text.thoughts import inline_reasoning, split_reasoning, tags_in
-from lmkin.text.tool_messages import as_call, as_tool, check_json, link_results
+from lmkin.text.tool_messages import as_call, as_shown, as_tool, check_json, link_results
 
 Message = Mapping[str, Any]
 
@@ -209,6 +209,7 @@ class Dialect:
         adapted = [(index, new) for index, message in given for new in self._message(message)]
         if adapted and adapted[0][1].get("tools") and not self._reads_tools_of_messages:
             tools = [*(tools or ()), *map(as_tool, adapted[0][1].pop("tools"))]
+        tools = [*map(as_shown, tools or ())]
         if tools and self._place_of_tools is None:
             raise UsageError(_NO_PLACE.format("tool definitions"))
         adapted = turns.in_accepted_order(adapted, self.shows_all)

@@ -20,6 +20,13 @@ def as_tool(tool: Any) -> Any:
     return {"type": "function", "function": renamed}
 
 
+def as_shown(tool: Any) -> Any:
+    """Without `strict`, which speaks to a server. A small model that reads it may no longer call the tool."""
+    if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
+        return tool
+    return {**tool, "function": {key: value for key, value in tool["function"].items() if key != "strict"}}
+
+
 def as_call(call: Any) -> dict[str, Any]:
     """A call in OpenAI's shape, but with its arguments as an object."""
     function = call.get("function") or call if isinstance(call, Mapping) else None
