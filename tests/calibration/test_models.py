@@ -9,12 +9,16 @@ import torch
 import transformers
 
 import lmkin
-from lmkin.calibration.text import calibration_ids
+from lmkin.calibration.text import given_rows
 from lmkin.data.corpus import open_corpus
 from lmkin.errors import UsageError
 from lmkin.host.resolve import resolve
+from lmkin.loading.low_bit import load_quantized
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
 from lmkin.modeling.lowbit.experts import LowBitExperts
+from lmkin.text import spelling
+from lmkin.weights.block_formats import DEFAULT_MIX
+from tests.families.current import write_current
 from tests.families.modern import write_modern
 from tests.lowbit.support import random_ids
 from tests.support import checkpoint, write_llama
@@ -78,8 +82,19 @@ def test_the_families_calibrate(variant):
     assert runtime_info(calibrated).path == runtime_info(plain).path
 
 
-def test_without_bfloat16_it_works_in_float32(llama, monkeypatch):
-    monkeypatch.setattr("lmkin.calibration.survey.has_fast_bfloat16", lambda: False)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_small", "gpt_oss", "granite4_moe", "lfm2"])
+def test_recurrences_wrappers_and_shared_keys_calibrate_by_default(family, tmp_path, monkeypatch):
+    write_current(folder := tmp_path / "float", family, decisive=True)
+    monkeypatch.setattr("lmkin.calibration.work._USUAL_TOKENS", 1024)
+    saved = lmkin.quantize(folder, tmp_path / "saved").folder
+    calibrated, plain = lmkin.get_model_tokenizer(saved)[0], load_quantized(resolve(folder), DEFAULT_MIX)
+    assert calibrated.get_memory_footprint() <= plain.get_memory_footprint()
+    assert divergence(calibrated, folder) < 0.9 * divergence(plain, folder)
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_it_works_with_and_without_bfloat16(is_fast, llama, monkeypatch):
+    monkeypatch.setattr("lmkin.calibration.metric.has_fast_bfloat16", lambda: is_fast)
     calibrated = quantized(llama, "iq4_nl", calibrate=True, modules_to_not_convert=["up_proj"], torch_dtype="bfloat16")
     assert divergence(calibrated, llama) < 0.9 * divergence(quantized(llama, modules_to_not_convert="up_proj"), llama)
 
@@ -139,7 +154,7 @@ def test_a_tied_embedding_gives_bits_to_the_layers_only_where_that_pays(head_is_
     folder = write_stock(tmp_path / "float", "llama", shape, tie_word_embeddings=True, initializer_range=0.2)
     quantized(folder, calibrate=True).save_low_bit(tmp_path / "saved")
     calibrated, plain = AutoModelForCausalLM.load_low_bit(tmp_path / "saved"), quantized(folder)
-    assert calibrated.lm_head.matrix.form.bits == (5 if head_is_sturdy else 8)
+    assert (calibrated.lm_head.matrix.form.bits < 8) == head_is_sturdy
     assert calibrated.lm_head.weight is calibrated.model.embed_tokens.weight
     assert 0.97 < calibrated.get_memory_footprint() / plain.get_memory_footprint() <= 1
     assert divergence(calibrated, folder) < (0.6 * divergence(plain, folder) if head_is_sturdy else 1e-5)
@@ -156,11 +171,23 @@ def test_the_users_data_is_drawn_from_all_over_the_file(name, llama, tmp_path):
     }
     (tmp_path / name).write_text("\r\n".join(content[name]), encoding="utf-8-sig")
     tokenizer = lmkin.get_model_tokenizer(llama, load_model=False)[1]
-    ids = calibration_ids(None, resolve(llama), tokenizer, open_corpus(tmp_path / name), 16, 64)
+    ids = torch.tensor(given_rows(open_corpus(tmp_path / name), resolve(llama), tokenizer, 16, 64))
     assert ids.shape == (16, 64)
     assert (ids[:, 0] == tokenizer.bos_token_id).all()
     text = tokenizer.decode(ids.flatten())
     assert min(text.count("cat"), text.count("dog")) > 5
+
+
+@pytest.mark.parametrize("shape", ["text", "messages"])
+def test_little_more_of_long_documents_is_tokenised_than_is_used(shape, llama, tmp_path, monkeypatch):
+    text = "the cat sat on a mat. " * 10_000
+    value = text if shape == "text" else [{"role": role, "content": text} for role in ("user", "assistant")]
+    (tmp_path / "long.jsonl").write_text(f"{json.dumps({shape: value})}\n" * 8)
+    tokenizer, lengths = lmkin.get_model_tokenizer(llama, load_model=False)[1], []
+    encode = spelling._encode_start
+    monkeypatch.setattr(spelling, "_encode_start", lambda *given: lengths.append(len(given[1])) or encode(*given))
+    assert len(given_rows(open_corpus(tmp_path / "long.jsonl"), resolve(llama), tokenizer, 16, 64)) == 16
+    assert 1000 < sum(lengths) < 16 * 64 * 10
 
 
 def test_the_model_fills_up_a_short_text(llama, tmp_path, caplog):
@@ -179,7 +206,10 @@ def test_mistakes_are_refused_before_any_work(llama, run_cli, tmp_path):
         (("quantize", "no/such-model", out, "--calibration-data", tmp_path / "empty.txt"), "holds no text"),
         (("quantize", "no/such-model", out, "--calibration-data", tmp_path / "absent.txt"), "absent.txt"),
         (("quantize", tmp_path / "packed", out, "--calibrate"), "needs the float weights"),
-        (("export", llama, out, "--to", "gguf", "--calibrate"), "--low-bit"),
+        (("export", llama, out, "--to", "transformers", "--calibrate"), "--to gguf"),
+        (("quantize", "no/such-model", out, "--size", "big"), "the size 'big'"),
+        (("quantize", "no/such-model", out, "--size", "1GB", "--low-bit", "q4_0"), "Leave one of them out"),
+        (("quantize", tmp_path / "packed", out, "--size", "1GB"), "needs the float weights"),
     ]:
         status, _, err = run_cli(*arguments)
         assert (status, cause in err, out.exists()) == (1, True, False)

@@ -1,18 +1,23 @@
 """The arithmetic of calibration, against plain linear algebra and GGML's own decoder."""
 
+import itertools
+
 import gguf
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkin.calibration.fitting import Inputs, fit_matrix
-from lmkin.calibration.grids import Grid
+from lmkin.calibration.allocation import allocate
 from lmkin.calibration.metric import Metric
 from lmkin.calibration.rounding import round_rows
-from lmkin.weights.block_formats import FORMATS
-from lmkin.weights.tensor import LazyTensor
-from tests.lowbit.support import TYPES, pack
+from lmkin.engine import matrix, native
+from lmkin.errors import CheckpointError
+from lmkin.weights.block_formats import FORMATS, HELD_FORMATS
+from lmkin.weights.super_blocks import SUPER_BLOCKS
+
+WRITTEN = [*FORMATS, *SUPER_BLOCKS]
 
 
 def draw(*shape, seed=0):
@@ -25,71 +30,111 @@ def correlated(tokens, columns, seed):
     return draw(tokens, columns, seed=seed) @ mixing
 
 
-def fitted(weights, low_bit, inputs, missing=None):
-    matrix = pack(weights, low_bit)
-    rows = LazyTensor(tuple(weights.shape), "float32", "w", lambda _: lambda run: weights[run].clone())
-    fit_matrix(matrix, rows, inputs, missing)
-    return matrix.floats()
+def decoded(blocks, low_bit, columns=None):
+    kind = gguf.GGMLQuantizationType[HELD_FORMATS[low_bit].ggml_name]
+    return torch.from_numpy(gguf.dequantize(blocks, kind))[:, :columns]
 
 
-@pytest.mark.parametrize("columns", [64, 70, 576])
-def test_the_metric_is_a_factor_of_the_damped_moments(columns):
+def fitted(weights, low_bit, inputs):
+    return decoded(round_rows(weights, Metric(inputs), HELD_FORMATS[low_bit])[0], low_bit, weights.shape[1])
+
+
+def plain(weights, low_bit):
+    return decoded(matrix.quantize(weights.numpy(), HELD_FORMATS[low_bit], "w"), low_bit, weights.shape[1])
+
+
+def cost(errors, metric):
+    return float(((errors @ metric.shares.T).square() @ metric.cost).sum())
+
+
+@pytest.fixture(scope="module")
+def metric():
+    return Metric(correlated(2000, 512, seed=3))
+
+
+@pytest.mark.parametrize("columns", [64, 70, 512])
+def test_the_metric_is_a_factor_of_the_damped_moments(columns, monkeypatch):
+    monkeypatch.setattr("lmkin.calibration.metric.has_fast_bfloat16", lambda: False)
     inputs = correlated(3000, columns, seed=3)
     metric, moments = Metric(inputs), inputs.T @ inputs
     back = metric.order.argsort()[:columns]
-    rebuilt = (metric.feedback * metric.cost @ metric.feedback.T)[back][:, back]
+    rebuilt = (metric.shares.T * metric.cost @ metric.shares).cpu()[back][:, back]
     sizes = moments.diagonal().sqrt()
     kept = rebuilt.triu(1).norm() / moments.triu(1).norm()
     assert 0.99 < kept <= 1
     assert ((rebuilt - kept * moments).triu(1) / sizes / sizes[:, None]).abs().max() < 1e-4
     assert (rebuilt.diagonal() > moments.diagonal()).all()
-    rows = draw(5, columns)
-    torch.testing.assert_close(metric.solve(rows @ rebuilt), rows, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("low_bit", TYPES)
-def test_every_type_has_far_less_error_on_new_inputs_as_ggml_decodes_it(low_bit):
-    weights, form, new = draw(40, 320), FORMATS[low_bit], correlated(1000, 320, seed=4)
-    blocks = round_rows(weights, Metric(correlated(4000, 320, seed=3)), Grid(form))
-    decoded = torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[form.ggml_name]))
-    plain = pack(weights, low_bit).floats()
-    assert (new @ (decoded - weights).T).square().sum() < 0.3 * (new @ (plain - weights).T).square().sum()
+@pytest.mark.parametrize("low_bit", WRITTEN)
+def test_every_type_has_far_less_error_on_new_inputs_as_ggml_decodes_it(low_bit, metric):
+    weights, new = draw(19, 512), correlated(500, 512, seed=4)
+    blocks, claimed = round_rows(weights, metric, HELD_FORMATS[low_bit])
+    errors = decoded(blocks, low_bit) - weights
+    assert (new @ errors.T).square().sum() < 0.3 * (new @ (plain(weights, low_bit) - weights).T).square().sum()
+    torch.testing.assert_close(claimed.cpu(), -errors[:, metric.order], atol=1e-5, rtol=0)
 
 
-@settings(max_examples=25)
-@given(st.sampled_from(TYPES), st.integers(1, 40), st.integers(32, 100), st.integers(-5, 2), st.integers(0, 99))
+@pytest.mark.parametrize("low_bit", WRITTEN)
+def test_every_instruction_set_writes_the_same_blocks_and_numpy_as_good_ones(low_bit, metric, monkeypatch):
+    weights, found = draw(19, 512), []
+    for name in native.instruction_sets():
+        monkeypatch.setenv("LMKIN_INSTRUCTION_SET", name)
+        found.append(round_rows(weights, metric, HELD_FORMATS[low_bit]))
+    assert all(np.array_equal(blocks, found[0][0]) for blocks, _ in found[:-1])
+    assert cost(found[-1][1], metric) == pytest.approx(cost(found[0][1], metric), rel=0.03)
+
+
+@pytest.mark.parametrize("low_bit", SUPER_BLOCKS)
+@pytest.mark.parametrize("damage", [np.nan, np.inf, 1e12])
+def test_weights_that_no_super_block_holds_are_refused(low_bit, damage):
+    weights = draw(3, 256).numpy()
+    weights[1, 77] = damage
+    with pytest.raises(CheckpointError, match="w cannot be quantised"):
+        matrix.quantize(weights, HELD_FORMATS[low_bit], "w")
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(WRITTEN), st.integers(2, 40), st.integers(32, 100), st.integers(-3, 2), st.integers(0, 99))
 def test_any_shape_and_size_stays_near_the_weights_with_silent_inputs_and_empty_rows(
     low_bit, rows, columns, exponent, seed
 ):
+    form = HELD_FORMATS[low_bit]
+    columns = columns if form.is_plain else 256
     weights, inputs = draw(rows, columns, seed=seed) * 10.0**exponent, draw(256, columns, seed=seed + 1)
     weights[0], inputs[:, ::3] = 0, 0
-    found = fitted(weights, low_bit, Inputs(inputs, None))
-    assert found[0].abs().max() < 1e-7
-    assert (found - weights).norm() <= 2 * (pack(weights, low_bit).floats() - weights).norm() + 1e-6
+    for found in (fitted(weights, low_bit, inputs), plain(weights, low_bit)):
+        assert found[0].abs().max() < 1e-7
+        assert (found - weights).norm() <= 2.5 * 2.0**-form.bits * weights.norm()
 
 
 def test_a_layer_that_is_given_only_zeros_is_rounded_as_usual():
     weights = draw(8, 64)
-    found = fitted(weights, "sym_int4", Inputs(torch.zeros(128, 64), torch.zeros(128, 64)))
-    assert (found - weights).norm() < 1.05 * (pack(weights, "sym_int4").floats() - weights).norm()
+    found = fitted(weights, "sym_int4", torch.zeros(128, 64))
+    assert (found - weights).norm() < 1.05 * (plain(weights, "sym_int4") - weights).norm()
 
 
-def test_a_layer_makes_up_for_the_error_in_its_input_and_in_the_residual_stream():
-    weights, exact = draw(32, 64), draw(4000, 64, seed=1)
-    actual = exact + exact @ draw(64, 64, seed=2) * 0.02
-    missing = actual @ draw(64, 32, seed=3) * 0.2
-
-    def error(inputs, told, carried):
-        return (actual @ fitted(weights, "sym_int8", inputs, told).T - exact @ weights.T - carried).square().sum()
-
-    assert error(Inputs(actual, exact), None, 0) < 0.4 * error(Inputs(actual, None), None, 0)
-    assert error(Inputs(actual, exact), missing, missing) < 0.5 * error(Inputs(actual, exact), None, missing)
-
-
-@pytest.mark.parametrize("low_bit", ["sym_int4", "asym_int4", "iq4_nl", "sym_int5", "sym_int8"])
-@pytest.mark.parametrize("tokens", [1, 63, 64, 100, 400])
+@pytest.mark.parametrize("low_bit", ["sym_int4", "asym_int4", "iq4_nl", "sym_int5"])
+@pytest.mark.parametrize("tokens", [64, 100, 400])
 def test_few_tokens_are_no_worse_than_none_even_where_they_have_nothing_to_teach(low_bit, tokens):
-    weights, inputs = draw(128, 128), Inputs(draw(tokens, 128, seed=1), None)
-    plain = pack(weights, low_bit).floats()
-    found = fitted(weights, low_bit, inputs) if inputs.are_enough else plain
-    assert (found - weights).square().sum() <= (plain - weights).square().sum()
+    weights = draw(128, 128)
+    found = fitted(weights, low_bit, draw(tokens, 128, seed=1))
+    assert (found - weights).square().sum() <= (plain(weights, low_bit) - weights).square().sum()
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 40), st.floats(0, 1)), min_size=1, max_size=3), max_size=4), st.data()
+)
+def test_no_other_choice_within_the_bytes_loses_less(groups, data):
+    groups = [sorted(options) for options in groups]
+    cheapest, spare = sum(options[0][0] for options in groups), data.draw(st.integers(0, 100))
+    prices, losses = ({str(name): [one[part] for one in own] for name, own in enumerate(groups)} for part in range(2))
+    chosen = [groups[int(name)][option] for name, option in allocate(prices, losses, spare).items()]
+    allowed = (one for one in itertools.product(*groups) if sum(price for price, _ in one) <= cheapest + spare)
+    assert sum(price for price, _ in chosen) <= cheapest + spare
+    assert sum(loss for _, loss in chosen) == pytest.approx(min(sum(loss for _, loss in one) for one in allowed))
+
+
+@pytest.mark.gpu
+def test_the_linear_algebra_is_on_the_gpu(metric):
+    assert metric.shares.is_cuda

@@ -74,11 +74,11 @@ def test_info_and_quantize_say_why_the_path_is_ordinary(run_cli, tmp_path):
     unknown, known = write_modern(tmp_path / "a", "qwen3", qk_clip=2), write_modern(tmp_path / "b", "mixtral")
     facts = rows(run_cli("info", unknown)[1])
     assert "qk_clip" in facts["fast path"] and facts["stored as"] == "float32 (safetensors)"
-    assert "qk_clip" in run_cli("quantize", unknown, tmp_path / "c")[2]
-    assert "ordinary" not in run_cli("quantize", known, tmp_path / "d")[2]
+    assert "qk_clip" in run_cli("quantize", unknown, tmp_path / "c", "--low-bit", "q4_0")[2]
+    assert "ordinary" not in run_cli("quantize", known, tmp_path / "d", "--low-bit", "q4_0")[2]
     facts = rows(run_cli("info", tmp_path / "d")[1])
     assert facts["fast path"].startswith("yes") and facts["stored as"].startswith("sym_int4")
-    assert "ordinary" in run_cli("quantize", known, tmp_path / "e", "--keep-float", "o_proj")[2]
+    assert "ordinary" in run_cli("quantize", known, tmp_path / "e", "--low-bit", "q4_0", "--keep-float", "o_proj")[2]
     assert "o_proj" in rows(run_cli("info", tmp_path / "e")[1])["fast path"]
 
 

@@ -124,7 +124,7 @@ def test_info_says_what_each_job_then_does(kind, base, tmp_path, run_cli):
         "eval": [data],
         "tune": [data, tmp_path / "tuned", "--max-steps", 1],
         "merge": [adapter, tmp_path / "merged"],
-        "quantize": [tmp_path / "quantized"],
+        "quantize": [tmp_path / "quantized", "--low-bit", "sym_int4"],
         "export gguf": [tmp_path / "exported.gguf", "--to", "gguf"],
         "export transformers": [tmp_path / "exported", "--to", "transformers"],
     }

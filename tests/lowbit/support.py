@@ -55,7 +55,9 @@ def threads(count):
 
 def assert_same_logits(found, expected):
     """Two paths add in different orders, and now and then that rounds one 8-bit input the other way, which moves
-    that token and some after it by a rounding step. So most tokens must agree to float precision, and all roughly."""
+    that token and some after it by a rounding step. So every token must agree to within such a step, and
+    most to float precision."""
     errors = (found - expected).abs().amax(dim=-1).flatten()
+    assert (found - expected).square().mean(dim=-1).max().sqrt() < 0.03 * expected.std()
     assert errors.median() < 1e-4
     assert errors.max() < 0.15 * expected.std()

@@ -48,8 +48,8 @@ def test_the_head_that_another_tool_spared_takes_eight_bits(low_bit, layers, tmp
     assert saved(folder, tmp_path / "saved", low_bit=low_bit) == types
 
 
-def test_the_default_is_sym_int4_and_one_name_to_keep_needs_no_list(llama, tmp_path):
-    types = saved(llama, tmp_path / "saved", keep_float="q_proj")
+def test_one_name_to_keep_needs_no_list(llama, tmp_path):
+    types = saved(llama, tmp_path / "saved", low_bit="sym_int4", keep_float="q_proj")
     assert types == planned(llama, "sym_int4", ["q_proj"])
     assert QUERY not in types and types[QUERY.replace("q_proj", "k_proj")] == "sym_int4"
 

@@ -66,7 +66,9 @@ def test_fp8_loads_quantises_and_exports(name, layout, tmp_path):
     assert distance(logits_of(folder), wanted) < 1e-5
     assert distance(logits_of(lmkin.export_model(folder, tmp_path / "stock", "transformers")[0]), wanted) < 1e-5
     assert distance(logits_of(lmkin.export_model(folder, tmp_path / "m.gguf", "gguf")[0]), wanted) < 0.003
-    small = [lmkin.quantize(source, tmp_path / f"{source.name}-4").folder for source in (folder, floats)]
+    small = [
+        lmkin.quantize(source, tmp_path / f"{source.name}-4", low_bit="q4_0").folder for source in (folder, floats)
+    ]
     ours, theirs = (load_file(one / "model.safetensors") for one in small)
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
 

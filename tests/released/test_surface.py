@@ -46,7 +46,7 @@ def test_a_command_keeps_its_arguments_flags_and_defaults(release, name):
     released, today = SURFACES[release]["commands"][name], commands()[name]
     assert today["arguments"][: len(released["arguments"])] == released["arguments"]
     if name == "quantize" and today["flags"].get("--low-bit") == "None":
-        today["flags"]["--low-bit"] = "'sym_int4'"  # The job fills it in, as tests/lowbit/test_block_choice.py checks.
+        today["flags"]["--low-bit"] = "'sym_int4'"  # Changed on purpose, with its upgrade step in the changelog.
     assert today["flags"].items() >= released["flags"].items()
 
 

@@ -142,7 +142,7 @@ def test_it_warns_before_it_is_opened_wider_without_a_key(run_cli, tmp_path, mon
 
 
 def test_the_command_serves_a_low_bit_folder_until_sigterm(base, tmp_path, run_cli, monkeypatch):
-    assert run_cli("quantize", base, tmp_path / "low")[0] == 0
+    assert run_cli("quantize", base, tmp_path / "low", "--low-bit", "sym_int4")[0] == 0
     monkeypatch.setenv("LMKIN_API_KEY", "another, key\r\nsecret\n")
     command = [sys.executable, "-m", "lmkin", "serve", tmp_path / "low", "--port", "0", "--name", "base"]
     command += ["--allow-origin", "HTTPS://App.example:443/"]

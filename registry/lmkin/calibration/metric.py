@@ -1,65 +1,80 @@
 """What an error in a layer's weights costs, given the inputs that the layer sees."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
+from lmkin.modeling.devices import has_fast_bfloat16
 from lmkin.weights.block_formats import BLOCK, blocks_in
 
 TOKENS_AT_ONCE = 2048
-_PANEL = 512
-# Each input's own energy is raised by this share, and by columns / tokens, since text in use differs from the sample.
-_DAMPING = 0.1
+_PANEL = 256
+_SUPER_BLOCK = 256
+# Each input's own energy is raised by this share, and by one for few tokens, since text in use differs from the sample.
+_DAMPING, _SPARSE_DAMPING = 0.07, 0.7
+
+
+@functools.cache
+def device() -> torch.device:
+    """Where the linear algebra is done. The model and its activations stay on the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def for_products(values: Tensor) -> Tensor:
+    """On that device, in the dtype that it multiplies fastest with enough precision."""
+    is_narrow = device().type == "cpu" and has_fast_bfloat16()
+    return values.to(device(), torch.bfloat16 if is_narrow else torch.float32)
 
 
 class Metric:
     """An error `e` in a row costs `e @ moments @ e`, where `moments` is `inputs.T @ inputs`, damped.
 
-    With `moments = R @ R.T` for an upper triangular R, that is the sum over the columns j of
-    `cost[j] * (e[j] + e[:j] @ feedback[:j, j]) ** 2`, whose terms can be made small one after another. Columns are
-    numbered as in `order`. Only one square matrix is ever held: for a 7B model it takes up to 1.4 GB.
+    That is the sum over the columns j of `cost[j] * (shares[j] @ e) ** 2`, for a lower triangular `shares` with ones on
+    its diagonal. Columns are numbered as in `order`. Only one square matrix is ever held: for a 7B model it takes up
+    to 1.4 GB. `blind_share` of the whole cost is for the error as such, whatever the inputs.
     """
 
-    def __init__(self, inputs: Tensor) -> None:
+    def __init__(self, inputs: Tensor, blind_share: float = 0.0) -> None:
         tokens, columns = inputs.shape
         energy = torch.zeros(blocks_in(columns) * BLOCK)
         for some in inputs.split(TOKENS_AT_ONCE):
-            energy[:columns] += torch.linalg.vector_norm(some, dim=0, dtype=torch.float32).square()
-        # The columns that matter most go first, when most others are left to make up for them. A block stays together.
-        self.block_order = energy.view(-1, BLOCK).amax(1).argsort(descending=True, stable=True)
-        within = energy.view(-1, BLOCK)[self.block_order].argsort(dim=1, descending=True, stable=True)
-        self.order = (self.block_order[:, None] * BLOCK + within).flatten()
+            energy[:columns] += some.float().square().sum(0)
+        self.order = _dearest_first(energy, (BLOCK,) if columns % _SUPER_BLOCK else (BLOCK, BLOCK // 2))
 
         # Cholesky's factor is the one wanted when rows and columns are both taken backwards.
         backwards = self.order.flip(0)
-        moments = _moments(inputs, backwards)
-        moments *= 1 - _noise_share(moments, energy[backwards], tokens)
+        moments, own = _moments(inputs, backwards), energy[backwards].to(device())
+        moments *= (1 - _noise_share(moments, own, tokens)) * (1 - blind_share)
         # An input that the sample left silent may well speak later, the more likely the smaller the sample.
-        floor = energy[:columns].median().clamp(min=energy.mean() * 1e-6).clamp(min=1e-20) * (0.001 + 64 / tokens)
-        moments.diagonal().copy_(energy[backwards] * (1 + _DAMPING + columns / tokens) + floor)
+        floor = max(float(energy[:columns].median()), float(energy.mean()) * 1e-6, 1e-20) * (0.001 + 64 / tokens)
+        damped = own * (1 + _DAMPING + _SPARSE_DAMPING * columns / tokens) + floor
+        moments.diagonal().copy_(damped.lerp(own.mean().clamp(min=floor), blind_share))
         torch.linalg.cholesky(moments.T, out=moments.T)
         _reverse(moments.view(-1))
         self.cost = moments.diagonal().square()
-        self.feedback = moments.div_(self.cost.sqrt()[:, None]).T
+        self.shares = moments.div_(self.cost.sqrt()[:, None])
 
-    def solve(self, rows: Tensor) -> Tensor:
-        """`rows @ inverse(moments)`."""
-        solve = torch.linalg.solve_triangular
-        ordered = torch.nn.functional.pad(rows, (0, len(self.order) - rows.shape[1])).T[self.order]
-        halfway = solve(self.feedback, ordered, upper=True, unitriangular=True) / self.cost[:, None]
-        solved = solve(self.feedback.T, halfway, upper=False, unitriangular=True)
-        return solved[self.order.argsort()[: rows.shape[1]]].T
+
+def _dearest_first(energy: Tensor, runs: tuple[int, ...]) -> Tensor:
+    """When most others are left to make up for them. The columns of each run, which share a scale, stay together."""
+    order = torch.arange(len(energy)).view(1, -1)
+    for run in (*runs, 1):
+        order = order.view(len(order), -1, run)
+        ranks = energy[order].amax(2).argsort(dim=1, descending=True, stable=True)
+        order = order.take_along_dim(ranks[..., None], dim=1).view(-1, run)
+    return order.flatten()
 
 
 def _moments(inputs: Tensor, order: Tensor) -> Tensor:
     """The upper triangle of `inputs.T @ inputs` with the columns in this order, summed in float32."""
-    moments = torch.zeros(len(order), len(order))
+    moments = torch.zeros(len(order), len(order), device=device())
     for some in inputs.split(TOKENS_AT_ONCE):
-        columns = some.new_zeros(len(order), len(some))
-        columns[order.argsort()[: some.shape[1]]] = some.T
+        some = torch.nn.functional.pad(for_products(some), (0, len(order) - some.shape[1]))
+        some = some.gather(1, order.to(some.device).expand(len(some), -1))
         for start in range(0, len(order), _PANEL):
-            moments[start : start + _PANEL, start:] += columns[start : start + _PANEL] @ columns[start:].T
+            moments[start : start + _PANEL, start:] += some[:, start : start + _PANEL].T @ some[:, start:]
     return moments
 
 
@@ -68,7 +83,8 @@ def _noise_share(moments: Tensor, energy: Tensor, tokens: int) -> float:
     inverse, total = torch.where(energy > 0, 1 / energy, 0), 0.0
     for start in range(0, len(energy), _PANEL):
         panel = slice(start, start + _PANEL)
-        total += float((moments[panel].triu(start + 1) * inverse[panel, None].sqrt()).square_().mv(inverse).sum())
+        scaled = moments[panel, start:].triu(1) * inverse[panel, None].sqrt()
+        total += float(scaled.square_().mv(inverse[start:]).sum())
     by_chance = math.comb(int((energy > 0).sum()), 2) / tokens
     return by_chance / total if total > by_chance else 1.0
 

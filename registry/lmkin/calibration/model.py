@@ -1,115 +1,168 @@
-"""`load_calibrated`: quantise a model plainly, then round it again by what it does to text."""
+"""`load_calibrated`: choose each matrix's type and blocks by what it does to text. docs/low-bit.md has the method."""
 
-import gc
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from lmkin.calibration import sampling
+from lmkin.calibration.budget import Budget, SizeLimit, retype
+from lmkin.calibration.fidelity import Fidelity
+from lmkin.calibration.journal import Journal
+from lmkin.calibration.losses import Probe
 from lmkin.calibration.progress import Progress
-from lmkin.calibration.survey import survey
-from lmkin.calibration.sweep import Sources, Sweep
-from lmkin.calibration.text import calibration_ids
-from lmkin.calibration.tied_head import calibrate_head, narrow_head, plan_trade
+from lmkin.calibration.sources import standing_in
+from lmkin.calibration.sweep import Sweep
+from lmkin.calibration.text import given_rows
+from lmkin.calibration.work import Work
 from lmkin.data.corpus import Corpus
 from lmkin.data.tokens import opening_ids
-from lmkin.errors import UsageError
+from lmkin.errors import LmkinError, UsageError
+from lmkin.generation.opening import load_models
+from lmkin.generation.plan import make_plan
 from lmkin.host.resolve import ResolvedModel
 from lmkin.loading.low_bit import load_quantized
-from lmkin.modeling.lowbit.experts import LowBitExperts
-from lmkin.modeling.lowbit.matrix import PackedMatrix
+from lmkin.modeling.lowbit.conversion import Source
 from lmkin.modeling.lowbit.weight import content_of
 from lmkin.text.loading import load_tokenizer
-from lmkin.weights.block_formats import BlockFormat
+from lmkin.weights.block_formats import DEFAULT_MIX, FORMATS, BlockFormat
 from lmkin.weights.folder import is_low_bit
 
 logger = logging.getLogger(__name__)
 
-_LENGTH = 256
-_MOST_TOKENS = 2**14
-_TOKENS_PER_INPUT = 16
-_FEWEST_SEQUENCES = 8
-_HEAD_SEQUENCES = 16
-_ACTIVATION_BYTES = 7 * 2**28
+# A model with more weights writes its text in 4 bits and not in 8, to save memory.
+_LARGEST_IN_EIGHT_BITS = 2**31
+_LOGITS_AT_ONCE = 2**26
 
 
+class CannotCalibrate(UsageError):
+    """The model is of a kind that can only be rounded plainly."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Leave calibration and --size out.")
+        self.cause = cause
+
+
+class Calibrated(NamedTuple):
+    model: PreTrainedModel
+    fidelity: Fidelity
+
+
+@torch.inference_mode(False)
 @torch.no_grad()
 def load_calibrated(
-    resolved: ResolvedModel, low_bit: BlockFormat | None, corpus: Corpus | None = None, **options: Any
-) -> PreTrainedModel:
+    resolved: ResolvedModel,
+    low_bit: BlockFormat | None,
+    corpus: Corpus | None = None,
+    *,
+    limit: SizeLimit | None = None,
+    journal: Journal | None = None,
+    **options: Any,
+) -> Calibrated:
     """As `load_quantized`, whose options it takes. With no `corpus` the model writes its own text."""
     if is_low_bit(resolved):
         raise UsageError(
             f"{resolved.gguf or resolved.folder} is already low-bit, and calibration needs the float weights. "
-            "Calibrate the model that it was made from."
+            "Use the model that it was made from."
         )
     if resolved.config.get("is_encoder_decoder"):
         raise _not_causal("has an encoder and a decoder")
-
-    def load(layer_forms: dict[str, BlockFormat] | None = None) -> tuple[Any, Sources]:
-        sources: Sources = {}
-        made = load_quantized(resolved, low_bit, on_packed=sources.__setitem__, layer_forms=layer_forms, **options)
-        return made, sources
-
-    model, sources = load()
+    sources: list[Source] = []
+    model: Any = load_quantized(resolved, low_bit or DEFAULT_MIX, unfilled=sources, **options)
     if not model.can_generate() or model.main_input_name != "input_ids" or model.get_output_embeddings() is None:
         raise _not_causal(f"is a {type(model).__name__}")
-    if not (layers := _layers_to_round(model, sources)):
-        logger.warning("No layer of this model is rounded, so there is nothing to calibrate.")
-        return model
-    tokenizer = load_tokenizer(resolved)
-    surveyed = survey(model, opening_ids(tokenizer))
-    count, length = _text_size(model, layers, surveyed.dtype, resolved.context_length)
-    ids = calibration_ids(model, resolved, tokenizer, corpus, count, length)
+    if not sources:
+        raise CannotCalibrate("No layer of this model is rounded, so there is nothing to calibrate.")
+    budget = Budget(model, sources, low_bit, limit)
+    try:
+        tokenizer = load_tokenizer(resolved)
+    except LmkinError as error:
+        raise CannotCalibrate(f"Calibration needs the model's tokenizer. {error}") from None
+    fidelity = _Calibration(model, sources, resolved, tokenizer, journal or Journal()).run(budget, corpus)
+    return Calibrated(model, fidelity)
 
-    if (head := _tied_head(model, sources)) is not None:
-        logger.info("Calibrating the head.")
-        inputs = Sweep(sources, set(), surveyed, lambda _: None).run(model, ids[:: max(1, count // _HEAD_SEQUENCES)])
-        trade = plan_trade(model, resolved.architecture, head, layers)
-        if trade and (narrow := narrow_head(sources[head], inputs, trade)):
-            logger.info("The embedding takes 5 bits, and the bytes that it saves go to %d layers.", len(trade.forms))
-            assert resolved.architecture is not None
-            del model, sources, layers, surveyed, head
-            gc.collect()  # So that the two models are never in memory together.
-            model, sources = load({**trade.forms, resolved.architecture.names.head: narrow.form})
-            layers, surveyed = _layers_to_round(model, sources), survey(model, opening_ids(tokenizer))
-            for run in narrow.runs():
-                model.get_output_embeddings().matrix.write(run, narrow.blocks(run))
-            del narrow
+
+def _not_causal(what: str) -> CannotCalibrate:
+    return CannotCalibrate(f"Only causal language models can be calibrated, and this one {what}.")
+
+
+class _Calibration:
+    def __init__(self, model: Any, sources: list[Source], resolved: ResolvedModel, tokenizer: Any, journal: Journal):
+        self._model, self._sources, self._resolved, self._tokenizer = model, sources, resolved, tokenizer
+        self._journal, head = journal, content_of(model.get_output_embeddings().weight)
+        self._head = next((source for source in sources if source.matrix is head), None)
+        self._work = Work.plan(model, sources, opening_ids(tokenizer), resolved.context_length)
+
+    def run(self, budget: Budget, corpus: Corpus | None) -> Fidelity:
+        work, journal = self._work, self._journal
+        count, per_token = work.count + work.held_out, work.per_token
+        ids, choice = journal.array("text"), journal.array("types")
+        rows = self._given(corpus, count) if ids is None else ids.tolist()
+        rounding = {source: work.rounding(source, journal.has(str(source.number))) for source in self._sources}
+        total = sum(rounding.values()) + (count - len(rows) + 2 * work.held_out) * work.length * per_token
+        if choice is None and budget.has_choice:
+            total += 2.5 * work.probed * work.length * per_token + sum(map(work.measuring, self._sources))
+        if ids is not None:
+            logger.info("Going on from where an earlier run stopped.")
+
+        with Progress(total) as progress:
+            if len(rows) < count:
+                progress.begin("Writing calibration text")
+                rows += self._written(count - len(rows), lambda tokens: progress.advance(tokens * per_token))
+            journal.keep_array("text", np.array(rows))
+            used, held_out = torch.tensor(rows).split([work.count, work.held_out])
+            if choice is None:
+                journal.keep_array("types", choice := self._choose(budget, used[: work.probed], progress))
+            budget.give(dict(zip(budget.options, map(int, choice), strict=False)))
+            progress.begin(f"Calibrating on {used.numel():,} tokens")
+            sweep = Sweep(self._sources, journal, lambda source: progress.advance(rounding[source]))
+            sweep.run(self._model, used, self._head, float(choice[-1]))
+            return self._compare(held_out)
+
+    def _given(self, corpus: Corpus | None, count: int) -> list[list[int]]:
+        rows = given_rows(corpus, self._resolved, self._tokenizer, count, self._work.length) if corpus else []
+        if corpus and len(rows) < count:
+            logger.info("%s fills %d of the %d sequences; the model writes the rest.", corpus.path, len(rows), count)
+        return rows
+
+    def _written(self, count: int, advance: Callable[[int], object]) -> list[list[int]]:
+        length, weights = self._work.length, sum(one.matrix.rows * one.matrix.columns for one in self._sources)
+        draft = FORMATS["sym_int8" if weights <= _LARGEST_IN_EIGHT_BITS else "sym_int4"]
+        texts = sampling.texts_to_write(self._model, self._tokenizer, count, length)
+        if (plan := make_plan(self._resolved, low_bit=draft.name)).on_engine:
+            sampling.write_on_engine(load_models(plan, [self._tokenizer])[0].backend, texts, length, advance)
         else:
-            calibrate_head(head, sources[head], inputs)
-        del inputs
-    with Progress("Calibrating", sum(matrix.rows * matrix.columns for matrix in layers)) as progress:
-        Sweep(sources, layers, surveyed, progress.advance).run(model, ids)
-    return model
+            forms = {source: source.matrix.form for source in self._sources}
+            retype(dict.fromkeys(forms, draft))
+            for source in forms:
+                source.fill()
+            sampling.write_through_generate(self._model, texts, length, advance)
+            retype(forms)
+        return [[*text.prompt, *text.tokens] for text in texts]
 
+    def _choose(self, budget: Budget, ids: Tensor, progress: Progress) -> np.ndarray:
+        """The option that each group takes, and last the head's blind share."""
+        if not budget.has_choice:
+            return np.zeros(len(budget.options) + 1)
+        progress.begin("Measuring what each tensor loses in each type")
+        work, probe = self._work, Probe(self._model, self._work.traffic)
+        probe.run(ids, lambda tokens: progress.advance(2.5 * tokens * work.per_token))
+        chosen = budget.spend(probe.losses(budget.options, lambda one: progress.advance(sum(map(work.measuring, one)))))
+        return np.array([*map(chosen.get, budget.options), probe.blind_share(self._head) if self._head else 0])
 
-def _not_causal(what: str) -> UsageError:
-    return UsageError(f"Only causal language models can be calibrated, and this one {what}. Leave calibration out.")
+    def _compare(self, ids: Tensor) -> Fidelity:
+        def log_chances(batch: Tensor) -> Tensor:
+            return self._model(input_ids=batch, use_cache=False).logits.float().log_softmax(-1)
 
-
-def _layers_to_round(model: Any, sources: Sources) -> set[PackedMatrix]:
-    """Blocks that the checkpoint gives exactly cannot be bettered."""
-    embedding = content_of(model.get_input_embeddings().weight)
-    return {
-        matrix
-        for matrix, rows in sources.items()
-        if matrix is not embedding and rows.exact_blocks(matrix.form, slice(0, 1)) is None
-    }
-
-
-def _tied_head(model: Any, sources: Sources) -> PackedMatrix | None:
-    head = content_of(model.get_output_embeddings().weight)
-    return head if head in sources and head is content_of(model.get_input_embeddings().weight) else None
-
-
-def _text_size(model: Any, matrices: set[PackedMatrix], dtype: torch.dtype, context: int | None) -> tuple[int, int]:
-    """How many sequences, and how long: as many as help, and as fit in memory while the widest block runs."""
-    length = min(_LENGTH, context or _LENGTH)
-    hidden, widest = model.get_input_embeddings().weight.shape[1], max(matrix.columns for matrix in matrices)
-    # Both halves of the batch hold three tensors of a gated MLP's width, and several of the residual stream's.
-    per_token = 2 * dtype.itemsize * (3 * max(widest, 2 * hidden) + 5 * hidden)
-    experts = max((one.num_experts for one in model.modules() if isinstance(one, LowBitExperts)), default=1)
-    tokens = min(_MOST_TOKENS, _TOKENS_PER_INPUT * widest * experts, _ACTIVATION_BYTES // per_token)
-    return max(tokens // length, _FEWEST_SEQUENCES), length
+        divergence = agreements = 0.0
+        for batch in ids.split(max(1, _LOGITS_AT_ONCE // (ids.shape[1] * len(self._tokenizer)))):
+            with standing_in(self._sources):
+                wanted = log_chances(batch)
+            found = log_chances(batch)
+            agreements += float((wanted.argmax(-1) == found.argmax(-1)).sum())
+            divergence += float(torch.sub(wanted, found, out=found).mul_(wanted.exp_()).nansum())
+        return Fidelity(max(0.0, divergence / ids.numel()), agreements / ids.numel(), ids.numel())

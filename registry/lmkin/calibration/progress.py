@@ -1,38 +1,62 @@
-"""Progress with an estimate: a bar on a terminal, and a line now and then in a log."""
+"""The time that a calibration has left: a bar on a terminal, and a line now and then in a log."""
 
 import logging
 import time
 from typing import Self
 
+import torch
+
 from lmkin.progress import progress_bar, shows_bars
 
 logger = logging.getLogger(__name__)
 
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, about {remaining} left"
 _FIRST_LINE_SECONDS = 10
 _LONGEST_SILENCE_SECONDS = 300
+# The first estimate counts for as much as this share of the work, timed.
+_TRUST = 0.05
 
 
 class Progress:
-    def __init__(self, title: str, total: int) -> None:
-        self._title, self._total, self._done = title, total, 0
-        self._bar = progress_bar(title, total=total, bar_format=_BAR, smoothing=0)
+    """Work is counted in multiplications, as in a product of matrices, which is timed for the first estimate."""
+
+    def __init__(self, total: float) -> None:
+        self._total, self._done, self._title = max(total, 1.0), 0.0, ""
+        self._expected_seconds = total * _seconds_to_multiply()
+        self._bar = progress_bar("", total=self._total, bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}")
         self._start, self._next_line = time.monotonic(), float(_FIRST_LINE_SECONDS)
 
     def __enter__(self) -> Self:
-        if not shows_bars():
-            logger.info("%s.", self._title)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        self._bar.update(amount)
-        elapsed = time.monotonic() - self._start
-        if not shows_bars() and elapsed >= self._next_line and 0 < self._done < self._total:
-            self._next_line = elapsed + min(elapsed, _LONGEST_SILENCE_SECONDS)
-            minutes, seconds = divmod(round(elapsed * (self._total / self._done - 1)), 60)
-            percent = 100 * self._done // self._total
-            logger.info("%s: %d%%, about %d:%02d left.", self._title, percent, minutes, seconds)
+    def begin(self, title: str) -> None:
+        self._title = title
+        self._show(is_due=True)
+
+    def advance(self, work: float) -> None:
+        self._done = min(self._done + work, self._total)
+        self._show(is_due=time.monotonic() - self._start >= self._next_line)
+
+    def _show(self, *, is_due: bool) -> None:
+        elapsed, share = time.monotonic() - self._start, self._done / self._total
+        minutes, seconds = divmod(
+            round((1 - share) * (elapsed + _TRUST * self._expected_seconds) / (share + _TRUST)), 60
+        )
+        line = f"{self._title}: about {minutes}:{seconds:02} left in all."
+        self._bar.set_description_str(line, refresh=is_due)
+        self._bar.update(self._done - self._bar.n)
+        if is_due:
+            self._next_line = elapsed + min(max(elapsed, _FIRST_LINE_SECONDS), _LONGEST_SILENCE_SECONDS)
+            if not shows_bars():
+                logger.info(line)
+
+
+def _seconds_to_multiply(size: int = 512) -> float:
+    square, times = torch.ones(size, size), []
+    for _ in range(3):
+        start = time.perf_counter()
+        square.mm(square)
+        times.append(time.perf_counter() - start)
+    return min(times) / size**3

@@ -1,85 +1,100 @@
 """Calibration text that the model writes itself, so that it is in the model's own languages and formats."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList
 
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
+from lmkin.generation.sampling import Sampler, Sampling
+from lmkin.generation.scheduler import Backend, Generation, Scheduler
 from lmkin.text.encoding import encode_conversation, encode_text
 
 _SEED = 0
 _TOP_K = 50
-_CHAT_SHARE = 0.375
-_CODE_SHARE = 0.125
+_MOST_REPEATS = 2
+# The kinds of text in turn, so that any run of them has each.
+_KINDS = ("chat", "prose", "code", "prose", "chat", "prose", "chat", "prose")
 _CODE_OPENINGS = ("import", "#include <", "def __init__(self", "function", "public class", "SELECT", "<div", "#!/")
 _CACHE_BYTES = 2**30
 
-
-class _Prompt(NamedTuple):
-    ids: list[int]
-    banned: list[int]
-    """A chat model would turn any text into a chat, if it could write the control tokens."""
+Advance = Callable[[int], object]
+"""Hears how many tokens have been added."""
 
 
-def write_text(model: Any, tokenizer: Any, count: int, length: int, advance: Callable[[int], object]) -> Tensor:
-    """Token ids `[count, length]`, the same at each call. `advance` hears of each new batch of tokens."""
-    generator = torch.Generator().manual_seed(_SEED)
+class _Unstuck(Sampler):
+    """A model that repeats one token without end would teach nothing about the others."""
+
+    _latest, _repeats = -1, 0
+
+    def choose(self, logits: np.ndarray) -> int:
+        if self._repeats >= _MOST_REPEATS:
+            logits = logits.copy()
+            logits[self._latest] = -np.inf
+        token = super().choose(logits)
+        self._latest, self._repeats = token, self._repeats + 1 if token == self._latest else 0
+        return token
+
+
+def texts_to_write(model: Any, tokenizer: Any, count: int, length: int) -> list[Generation]:
+    """The same at each call. No token stops one: after the user's turn the model writes the reply, and goes on."""
     # A model that reads its prompt in both directions cannot write one.
     user_turn = _start_of_user_turn(tokenizer) if getattr(model, "causal_prompt", True) else []
-    chats = round(count * _CHAT_SHARE) if 0 < len(user_turn) <= length // 2 else 0
-    added = tokenizer.added_tokens_decoder
+    added, opening = tokenizer.added_tokens_decoder, opening_ids(tokenizer)
     controls = sorted({*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)})
-    starts = [
-        encode_text(tokenizer, _CODE_OPENINGS[number % len(_CODE_OPENINGS)], add_special_tokens=False)
-        for number in range(round(count * _CODE_SHARE))
-    ]
     # A first token from anywhere in the vocabulary spreads the texts over the model's languages and subjects.
     rows = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
     ordinary = torch.tensor(sorted(set(range(rows)) - set(controls)))
-    draws = torch.randint(len(ordinary), (count - chats - len(starts), 1), generator=generator)
-    opening = opening_ids(tokenizer)
-    prompts = [_Prompt(user_turn, [])] * chats
-    prompts += [_Prompt([*opening, *start], controls) for start in (*starts, *ordinary[draws].tolist())]
-
-    batch = max(1, _CACHE_BYTES // (length * _cache_bytes_per_token(model)))
-    batches = [prompts[start : start + batch] for start in range(0, count, batch)]
-    return torch.cat([_continue(model, _Sampler(some, generator, advance), length) for some in batches])
-
-
-class _Sampler(LogitsProcessor):
-    """Leaves one token possible: the prompt's next, then a draw from a generator of its own."""
-
-    def __init__(self, prompts: list[_Prompt], generator: torch.Generator, advance: Callable[[int], object]) -> None:
-        self.prompts, self._generator, self._advance = prompts, generator, advance
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        for row, prompt in enumerate(self.prompts):
-            scores[row, [token for token in prompt.banned if token < scores.shape[1]]] = -torch.inf
-        likeliest, tokens = scores.topk(min(_TOP_K, scores.shape[1]))
-        chosen = tokens.gather(1, torch.multinomial(likeliest.nan_to_num().softmax(1), 1, generator=self._generator))
-        for row, prompt in enumerate(self.prompts):
-            if input_ids.shape[1] < len(prompt.ids):
-                chosen[row] = prompt.ids[input_ids.shape[1]]
-        self._advance(len(scores))
-        return scores.fill_(-torch.inf).scatter_(1, chosen, 0.0)
+    firsts = ordinary[torch.randint(len(ordinary), (count, 1), generator=torch.Generator().manual_seed(_SEED))].tolist()
+    texts = []
+    for number, first in enumerate(firsts):
+        turn, place = divmod(number, len(_KINDS))
+        if _KINDS[place] == "code":
+            first = encode_text(tokenizer, _CODE_OPENINGS[turn % len(_CODE_OPENINGS)], add_special_tokens=False)
+        is_chat = _KINDS[place] == "chat" and 0 < len(user_turn) <= length // 2
+        # A chat model would turn any text into a chat, if it could write the control tokens.
+        prompt, banned = (user_turn, []) if is_chat else ([*opening, *first][: length - 1], controls)
+        sampler = _Unstuck(Sampling(temperature=1.0, top_k=_TOP_K, suppress_tokens=banned, seed=number), prompt)
+        texts.append(Generation(prompt=prompt, max_tokens=length - len(prompt), sampler=sampler))
+    return texts
 
 
-def _continue(model: Any, sampler: _Sampler, length: int) -> Tensor:
-    """No token stops it: after the user's turn the model writes the reply, and then the next turn."""
-    shared = min(len(prompt.ids) for prompt in sampler.prompts)
-    ids = torch.tensor([prompt.ids[:shared] for prompt in sampler.prompts])
+def write_on_engine(engine: Backend, texts: list[Generation], length: int, advance: Advance) -> None:
+    at_once = max(1, _CACHE_BYTES // max(1, engine.new_cache("float16").bytes_for(length)))
+    scheduler = Scheduler(engine, speculate=False, max_running=at_once)
+    for text in texts:
+        scheduler.add(text)
+    while scheduler:
+        stepped = scheduler.step()
+        if failure := next((text.error for text in stepped if text.error), None):
+            raise failure
+        advance(len(stepped))
+
+
+def write_through_generate(model: Any, texts: list[Generation], length: int, advance: Advance) -> None:
+    """For a model that the engine cannot run, whose sequences the scheduler would take one at a time."""
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        for text, row in zip(batch, scores, strict=True):
+            if ids.shape[1] >= len(text.prompt):
+                text.take(text.sampler.choose(row.float().numpy()))
+            row.fill_(-torch.inf)[[*text.prompt, *text.tokens][ids.shape[1]]] = 0
+        advance(len(batch))
+        return scores
+
+    at_once = max(1, _CACHE_BYTES // (length * _cache_bytes_per_token(model)))
     own_settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        return model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=length - shared,
-            logits_processor=LogitsProcessorList([sampler]),
-        )
+        for start in range(0, len(texts), at_once):
+            batch = texts[start : start + at_once]
+            shared = min(len(text.prompt) for text in batch)
+            ids = torch.tensor([text.prompt[:shared] for text in batch])
+            options = {"max_new_tokens": length - shared, "logits_processor": LogitsProcessorList([choose])}
+            model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
     finally:
         model.generation_config = own_settings
 

@@ -1,60 +1,63 @@
-"""The token ids to calibrate on: the user's, and the model's own for as many as are lacking."""
+"""The user's text as sequences to calibrate on. Only what is used is tokenised."""
 
-import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
-from lmkin.calibration.progress import Progress
-from lmkin.calibration.sampling import write_text
 from lmkin.data.chat_setup import set_up_chat
-from lmkin.data.corpus import Corpus, PlainText
-from lmkin.data.examples import Example
-from lmkin.data.tokens import opening_ids, tokenize
+from lmkin.data.corpus import Corpus, PlainText, pieces_of
+from lmkin.data.examples import Example, report_bad_records
+from lmkin.data.tokens import opening_ids
+from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.text.encoding import encode_text
-
-logger = logging.getLogger(__name__)
+from lmkin.text.encoding import encode_conversation, encode_text
 
 Item = TypeVar("Item")
 
 _SEED = 0
 _CHARACTERS_PER_TOKEN = 5
-_LONGEST_EXAMPLE = 2**16
+_FEWEST_TOKENS_EACH = 8
+# So that a few long conversations do not take all the room, each message and each conversation is cut.
+_ROWS_PER_MESSAGE, _ROWS_PER_CONVERSATION = 2, 8
 
 
-def calibration_ids(
-    model: Any, resolved: ResolvedModel, tokenizer: Any, corpus: Corpus | None, count: int, length: int
-) -> Tensor:
-    """`[count, length]`, the same at each call."""
-    given = torch.empty(0, length, dtype=torch.long)
-    if corpus is not None:
-        opening = opening_ids(tokenizer)
-        rows = _rows(_documents(corpus, resolved, tokenizer, count, length), opening, length)
-        given = torch.tensor(_sample(rows, count), dtype=torch.long).view(-1, length)
-        if len(given) < count:
-            logger.info("%s fills %d of the %d sequences; the model writes the rest.", corpus.path, len(given), count)
-    if not (lacking := count - len(given)):
-        return given
-    with Progress("Writing calibration text", lacking * length) as progress:
-        return torch.cat([given, write_text(model, tokenizer, lacking, length, progress.advance)])
+def given_rows(corpus: Corpus, resolved: ResolvedModel, tokenizer: Any, count: int, length: int) -> list[list[int]]:
+    """Up to `count` sequences of `length` tokens from all over the file, the same at each call."""
+    size = length * _CHARACTERS_PER_TOKEN
+    drawn = _sample(_parts(corpus, size), count * length // _FEWEST_TOKENS_EACH)
+    if any(isinstance(part, Example) for part in drawn):
+        set_up_chat(resolved, tokenizer)
+
+    def encoded(part: str | Example) -> list[int]:
+        if isinstance(part, str):
+            return encode_text(tokenizer, part, add_special_tokens=False)
+        messages = [message.for_template() for message in part.messages]
+        for message in messages:
+            if isinstance(content := message.get("content"), str):
+                message["content"] = content[: _ROWS_PER_MESSAGE * size]
+        most = _ROWS_PER_CONVERSATION * length
+        try:
+            return encode_conversation(
+                tokenizer, messages, tools=part.tools, options=part.options, max_tokens=most
+            ).ids[:most]
+        except UsageError as error:
+            report_bad_records(corpus.path, [(part.place, str(error))], skip=False, way_out="")
+            raise
+
+    return list(islice(_rows(map(encoded, drawn), opening_ids(tokenizer), length), count))
 
 
-def _documents(corpus: Corpus, resolved: ResolvedModel, tokenizer: Any, count: int, length: int) -> list[list[int]]:
-    """Passages or examples from all over the file. Only those that are drawn are tokenised."""
+def _parts(corpus: Corpus, size: int) -> Iterator[str | Example]:
+    """Conversations, and passages of up to `size` characters."""
     if isinstance(corpus, PlainText):
-        passages = _sample(corpus.pieces(length * _CHARACTERS_PER_TOKEN), 4 * count)
-        return [encode_text(tokenizer, passage, add_special_tokens=False) for passage in passages]
-    examples: list[Example] = _sample(corpus.examples(), count * length // 8)
-    chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in examples) else None
-    tokenized = tokenize(examples, tokenizer, chat, max_length=_LONGEST_EXAMPLE, path=corpus.path, skip_bad=False)
-    return [[*one.ids.tolist(), int(one.targets[-1])] for one in tokenized.examples]
+        yield from corpus.pieces(size)
+        return
+    for example in corpus.examples():
+        yield from [example] if example.messages else pieces_of([example.text], size)
 
 
-def _rows(documents: list[list[int]], opening: list[int], length: int) -> Iterator[list[int]]:
+def _rows(documents: Iterable[list[int]], opening: list[int], length: int) -> Iterator[list[int]]:
     """Each row opens as a text does. Short documents share a row, and a long one goes on in the next."""
     row: list[int] = []
     for document in documents:

@@ -4,6 +4,7 @@ A run works in one hidden folder, which lies inside the output if that is a fold
 
     lock        held while the run lasts. The system lets go of it if the run is killed
     new/        the result, while it is being written
+    kept/       finished steps of a long job, which outlive a kill
     old/        the files that the result replaces
     plan.json   there only while files are being exchanged. Whoever finds it undoes the exchange
 """
@@ -30,7 +31,7 @@ class Claim:
     """An output that no other run is writing. `staging` is an empty folder on the same disk."""
 
     def __init__(self, target: Path, work: Path) -> None:
-        self.target, self.staging = target, work / "new"
+        self.target, self.staging, self.kept = target, work / "new", work / "kept"
         self._old, self._plan = work / "old", work / "plan.json"
 
     def contents(self) -> list[Path]:

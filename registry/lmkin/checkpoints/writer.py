@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     import torch
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, what: str = "shard size") -> int:
     """Bytes, from a number or from text such as `2GB` or `500 MiB`."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
     if not count:
-        raise UsageError(f"the shard size {size!r} is not a positive size such as 2GB or 500MiB")
+        raise UsageError(f"the {what} {size!r} is not a positive size such as 2GB or 500MiB")
     return count
 
 
@@ -89,6 +89,13 @@ class CheckpointWriter:
                 # On Linux this starts the write to disk now, so that the final sync finds little left to do.
                 os.posix_fadvise(file.fileno(), shard.offsets[name] + start, tensor.nbytes, os.POSIX_FADV_DONTNEED)
         spans.append((start, start + tensor.nbytes))
+
+    def leave_hollow(self) -> None:
+        """In place of writing the tensors. The files then tell their sizes and shapes, and take next to no room."""
+        for name, spec in self._specs.items():
+            self._written[name] = [(0, byte_count(*spec))]
+        for shard in self._shards:
+            os.truncate(shard.path, max(start + self._written[name][0][1] for name, start in shard.offsets.items()))
 
     def close(self) -> None:
         for name, spans in self._written.items():

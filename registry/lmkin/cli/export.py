@@ -6,6 +6,7 @@ import typer
 
 from lmkin.cli.console import ModelArgument
 from lmkin.cli.flags import flags_of
+from lmkin.compat.memory import ask_for_huge_pages
 from lmkin.export import export_model
 
 
@@ -17,5 +18,9 @@ def export(
     **options: Any,
 ) -> None:
     """Write a model for stock transformers and vLLM, or for llama.cpp and Ollama."""
-    for path in export_model(model, out, to, **options):
+    ask_for_huge_pages()
+    written = export_model(model, out, to, **options)
+    for path in written:
         print(f"Wrote {path}")
+    if written.fidelity:
+        print(f"{written[0].stat().st_size / 1e6:,.1f} MB, {written.fidelity}")

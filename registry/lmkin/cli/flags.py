@@ -59,4 +59,4 @@ def _typed_as(accepted: Any, default: Any, flag: Flag) -> Any:
         return list[str] | None
     if default is not None:
         return type(default)
-    return next((kind for kind in get_args(accepted) if kind in (bool, int, float)), str) | None
+    return next((kind for kind in (str, bool, int, float) if kind in get_args(accepted)), str) | None

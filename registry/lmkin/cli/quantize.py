@@ -7,6 +7,7 @@ import typer
 from lmkin import quantizing
 from lmkin.cli.console import ModelArgument
 from lmkin.cli.flags import flags_of
+from lmkin.compat.memory import ask_for_huge_pages
 
 
 @flags_of(quantizing.quantize)
@@ -15,6 +16,9 @@ def quantize(
     out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
     **options: Any,
 ) -> None:
-    """Save a model with 4-, 5- or 8-bit weights, for running on a CPU."""
+    """Save the best model of about 4.5 bits a weight, or of a given size or type, for running on a CPU."""
+    ask_for_huge_pages()
     saved = quantizing.quantize(model, out, **options)
     print(f"Wrote {out}: {saved.low_bit}, {saved.size / 1e6:,.1f} MB")
+    if saved.fidelity:
+        print(saved.fidelity)

@@ -1,5 +1,7 @@
 """torch 2.13, transformers 5.27 and accelerate 1.16 tell a lack of memory from other errors only by their wording."""
 
+import os
+
 from lmkin.errors import LmkinError
 
 _WORDINGS = (
@@ -12,6 +14,11 @@ _WORDINGS = (
     "dispatched on the cpu or the disk",
     "need an `offload_dir`",
 )
+
+
+def ask_for_huge_pages() -> None:
+    """torch 2.13 maps each large tensor afresh, a page fault for every 4 KiB, unless it finds this when it starts."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

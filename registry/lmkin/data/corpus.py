@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,17 +31,7 @@ class PlainText:
 
     def pieces(self, size: int) -> Iterator[str]:
         """The whole text, cut between words into pieces of up to `size` characters."""
-        rest = ""
-        for chunk in stream_text(self.path, self.encoding):
-            text, start = rest + chunk, 0
-            while len(text) - start > size:
-                cuts = (cut.match(text, start + size // 2, start + size) for cut in _CUTS)
-                end = next((found.end() for found in cuts if found), start + size)
-                yield text[start:end]
-                start = end
-            rest = text[start:]
-        if rest:
-            yield rest
+        return pieces_of(stream_text(self.path, self.encoding), size)
 
     def token_ids(self, tokenizer: Any) -> Iterator[list[int]]:
         """The ids of the whole text, a part at a time, with no control token."""
@@ -63,6 +53,20 @@ class Examples:
 
 
 Corpus = PlainText | Examples
+
+
+def pieces_of(chunks: Iterable[str], size: int) -> Iterator[str]:
+    rest = ""
+    for chunk in chunks:
+        text, start = rest + chunk, 0
+        while len(text) - start > size:
+            cuts = (cut.match(text, start + size // 2, start + size) for cut in _CUTS)
+            end = next((found.end() for found in cuts if found), start + size)
+            yield text[start:end]
+            start = end
+        rest = text[start:]
+    if rest:
+        yield rest
 
 
 def open_corpus(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmkin.engine import native
+from lmkin.engine.rounding import super_blocks
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat, blocks_in
 from lmkin.weights.blocks import column_order, grid_of, scales_are_finite, whole_blocks
@@ -146,6 +147,8 @@ def multiply(matrix: Matrix, inputs: np.ndarray, bias: np.ndarray | None = None,
 
 def quantize(rows: np.ndarray, form: BlockFormat, name: str, threads: int = 1) -> np.ndarray:
     """Float32 `[rows, columns]` to uint8 `[rows, bytes]`. A last block that is not full repeats its last value."""
+    if not form.is_plain:
+        return checked_blocks(super_blocks(rows, form, threads), form, name)
     values = np.ascontiguousarray(whole_blocks(rows))
     blocks = np.empty((len(values), form.row_bytes(values.shape[1])), np.uint8)
     sizes = len(values), blocks_in(values.shape[1])

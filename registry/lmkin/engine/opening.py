@@ -46,7 +46,12 @@ def open_stepper(
         outer["embedding"] = (embedding := head), None
 
     # In the order in which a step reads them.
-    forms = {tensor: types.of(role, tensor, role) for block in blocks for role, tensor in _matrices_in(block)}
+    forms = {}
+    for index, block in enumerate(blocks):
+        paths = {
+            layer.role: architecture.block_prefix(index) + layer.path for layer in architecture.block_layers(index)
+        }
+        forms |= {tensor: types.of(paths[role], tensor, role) for role, tensor in _matrices_in(block)}
     forms[head] = types.of("head", head, TIED if head is embedding else "head")
     forms.setdefault(embedding, types.of("embedding", embedding, "embedding"))
     matrices = _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)

@@ -3,12 +3,16 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lmkin.architecture import GGUF_NAMES
+from lmkin.calibration.fidelity import Fidelity
 from lmkin.checkpoints.atomic import atomic_file, check_room
 from lmkin.checkpoints.claim import claim
+from lmkin.checkpoints.config_edits import LEAST_DTYPE_KEY, least_dtype
+from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES
 from lmkin.data.corpus import Corpus
 from lmkin.errors import UsageError
@@ -20,7 +24,7 @@ from lmkin.gguf.network import network_keys
 from lmkin.gguf.rotary import rotary_tables
 from lmkin.gguf.tensors import stored_shape
 from lmkin.gguf.vocabulary_writing import vocabulary_keys
-from lmkin.gguf.writer import TensorToWrite, general_keys, write_file
+from lmkin.gguf.writer import TensorToWrite, file_size, general_keys, write_file
 from lmkin.host.gguf_folder import gguf_splitters
 from lmkin.host.resolve import resolve
 from lmkin.modeling.lowbit.formats import block_reader
@@ -41,14 +45,17 @@ class GgufExport:
         self._model, self._target, self._overwrite = model, target, overwrite
         self._types, resolved = BlockTypes(model.stored, form), model.resolved
         main, length = self._types.main, model.context_length()
-        if main and form not in (None, main):
+        if main and form and form.name != main.name:
             raise UsageError(
                 f"{resolved.folder} is already {main.name}, and rounding twice loses accuracy. Leave --low-bit "
                 "out, or export the float model."
             )
         title = (resolved.hub and resolved.model_id) or resolved.folder.name
         rows, spellings = model.architecture.vocab_size, model.mapping.gguf_spellings
-        self._keys = general_keys(title, main.ggml_name if main else "F16")
+        least = None if main else least_dtype(resolved.config)
+        self._float_dtype = "float32" if least and least != "float16" else "float16"
+        self._keys = general_keys(title, main.ggml_name if main else "F32" if self._float_dtype == "float32" else "F16")
+        self._keys |= Provenance.of_a_copy(model.stored.checkpoint).metadata | {LEAST_DTYPE_KEY: least}
         self._keys |= network_keys(model.architecture, model.target, length)
         self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, spellings, gguf_splitters(), model.name)
         strips = model.target.strips_spaces(self._keys[TITLE_KEY])
@@ -59,47 +66,59 @@ class GgufExport:
             )
         self._modelfile = Modelfile(model, target, length, overwrite=overwrite)
 
-    def write_calibrated(self, corpus: Corpus | None) -> list[Path]:
-        """With the very blocks that `lmkin quantize --calibrate` would save."""
-        from lmkin.calibration.model import load_calibrated
+    def write_calibrated(self, corpus: Corpus | None, size: int | None) -> tuple[list[Path], Fidelity]:
+        """With the very blocks that `lmkin quantize` would save."""
+        from lmkin.calibration.job import calibrated_for
 
-        model, form = self._model, self._types.asked
-        assert form is not None
-        quantized = load_calibrated(model.resolved, form, corpus)
-        # Beside the target, since the system's temporary folder is often in memory, or small.
-        with claim(self._target.with_name(f"{self._target.name}.blocks")) as scratch:
-            quantized.save_low_bit(folder := scratch.staging / "model")
-            del quantized
-            saved = replace(model.resolved, folder=folder, config=resolve(folder).config)
-            weights = DecoderWeights(open_weights(saved), model.architecture)
-            weights.tied = model.weights.tied
-            return self.write(weights)
+        with (
+            calibrated_for(self._target, self._model.resolved, self._types.asked, corpus, size, self._size) as done,
+            # Beside the target, since the system's temporary folder is often in memory, or small.
+            claim(self._target.with_name(f"{self._target.name}.blocks")) as scratch,
+        ):
+            done.model.save_low_bit(folder := scratch.staging / "model")
+            return self.write(folder), done.fidelity
 
-    def write(self, calibrated: DecoderWeights | None = None) -> list[Path]:
+    def _size(self, calibrated: Path) -> int:
+        """Of all that is written."""
+        size = file_size(calibrated / "header.gguf", self._model.target.name, *self._contents(calibrated))
+        return size + self._modelfile.size
+
+    def write(self, calibrated: Path | None = None) -> list[Path]:
         self._types.warn_of_rounding()
-        model, tensors = self._model, self._tensors(calibrated)
+        model, (keys, tensors) = self._model, self._contents(calibrated)
         total = sum(tensor.nbytes for tensor in tensors.values())
         check_room(self._target, total)
         with (
             atomic_file(self._target, overwrite=self._overwrite, inputs=[model.resolved.folder]) as staged,
             byte_bar("Exporting", total) as progress,
         ):
-            write_file(staged, model.target.name, self._keys, tensors, progress.update)
+            write_file(staged, model.target.name, keys, tensors, progress.update)
         # It appears last, so it never points at a file that is not there.
         return [self._target, self._modelfile.write()]
 
-    def _tensors(self, calibrated: DecoderWeights | None) -> dict[str, TensorToWrite]:
+    def _contents(self, calibrated: Path | None) -> tuple[dict[str, Any], dict[str, TensorToWrite]]:
+        """`calibrated` is a low-bit folder whose blocks take the place of the model's floats."""
+        model = chosen = self._model
+        types, keys = self._types, self._keys
+        if calibrated:
+            types = BlockTypes(
+                saved := open_weights(replace(model.resolved, folder=calibrated, config=resolve(calibrated).config))
+            )
+            chosen = replace(model, weights=DecoderWeights(saved, model.architecture))
+            chosen.weights.tied = model.weights.tied
+            assert types.main is not None
+            keys = keys | general_keys(keys[TITLE_KEY], types.main.ggml_name) | {LEAST_DTYPE_KEY: None}
+        return keys, self._tensors(types, chosen.tensors(GGUF_NAMES))
+
+    def _tensors(self, types: BlockTypes, chosen: dict[str, LazyTensor]) -> dict[str, TensorToWrite]:
         model, names = self._model, self._model.target.names or GGUF_NAMES
         tables = rotary_tables(model.architecture.positions)
         tensors = {name: TensorToWrite(one.shape, "float32", partial(iter, [one])) for name, one in tables.items()}
-        chosen = replace(model, weights=calibrated).tensors(GGUF_NAMES) if calibrated else {}
+        types = replace(types, network=replace(model.architecture, names=names), for_gguf=True)
         for name, tensor in model.tensors(GGUF_NAMES).items():
-            path, is_matrix = name.removesuffix(".weight"), len(tensor.shape) == 2
+            path, is_matrix, source = name.removesuffix(".weight"), len(tensor.shape) == 2, chosen[name]
             role = role_of(path, names, tied=model.weights.tied)
-            source = chosen[name] if name in chosen and chosen[name].form else tensor
-            # What a quantised model keeps in float is not rounded here, and GGUF has no padded blocks.
-            form = self._types.of(path, source, role) if is_matrix and (tensor.form or not model.stored.form) else None
-            if form and tensor.shape[1] % form.block_size == 0:
+            if is_matrix and (form := types.of(path, source, role)):
                 written = _in_blocks(source, form)
             else:
                 written = _in_floats(tensor, self._dtype(tensor) if is_matrix and role != "router" else "float32")
@@ -108,7 +127,7 @@ class GgufExport:
 
     def _dtype(self, matrix: LazyTensor) -> str:
         if not self._model.stored.form:
-            return "float16"
+            return self._float_dtype
         return matrix.dtype if not matrix.computed and matrix.dtype in COMPUTE_DTYPES else "float32"
 
 

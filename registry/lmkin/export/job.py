@@ -3,12 +3,20 @@
 from pathlib import Path
 from typing import Annotated
 
-from lmkin.calibration.options import Calibrate, CalibrationData, Encoding
+from lmkin.calibration.fidelity import Fidelity
+from lmkin.calibration.options import Calibrate, CalibrationData, Encoding, Size, type_and_size
 from lmkin.errors import UsageError
 from lmkin.flags import Flag, Overwrite, ShardSize
 from lmkin.gguf.files import is_gguf_name
 from lmkin.host.resolve import Location, resolve
-from lmkin.weights.block_formats import FORMATS, block_format
+from lmkin.weights.block_formats import TYPE_NAMES
+
+
+class Exported(list[Path]):
+    """What was written."""
+
+    fidelity: Fidelity | None = None
+    """If it was calibrated."""
 
 
 def export_model(
@@ -16,7 +24,8 @@ def export_model(
     out: Location,
     to: str,
     *,
-    low_bit: Annotated[str | None, Flag(f"For GGUF: {', '.join(FORMATS)}.", metavar="TYPE", unset="16 bits")] = None,
+    low_bit: Annotated[str | None, Flag(f"For GGUF: {TYPE_NAMES}.", metavar="TYPE", unset="16 bits")] = None,
+    size: Size = None,
     calibrate: Calibrate = False,
     calibration_data: CalibrationData = None,
     encoding: Encoding = None,
@@ -28,7 +37,7 @@ def export_model(
     model_dir: Location | None = None,
     hub: str | None = None,
     revision: str | None = None,
-) -> list[Path]:
+) -> Exported:
     """Write `model` for other tools, or raise and write nothing. Returns what was written.
 
     Args:
@@ -43,14 +52,12 @@ def export_model(
     to = to.strip().lower()
     if to not in ("transformers", "gguf"):
         raise UsageError(f"Cannot export to {to!r}. Choose transformers or gguf.")
-    if low_bit is not None and to != "gguf":
-        raise UsageError("--low-bit goes with --to gguf. For a low-bit folder, use `lmkin quantize`.")
-    calibrate = calibrate or calibration_data is not None
-    if calibrate and not low_bit:
+    calibrate = calibrate or calibration_data is not None or size is not None
+    if (low_bit is not None or calibrate) and to != "gguf":
         raise UsageError(
-            "Calibration chooses low-bit weights, so it goes with --to gguf and --low-bit, such as iq4_nl."
+            "--low-bit goes with --to gguf, as do --size and calibration. For a low-bit folder, use `lmkin quantize`."
         )
-    form, shard_size = block_format(low_bit) if low_bit else None, parse_size(max_shard_size)
+    (form, most), shard_size = type_and_size(low_bit or None, size), parse_size(max_shard_size)
     check_target(Path(out), overwrite=overwrite, folder=to != "gguf")
     if to == "gguf":
         _refuse_other_file(Path(out).expanduser())
@@ -65,10 +72,15 @@ def export_model(
         from lmkin.export.gguf_file import GgufExport
 
         export = GgufExport(opened, target, form, overwrite=overwrite, allow_other_ids=allow_other_ids)
-        return export.write_calibrated(corpus) if calibrate else export.write()
+        if not calibrate:
+            return Exported(export.write())
+        paths, fidelity = export.write_calibrated(corpus, most)
+        written = Exported(paths)
+        written.fidelity = fidelity
+        return written
     from lmkin.export.stock import write_stock
 
-    return write_stock(opened, target, shard_size, overwrite=overwrite)
+    return Exported(write_stock(opened, target, shard_size, overwrite=overwrite))
 
 
 def _refuse_other_file(out: Path) -> None:

@@ -24,6 +24,10 @@ class Modelfile:
         if not self._is_current(path := self._path()):
             check_target(path, overwrite=overwrite, folder=False)
 
+    @property
+    def size(self) -> int:
+        return len(self._content)
+
     def write(self) -> Path:
         path = self._path()
         if not self._is_current(path):

@@ -1,6 +1,7 @@
 """Writing a file, a few rows at a time."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -37,9 +38,12 @@ class TensorToWrite:
 
 
 def general_keys(title: str, kind: str) -> dict[str, Any]:
-    """`kind` is the GGML type that the file goes by."""
+    """`kind` is the GGML type that the file goes by. Of a type with several mixes, files name the middle one."""
+    names = (f"MOSTLY_{kind}", f"MOSTLY_{kind}_M", f"ALL_{kind}")
     return {
-        "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{kind}"]),
+        "general.file_type": int(
+            next(gguf.LlamaFileType[one] for one in names if one in gguf.LlamaFileType.__members__)
+        ),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         TITLE_KEY: title,
     }
@@ -53,6 +57,23 @@ def write_file(
     advance: Callable[[int], object] = lambda size: None,
 ) -> None:
     """A key whose value is `None` is left out. `advance` hears the size of each tensor that is written."""
+    with _begun(path, architecture, keys, tensors) as writer:
+        for tensor in tensors.values():
+            writer.write_tensor_data(tensor)  # type: ignore[arg-type]
+            advance(tensor.nbytes)
+
+
+def file_size(scratch: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, TensorToWrite]) -> int:
+    """What `write_file` would write. Only the header is, to the file `scratch`."""
+    with _begun(scratch, architecture, keys, tensors) as writer:
+        sizes = (scratch.stat().st_size, *(tensor.nbytes for tensor in tensors.values()))
+        return sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes)
+
+
+@contextmanager
+def _begun(
+    path: Path, architecture: str, keys: Mapping[str, Any], tensors: Mapping[str, TensorToWrite]
+) -> Iterator[gguf.GGUFWriter]:
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
         if type(value) is int and value >= 0:
@@ -61,12 +82,8 @@ def write_file(
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.ggml_type)
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor in tensors.values():
-            writer.write_tensor_data(tensor)  # type: ignore[arg-type]
-            advance(tensor.nbytes)
-    finally:
-        writer.close()
+        yield writer

@@ -17,7 +17,7 @@ from lmkin.loading.trust import trusted_network
 from lmkin.modeling.build import Build, open_build
 from lmkin.modeling.classes import load_config
 from lmkin.modeling.description_check import why_untrusted
-from lmkin.modeling.lowbit.conversion import OnPacked, absent_modules, convert
+from lmkin.modeling.lowbit.conversion import Source, absent_modules, convert
 from lmkin.modeling.lowbit.model import make_low_bit
 from lmkin.modeling.lowbit.saving import Origin
 from lmkin.text.loading import add_stop_tokens
@@ -39,8 +39,7 @@ def load_quantized(
     auto_class: Any = None,
     left_in_float: Collection[str] = (),
     tolerate_absent: bool = False,
-    on_packed: OnPacked | None = None,
-    layer_forms: Mapping[str, BlockFormat] | None = None,
+    unfilled: list[Source] | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """With no `auto_class`, the model is what `get_model_tokenizer` would give.
@@ -67,8 +66,8 @@ def load_quantized(
         # A plugin that adjusts what `default` gives it sees float weights. One that loads its own has them in memory.
         weights, model = None, resolved.call("load_weights", torch_dtype=dtype, model_kwargs=options, default=default)
     _check_names(model, left_in_float, tolerate_absent)
-    types = BlockTypes(weights, form, left_in_float, layer_forms or {}, resolved.architecture)
-    convert(model, types, dtype, on_packed)
+    types = BlockTypes(weights, form, left_in_float, resolved.architecture)
+    convert(model, types, dtype, unfilled)
     assert types.main is not None
     return _finish(model, resolved, types.main)
 

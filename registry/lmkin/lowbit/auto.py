@@ -1,17 +1,20 @@
 """The four Auto classes, with the calls that BigDL-LLM and IPEX-LLM have."""
 
+import logging
 from typing import Any, ClassVar
 
 import transformers
 from transformers import PreTrainedModel
 
 from lmkin.calibration.model import load_calibrated
-from lmkin.data.corpus import open_corpus
+from lmkin.data.corpus import Corpus, open_corpus
 from lmkin.errors import UsageError
 from lmkin.host.resolve import Location, ResolvedModel, resolve_keywords
 from lmkin.loading.model import load_model
-from lmkin.weights.block_formats import block_format
+from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.folder import is_low_bit
+
+logger = logging.getLogger(__name__)
 
 # BigDL's switches for things that are always on here, or that concern its GPU back end.
 _WITHOUT_EFFECT = ("optimize_model", "cpu_embedding", "disk_embedding", "lightweight_bmm", "low_cpu_mem_usage")
@@ -39,7 +42,7 @@ class _LowBitAuto:
         Args:
             pretrained_model_name_or_path: A name from `lmkin.list_models()`, a hub id or a folder.
             load_in_4bit: The same as `load_in_low_bit="sym_int4"`.
-            load_in_low_bit: `sym_int4`, `asym_int4`, `sym_int5`, `asym_int5` or `sym_int8`. It wins over
+            load_in_low_bit: A type such as `iq4_nl`, `sym_int8` or `Q4_K_M`. It wins over
                 `load_in_4bit`. With neither, the model is loaded as it is stored.
             modules_to_not_convert: Names of modules, or parts of their paths, to leave in float.
             calibrate: Round by what the layers do to text that the model writes. It takes minutes, so save the result.
@@ -62,7 +65,7 @@ class _LowBitAuto:
         # BigDL lets one list of names serve many models.
         options |= {"auto_class": cls._auto_class, "left_in_float": left or (), "tolerate_absent": True}
         if calibrate or corpus:
-            return load_calibrated(resolved, form, corpus, **options)
+            return _calibrated(resolved, form, corpus, options)
         return load_model(resolved, blocks=form, **options)
 
     @classmethod
@@ -79,9 +82,15 @@ class _LowBitAuto:
             asked = "sym_int4"
         options.pop("modules_to_not_convert", None)  # BigDL needs telling again; here each tensor's dtype says.
         model = load_model(resolved, blocks=True, auto_class=cls._auto_class, **options)
-        if asked is not None and block_format(asked) != (saved := model._low_bit.origin.form):
+        if asked is not None and block_format(asked).name != (saved := model._low_bit.origin.form).name:
             raise UsageError(f"{resolved.folder} is {saved.name}. For {asked}, quantise the float model again.")
         return model
+
+
+def _calibrated(resolved: ResolvedModel, form: BlockFormat, corpus: Corpus | None, options: Any) -> PreTrainedModel:
+    model, fidelity = load_calibrated(resolved, form, corpus, **options)
+    logger.info("Calibrated to %.1f MB: %s.", model.get_memory_footprint() / 1e6, fidelity)
+    return model
 
 
 def _resolve(model: Location, options: dict[str, Any]) -> ResolvedModel:

@@ -1,14 +1,16 @@
 """The block type that each tensor gets. The engine, the torch layers, the plan, quantize and export all ask here."""
 
 import logging
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from lmkin.architecture import Architecture, ModuleNames
-from lmkin.architecture.layers import STEERING
-from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat
+from lmkin.architecture.layers import EMBEDDINGS, STEERING
+from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat, Mix
 from lmkin.weights.encoding import Weights
+from lmkin.weights.mixes import Place, type_in
 from lmkin.weights.packing import WIDEST
 from lmkin.weights.tensor import LazyTensor
 
@@ -26,10 +28,10 @@ class BlockTypes:
     asked: BlockFormat | None = None
     keep_float: Collection[str] = ()
     """Names of modules, or parts of their paths."""
-    by_layer: Mapping[str, BlockFormat] = field(default_factory=dict)
-    """Layers, by path, that take another type than the one asked for."""
     network: Architecture | None = None
     """Whose paths `of` is given, if they are not those of the weights."""
+    for_gguf: bool = False
+    """A file has no padded blocks, and keeps in float what another tool did."""
 
     @property
     def main(self) -> BlockFormat | None:
@@ -38,22 +40,48 @@ class BlockTypes:
         return (self.asked or stored) if self._is_packed else (stored or self.asked)
 
     def of(self, path: str, tensor: LazyTensor, role: str = "linear") -> BlockFormat | None:
-        """`None` keeps it in float. The roles that differ from a linear layer's are `embedding`, `router` and TIED."""
-        network = self.network or (self.weights and self.weights.architecture)
-        if role in STEERING or (network and network.names.steers(path)):
+        """`None` keeps it in float. `role` says what the path may not: `embedding`, `head`, TIED, or an expert's."""
+        form = self._of(path, tensor, role)
+        return None if form and self.for_gguf and tensor.shape[-1] % form.block_size else form
+
+    def _of(self, path: str, tensor: LazyTensor, role: str) -> BlockFormat | None:
+        if role in STEERING or (self._network and self._network.names.steers(path)):
             return None
         if tensor.form:  # Our own blocks are never rounded again, and another tool's only if a type is asked for.
-            is_open = tensor.packing and role not in ("embedding", TIED)
+            is_open = tensor.packing and role not in (*EMBEDDINGS, TIED)
             if tensor.form.ggml_name == "MXFP4" and self.asked and self.asked.bits >= 4:
                 return tensor.form  # No other type is as small and as exact for these values.
-            return self.asked if self.asked and is_open else tensor.form
-        if role == "embedding" or tensor.shape[-1] < BLOCK or any(is_within(path, one) for one in self.keep_float):
+            return self._asked_for(path, tensor, role) if self.asked and is_open else tensor.form
+        if tensor.shape[-1] < BLOCK or any(is_within(path, one) for one in self.keep_float):
+            return None
+        if role in EMBEDDINGS and (self._is_packed or not isinstance(self.asked, Mix)):
             return None
         if self._is_packed:  # The other tool spared this layer for a reason.
-            return WIDEST
+            return None if self.for_gguf else WIDEST
         if self.asked is None or (self.weights and self.weights.form):
             return None
-        return self.by_layer.get(path, TIED_FORMAT if role == TIED else self.asked)
+        return self._asked_for(path, tensor, role)
+
+    def _asked_for(self, path: str, tensor: LazyTensor, role: str) -> BlockFormat:
+        assert self.asked is not None
+        if not isinstance(self.asked, Mix):
+            return TIED_FORMAT if role == TIED else self.asked
+        return type_in(
+            self.asked, tensor.shape[-1], Place(["head"]) if role in ("head", TIED) else self._place(path, role)
+        )
+
+    def _place(self, path: str, role: str) -> Place | None:
+        network, found = self._network, re.search(r"\.(\d+)\.", path)
+        if not network or not found or (index := int(found[1])) >= network.num_layers:
+            return None
+        layer = next((one for one in network.block_layers(index) if one.path == path[found.end() :]), None)
+        roles, attention = (
+            [one.partition(".")[0] for one in (layer.roles if layer else [role])],
+            network.attentions.get(index),
+        )
+        return Place(
+            roles, index, network.num_layers, bool(attention and attention.num_heads >= 4 * attention.num_kv_heads)
+        )
 
     def by_name(self) -> dict[str, BlockFormat | None]:
         """For each stored matrix. Without a description, only the model's modules tell which float ones are linear."""
@@ -85,6 +113,10 @@ class BlockTypes:
                 WIDEST.name,
             )
 
+    @property
+    def _network(self) -> Architecture | None:
+        return self.network or (self.weights.architecture if self.weights else None)
+
     @cached_property
     def _is_packed(self) -> bool:
         return bool(self.weights and any(tensor.packing for tensor in self.weights.tensors.values()))
@@ -96,6 +128,8 @@ def role_of(path: str, names: ModuleNames, *, tied: bool) -> str:
         return TIED
     if path in (names.embedding, names.layer_embedding):
         return "embedding"
+    if path == names.head:
+        return "head"
     return "router" if names.steers(path) else "linear"
 
 

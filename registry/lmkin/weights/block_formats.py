@@ -1,6 +1,7 @@
 """The block types. Nothing here imports torch or NumPy."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 
 from lmkin.errors import CheckpointError, UsageError, from_a_newer_lmkin
 
@@ -42,6 +43,10 @@ class BlockFormat:
     @property
     def block_bytes(self) -> int:
         return self.own_bytes or self.header_bytes + self.block_size * self.bits // 8
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block_bytes / self.block_size
 
     def row_bytes(self, columns: int) -> int:
         return -(-columns // self.block_size) * self.block_bytes
@@ -86,21 +91,41 @@ def blocks_in(values: int) -> int:
     return -(-values // BLOCK)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mix(BlockFormat):
+    """What a whole model can be asked to be, and no tensor is. weights/mixes.py says which take more than `base`."""
+
+    base: BlockFormat
+
+
+def _mix(name: str, base: str) -> Mix:
+    own = asdict(HELD_FORMATS[base])
+    return Mix(**own | {"name": name, "ggml_name": name.upper()}, base=HELD_FORMATS[base])
+
+
+_MIX_NAMES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
+MIXES = {name: _mix(name, name if name in HELD_FORMATS else name[:-2]) for name in _MIX_NAMES}
+TYPE_NAMES = ", ".join([*FORMATS, *(mix.ggml_name for mix in MIXES.values())])
+BEST_PLAIN = FORMATS["iq4_nl"]
+DEFAULT_MIX = _mix("iq4_nl", "iq4_nl")
+"""A model for which nothing is asked is calibrated to the size of this."""
+
+
 def block_format(name: str | BlockFormat) -> BlockFormat:
-    """The type with this name, or this GGML name, in any letter case."""
+    """The type with this name, or llama.cpp's name, in any letter case. As there, Q4_K stands for Q4_K_M."""
     if isinstance(name, BlockFormat):
         return name
     wanted = str(name).strip().lower().replace("-", "_")
-    for entry in FORMATS.values():
-        if wanted in (entry.name, entry.ggml_name.lower()):
+    for entry in (*FORMATS.values(), *MIXES.values()):
+        if entry.ggml_name.lower() in (wanted, f"{wanted}_m") or entry.name == wanted:
             return entry
-    raise UsageError(f"unknown low-bit type {name!r}; the types are {', '.join(FORMATS)}")
+    raise UsageError(f"unknown low-bit type {name!r}; the types are {TYPE_NAMES}")
 
 
-def saved_format(name: object, folder: object) -> BlockFormat:
+def saved_format(name: object, folder: object, known: Mapping[str, BlockFormat] = FORMATS) -> BlockFormat:
     """The type that a folder says it was saved in."""
     if not isinstance(name, str):
         raise CheckpointError(f"{folder} names no valid block type: {name!r:.40}")
-    if name not in FORMATS:
+    if name not in known:
         raise from_a_newer_lmkin(folder, f"the block type {name!r:.40}")
-    return FORMATS[name]
+    return known[name]

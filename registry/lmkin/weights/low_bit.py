@@ -7,7 +7,7 @@ from functools import partial
 from lmkin.checkpoints.jsonfile import parse_json
 from lmkin.checkpoints.tensor_info import COMPUTE_DTYPES
 from lmkin.errors import CheckpointError, from_a_newer_lmkin
-from lmkin.weights.block_formats import saved_format
+from lmkin.weights.block_formats import HELD_FORMATS, MIXES, saved_format
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import in_blocks
 
@@ -33,7 +33,7 @@ def decode(weights: Weights) -> Weights:
         raise from_a_newer_lmkin(folder, f"low-bit format version {version}")
     if isinstance(dtype := record.get("dtype"), str) and dtype not in COMPUTE_DTYPES:
         raise from_a_newer_lmkin(folder, f"the dtype {dtype!r:.40}")
-    saved = saved_format(record.get("type"), folder)
+    saved = saved_format(record.get("type"), folder, MIXES | HELD_FORMATS)
     if CONFIG_KEY not in checkpoint.metadata:
         raise CheckpointError(
             f"{folder}'s config.json says that it is low-bit, but its weight files do not. "
@@ -45,7 +45,9 @@ def decode(weights: Weights) -> Weights:
             case {"type": str(kind), "shape": [int(rows), int(columns)], **more} if rows > 0 < columns:
                 if more:
                     raise from_a_newer_lmkin(folder, f"the field {min(more)!r:.40} for {name}")
-                form = saved_format(kind, folder)
+                form = saved_format(kind, folder, HELD_FORMATS)
+                if columns % form.block_size and not form.is_plain:
+                    raise CheckpointError(f"the metadata in {folder} gives {name} a width that {kind} cannot have")
             case _:
                 raise CheckpointError(f"the metadata in {folder} gives {name} no valid type and shape")
         found, expected = tensors.get(name), (rows, form.row_bytes(columns))

@@ -3,11 +3,12 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -34,8 +35,30 @@ logger = logging.getLogger(__name__)
 # Exact types: a subclass may compute something else.
 _LINEAR_TYPES = (nn.Linear, Conv1D, NormalizedHead)
 
-OnPacked = Callable[[PackedMatrix, LazyTensor], object]
-"""Hears of each packed matrix, with the `[out, in]` rows that it was made from."""
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A packed matrix, with the `[out, in]` rows that it is made from."""
+
+    matrix: PackedMatrix
+    rows: LazyTensor
+    number: int
+    group: str
+    """Its module's path. Matrices with the same one are experts, and must have one type."""
+    embeddings: list[nn.Embedding]
+    """Those that look its rows up."""
+    is_expert: bool
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the checkpoint gives its very blocks."""
+        return self.rows.exact_blocks(self.matrix.form, slice(0, 1)) is not None
+
+    def fill(self, blocks: np.ndarray | None = None) -> None:
+        """With these blocks, or else by the weights alone."""
+        read = formats.block_reader(self.rows, self.matrix.form)
+        for run in self.matrix.runs():
+            self.matrix.write(run, read(run) if blocks is None else torch.from_numpy(blocks[run]))
 
 
 @dataclass
@@ -45,6 +68,7 @@ class _Job:
     form: BlockFormat
     rows: LazyTensor
     dtype: torch.dtype
+    group: str
     layers: dict[str, Any] = field(default_factory=dict)
     """By path."""
     embeddings: list[nn.Embedding] = field(default_factory=list)
@@ -57,19 +81,24 @@ def linear_shape(module: nn.Module | None) -> tuple[int, int] | None:
     return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
 
 
-def convert(model: nn.Module, types: BlockTypes, dtype: torch.dtype, on_packed: OnPacked | None = None) -> None:
-    """Read every matrix, into the block type that `types` gives it or else into floats."""
+def convert(model: nn.Module, types: BlockTypes, dtype: torch.dtype, unfilled: list[Source] | None = None) -> None:
+    """Read every matrix, into the block type that `types` gives it or else into floats.
+
+    With `unfilled`, the packed matrices are only added to it, for the caller to fill.
+    """
     types.warn_of_rounding()
     jobs, mixtures = _plan(model, types), _plan_experts(model, types)
     arena = Arena(sum(TiledMatrix.size(one.form, *one.rows.shape) for one in (*jobs, *_experts_in(mixtures))))
 
     def pack(job: _Job) -> PackedMatrix:
         matrix = PackedMatrix(job.form, job.rows.shape[0], job.rows.shape[1], arena)
-        blocks_of = formats.block_reader(job.rows, job.form)
-        for run in matrix.runs():
-            matrix.write(run, blocks_of(run))
-        if on_packed:
-            on_packed(matrix, job.rows)
+        source = Source(
+            matrix, job.rows, len(unfilled or ()), job.group, job.embeddings, not (job.layers or job.embeddings)
+        )
+        if unfilled is None:
+            source.fill()
+        else:
+            unfilled.append(source)
         return matrix
 
     # What is done is dropped, which frees its float weights if they were in memory.
@@ -109,7 +138,7 @@ def _plan(model: nn.Module, types: BlockTypes) -> list[_Job]:
             embeddings[id(module.weight)][path] = module
 
     jobs: dict[tuple[int, type], _Job] = {}
-    unknown = set()
+    unknown, head = set(), getattr(model, "get_output_embeddings", lambda: None)()
     for path, module in modules.items():
         if (shape := linear_shape(module)) is None:
             continue
@@ -117,26 +146,28 @@ def _plan(model: nn.Module, types: BlockTypes) -> list[_Job]:
         if rows.form and rows.shape != shape:
             raise CheckpointError(f"{rows.label} is {list(rows.shape)}, but {path} takes {list(shape)}")
         tied = list(embeddings.get(key[0], {}).values()) if type(module) is nn.Linear else []
-        form = types.of(path, rows, TIED if tied else "linear")
+        form = types.of(path, rows, TIED if tied else "head" if module is head else "linear")
         if form and type(module) not in _LINEAR_TYPES:
             unknown.add(type(module).__name__)
         elif form:
-            jobs.setdefault(key, _Job(form, rows, module.weight.dtype, embeddings=tied)).layers[path] = module
+            jobs.setdefault(key, _Job(form, rows, module.weight.dtype, path, embeddings=tied)).layers[path] = module
     if unknown:
         logger.warning("Layers of type %s have code of their own, and stay in float.", ", ".join(sorted(unknown)))
     for weight, sharing in embeddings.items():
         path, module = next(iter(sharing.items()))
         rows = _rows_of(module, path)
-        if (weight, nn.Linear) not in jobs and (form := types.of(path, rows, "embedding")):
-            jobs[weight, nn.Embedding] = _Job(form, rows, module.weight.dtype, embeddings=list(sharing.values()))
+        # A table of positions is small, and every token feels its error.
+        is_open = rows.form or module.num_embeddings >= getattr(model.config.get_text_config(), "vocab_size", math.inf)
+        if (weight, nn.Linear) not in jobs and is_open and (form := types.of(path, rows, "embedding")):
+            jobs[weight, nn.Embedding] = _Job(form, rows, module.weight.dtype, path, embeddings=list(sharing.values()))
     return list(jobs.values())
 
 
 def _plan_experts(model: nn.Module, types: BlockTypes) -> dict[str, list[Stack]]:
     """Stacks of jobs, by their module's path. A module's experts are all packed, or all stay in float."""
 
-    def job_for(path: str, rows: LazyTensor) -> _Job | None:
-        return _Job(form, rows, torch.float32) if (form := types.of(path, rows)) else None
+    def job_for(path: str, role: str, rows: LazyTensor) -> _Job | None:
+        return _Job(form, rows, torch.float32, f"{path}.{role}") if (form := types.of(path, rows, role)) else None
 
     mixtures = {}
     for path, module in model.named_modules():
@@ -147,7 +178,7 @@ def _plan_experts(model: nn.Module, types: BlockTypes) -> dict[str, list[Stack]]
             turned = bool(module.is_transposed)
             weights = (_in_memory(module.get_parameter(name), f"{path}.{name}") for name in STACKS)
             gate_up, down = as_stacks(split_stacks(*weights, transposed=turned), path, turned)
-        stacks = [stack.mapped(partial(job_for, path)) for stack in (gate_up, down)]
+        stacks = [gate_up.mapped(partial(job_for, path, "up")), down.mapped(partial(job_for, path, "down"))]
         if all(job for stack in stacks for job in stack.matrices):
             mixtures[path] = stacks
     return mixtures

@@ -11,14 +11,15 @@ from lmkin.modeling.lowbit import reference
 from lmkin.modeling.lowbit.matrix import as_floats
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.blocks import whole_blocks
+from lmkin.weights.mixes import type_in
 from lmkin.weights.tensor import LazyTensor, Rows
 
 
 def quantize(rows: Tensor, low_bit: str | BlockFormat, *, name: str = "the tensor") -> Tensor:
     """Floats `[rows, columns]` to uint8 `[rows, bytes]`. A last block that is not full repeats its last value."""
-    form = block_format(low_bit)
+    form = type_in(block_format(low_bit), rows.shape[1])
     values = as_floats(rows)
-    if native.instruction_set() != native.REFERENCE:
+    if native.instruction_set() != native.REFERENCE or not form.is_plain:
         return torch.from_numpy(matrix.quantize(values, form, name, torch.get_num_threads()))
     blocks = reference.quantize(torch.from_numpy(whole_blocks(values)), form)
     return torch.from_numpy(matrix.checked_blocks(blocks.numpy(), form, name))

@@ -22,11 +22,7 @@ class _PackedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        matrix, for_inputs = ctx.matrix, None
-        if ctx.needs_input_grad[0]:
-            for_inputs = gradient.new_zeros(len(gradient), matrix.columns)
-            for run in matrix.runs():
-                for_inputs.addmm_(gradient[:, run], matrix.float_rows(run).to(gradient.dtype))
+        for_inputs = ctx.matrix.multiply_back(gradient) if ctx.needs_input_grad[0] else None
         return for_inputs, None, gradient.sum(dim=0) if ctx.needs_input_grad[2] else None
 
 

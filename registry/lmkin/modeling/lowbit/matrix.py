@@ -49,13 +49,24 @@ class CompactMatrix:
             out[:, run] = inputs @ self.float_rows(run).T
         return out if bias is None else out + bias.float()
 
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        """`gradient @ self`."""
+        onward = gradient.new_zeros(len(gradient), self.columns)
+        for run in self.runs():
+            onward.addmm_(gradient[:, run], self.float_rows(run).to(gradient.dtype))
+        return onward
+
 
 class PackedMatrix(CompactMatrix):
     """`[rows, columns]` in blocks. `data` holds them in tiles, or as rows without the kernels."""
 
     def __init__(self, form: BlockFormat, rows: int, columns: int, arena: Arena | None = None) -> None:
-        self.form, self.rows, self.columns = form, rows, columns
-        self.data = torch.from_numpy(TiledMatrix.empty(form, rows, columns, arena).data)
+        self.rows, self.columns = rows, columns
+        self.allocate(form, arena)
+
+    def allocate(self, form: BlockFormat, arena: Arena | None) -> None:
+        """Room for blocks of this type. Any that it held are gone."""
+        self.form, self.data = form, torch.from_numpy(TiledMatrix.empty(form, self.rows, self.columns, arena).data)
         self.nbytes = self.data.nbytes
 
     @property

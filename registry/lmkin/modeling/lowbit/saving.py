@@ -102,12 +102,26 @@ def save_new(model: PreTrainedModel, target: Location, *, max_shard_size: int | 
     origin.lineage.remember(real_path(target))
 
 
+def write_hollow(model: PreTrainedModel, folder: Path, max_shard_size: int | str) -> None:
+    """The folder that would be saved, with holes for its tensors."""
+    folder.mkdir()
+    _write(model, model._low_bit.origin, utf8_path(folder), str(folder), max_shard_size, hollow=True)
+
+
 def _inputs(origin: Origin) -> list[Path]:
     """A low-bit source may be saved over, since all of it is in memory. A float one would be lost."""
     return [] if CONFIG_KEY in read_optional_json(origin.folder / "config.json") else [origin.folder]
 
 
-def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, max_shard_size: int | str) -> None:
+def _write(
+    model: PreTrainedModel,
+    origin: Origin,
+    folder: Path,
+    target: str,
+    max_shard_size: int | str,
+    *,
+    hollow: bool = False,
+) -> None:
     tensors = _stored_tensors(model)
     packed = {name: value for name, value in tensors.items() if isinstance(value, PackedMatrix)}
     manifest = {name: {"type": value.form.name, "shape": [value.rows, value.columns]} for name, value in packed.items()}
@@ -116,7 +130,9 @@ def _write(model: PreTrainedModel, origin: Origin, folder: Path, target: str, ma
 
     metadata = {CONFIG_KEY: json.dumps(manifest, separators=(",", ":")), SOURCE_KEY: origin.lineage.source}
     with CheckpointWriter(folder, plan, max_shard_size=max_shard_size, metadata=metadata | origin.metadata) as writer:
-        for name, value in tensors.items():
+        if hollow:
+            writer.leave_hollow()
+        for name, value in () if hollow else tensors.items():
             for part in map(value.blocks, value.runs()) if isinstance(value, PackedMatrix) else [value]:
                 writer.write(name, part)
     files = _source_files(origin)
