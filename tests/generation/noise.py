@@ -23,8 +23,10 @@ class Noise:
     architecture = None
 
     def __init__(self, model, leanings):
-        spellings = tokens_bytes(model.tokenizer.backend_tokenizer, range(model.vocabulary))
-        self.logits, self.steps = np.zeros(model.vocabulary, np.float32), 0
+        self.spellings = spellings = tokens_bytes(model.tokenizer.backend_tokenizer, range(model.vocabulary))
+        self.logits, self.ids = np.zeros(model.vocabulary, np.float32), {text: n for n, text in enumerate(spellings)}
+        self.wanted = ""
+        """It writes this first, for as long as it is let."""
         for leaning in leanings:
             if leant := [index for index, text in enumerate(spellings) if leaning.encode() in text]:
                 self.logits[leant] = math.log(len(spellings) / len(leant) / 6)
@@ -34,10 +36,16 @@ class Noise:
         return ToyCache()
 
     def step(self, feeds):
-        self.steps += 1
-        for feed in feeds:
-            feed.cache.advance(feed.tokens)
-        return [np.tile(self.logits, (feed.wanted, 1)) for feed in feeds]
+        (feed,) = feeds
+        feed.cache.advance(feed.tokens)
+        rows, wanted = np.tile(self.logits, (feed.wanted, 1)), self.wanted.encode()
+        for row, end in zip(rows[::-1], range(feed.cache.length, 0, -1), strict=False):
+            written = b"".join(self.spellings[token] for token in feed.cache.entries[feed.prompt_length : end])
+            rest = wanted[len(written) :] if wanted.startswith(written) else b""
+            for length in range(1, min(len(rest), 40) + 1):
+                if rest[:length] in self.ids:
+                    row[self.ids[rest[:length]]] += 50 * length
+        return [rows]
 
 
 def babbling(model, leanings=('"', "}", "]", ",", "\\")):

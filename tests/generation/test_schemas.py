@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import lmkin
@@ -66,7 +66,7 @@ def with_vocabulary(source):
 def check_generated_schemas(model, count):
     finishes = []
 
-    @settings(max_examples=count)
+    @settings(max_examples=count, phases=[Phase.generate])
     @given(schema=schemas().map(whole), seed=st.integers(0, 999))
     def check(schema, seed):
         reply = reply_to(model, seed, 150, json_schema=schema)

@@ -9,11 +9,12 @@ import numpy as np
 from llguidance import LLMatcher
 
 from lmkin.errors import UsageError
-from lmkin.generation.grammar import LIMITS, complaint, reply_grammar
+from lmkin.generation.grammar import LIMITS, complaint, json_grammar, reply_grammar
 from lmkin.generation.model import TextModel
 from lmkin.generation.request import Request, RequestError
 from lmkin.generation.vocabulary import Vocabulary, vocabulary_of
 from lmkin.text.formats import ReplyFormat
+from lmkin.text.reply_parts import ToolCall
 
 MAX_DIGITS = 40
 _KEPT_GRAMMARS = 32
@@ -41,7 +42,7 @@ class GrammarConstraint:
             raise RequestError(str(error), about) from None
         self._stop_ids = [token for token in stop_ids if 0 <= token < model.vocabulary]
         self._forced: list[int] | None = None
-        self._tail = b""
+        self._tail, self._functions = b"", request.functions
         self.is_met = False
         """A stop token has come where the reply may end, or nothing more may come."""
 
@@ -77,6 +78,19 @@ class GrammarConstraint:
         self._forced = self._forced[1:] or None if self._forced else None
         self._tail = (self._tail + self._vocabulary.tokens[token])[-2 * MAX_DIGITS :]
         self.is_met = self._matcher.is_stopped()
+
+    def fault_in(self, call: ToolCall) -> str:
+        """The reader of replies also takes calls in spellings that the grammar does not see coming."""
+        function = self._functions.get(call.name, {})
+        if not function.get("strict") or self._matcher.get_captures():
+            return ""
+        schema, given = function.get("parameters") or {}, json.loads(call.arguments)
+        in_order = {name: given[name] for name in (*schema.get("properties", ()), *given) if name in given}
+        matcher = LLMatcher(self._vocabulary.for_llguidance, json_grammar(schema), log_level=0, limits=LIMITS)
+        ids = self._vocabulary.for_llguidance.greedy_tokenize(json.dumps(in_order, ensure_ascii=False))
+        if matcher.consume_tokens(ids) and matcher.is_accepting():
+            return ""
+        return f"The model called {call.name!r} in a spelling of its own, with arguments that do not fit. Ask again."
 
     def _shorten_number(self, mask: np.ndarray) -> None:
         """JSON lets a number run on, and past what a double holds. Where a quote may come, it is text."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
@@ -12,13 +13,14 @@ from lmkin.generation.argument_grammar import Arguments, first_mark
 from lmkin.generation.lark import ANY_TEXT, Lark, one_of, quoted, spelled
 from lmkin.generation.request import Request, RequestError
 from lmkin.generation.schemas import Schema, check_size
-from lmkin.text.formats import ARGUMENTS, ID, NAME, SLOTS, CallFormat, ReplyFormat
+from lmkin.text.formats import ARGUMENTS, ID, NAME, SLOTS, CallFormat, ReplyFormat, units
 
 LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 
 _SPACE = '(" " | "\\n"){0,2}'
 _ANY_SPACE = r"/\s*/"
-_ID = "/[A-Za-z0-9]{1,24}/"
+_ID = "/[A-Za-z0-9_-]{1,32}/?"
+_COUNT = "/0|[1-9][0-9]{0,3}/"
 _SLOT = re.compile(f"({'|'.join(SLOTS)})")
 _ANY_ARGUMENTS = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -37,6 +39,11 @@ def reply_grammar(request: Request, form: ReplyFormat, stage: str) -> str:
     return _Grammar(request, form, stage).text()
 
 
+def json_grammar(schema: Any) -> str:
+    prepared = Schema(schema)
+    return Lark().text(prepared.as_rule(prepared.root))
+
+
 def complaint(error: str) -> str:
     """llguidance's error, without the grammar that it quotes."""
     cause = re.split(r"\n\s*\d+ \||<non-verbose", error.rpartition("failed to compile JSON schema: ")[2])[0]
@@ -51,7 +58,8 @@ def complaint(error: str) -> str:
 class _Grammar:
     def __init__(self, request: Request, form: ReplyFormat, stage: str) -> None:
         self._request, self._form, self._stage, self._lark = request, form, stage, Lark()
-        self._next_call, functions = "", request.functions
+        self._next_calls: dict[str, str] = {}
+        functions = request.functions
         if unknown := [name for name in request.must_call if name not in functions]:
             raise RequestError(f"The tool {unknown[0]!r:.80} must be called, but is not among the tools.", "must_call")
         if functions and form.calls is None:
@@ -68,17 +76,17 @@ class _Grammar:
             return self._lark.text(reply)
         opener, closer = (text.strip() for text in self._form.reasoning)
         mark = first_mark(closer, self._form.controls) or closer
-        thought = f"{self._lark.rule(f'{ANY_TEXT} {quoted(mark)}', lazy=True)} {spelled(closer[len(mark) :])} {reply}"
+        thought = f"{self._until(mark)} {spelled(closer[len(mark) :])} {'' if is_free else _SPACE} {reply}"
         thought = one_of([thought, ANY_TEXT]) if is_free else thought
         if self._stage == "reasoning":
             return self._lark.text(thought)
-        opening = self._lark.rule(f"{_ANY_SPACE} {quoted(opener)}", lazy=True) if is_free else None
+        opening = self._until(opener, _ANY_SPACE) if is_free else None
         return self._lark.text(f"{opening or f'{_SPACE} {spelled(opener)}'} {thought} | {reply}")
 
     def _bound_reply(self) -> str:
         options, calls = [], self._form.calls
         if calls and self._arguments:
-            lead = calls.after_text if self._stage == "answer" and any(self._form.answers[0]) else None
+            lead = calls.after_text if self._stage == "answer" and self._form.has_channels else None
             first = (calls.opening if lead is None else lead) + calls.call
             options.append(self._calls(calls, first.lstrip(), self._arguments))
         if not self._request.must_call:
@@ -92,63 +100,71 @@ class _Grammar:
 
     def _free_reply(self) -> str:
         """Any text, until it has begun a call."""
-        calls, form = self._form.calls, self._form
-        assert calls is not None
+        form, options = self._form, [ANY_TEXT + "?"]
+        assert form.calls is not None
         elsewhere = "".join(text for pair in (form.reasoning or (), *form.answers) for text in pair)
-        leads = [calls.opening] if calls.after_text is None else [calls.opening, calls.after_text]
-        texts = [lead + calls.call for lead in leads]
-        options = [ANY_TEXT + "?"]
-        for text in dict.fromkeys(text.lstrip() for text in texts):
+        alike = [one for one in (form.calls, *form.variants) if one.style == form.calls.style]
+        leads = ((lead, one) for one in alike for lead in (one.opening, one.after_text) if lead is not None)
+        for text, calls in {(lead + one.call).lstrip(): one for lead, one in leads}.items():
             mark = first_mark(text, form.controls)
             if mark and mark not in elsewhere:
-                begun = self._lark.rule(f"{ANY_TEXT} {quoted(mark)}", lazy=True)
-                options.append(f"{begun} {self._calls(calls, text[len(mark) :], self._arguments)}")
+                options.append(f"{self._until(mark)} {self._calls(calls, text[len(mark) :], self._arguments)}")
                 continue
             # With no mark of its own, only a tool's name tells a call from an answer that looks like one.
             head, _, rest = text.partition(NAME)
             marks = one_of([r"/\s/", *map(quoted, sorted(form.controls))])
-            before = ANY_TEXT if any(form.answers[0]) else f"{marks}*"
-            words = (f"{_ID if word == ID else quoted(word)} {_ANY_SPACE}" for word in re.findall(r"⟦id⟧|\w+|\S", head))
+            before = ANY_TEXT if form.has_channels else f"{marks}*"
+            words = (f"{_ID if word == ID else quoted(word)} {_ANY_SPACE}" for word in filter(str.strip, units(head)))
             before, close = f"{before} {' '.join(words)}", "" if rest.startswith(SLOTS) else rest[:1]
             for name, arguments in self._arguments.items():
-                begun = self._lark.rule(f"{before} {quoted(name + close)}", lazy=True)
+                begun = self._until(name + close, before)
                 options.append(f"{begun} {self._calls(calls, rest[len(close) :], {name: arguments})}")
         return one_of(options)
+
+    def _until(self, text: str, before: str = ANY_TEXT) -> str:
+        """Once this has come, any free text that it began as is over."""
+        return self._lark.rule(f"{before} {quoted(text)}", kind="lazy")
 
     def _calls(self, calls: CallFormat, first: str, names: Mapping[str, str]) -> str:
         """`first` is what is left to write of the first call, which is to one of `names`."""
         closing = spelled(calls.closing.rstrip())
         if calls.separator is None or self._request.one_call:
             return f"{self._call(first, names)} {closing}"
-        self._next_call = self._next_call or self._call(calls.separator + calls.call, self._arguments)
+        if (later := calls.separator + calls.call) not in self._next_calls:
+            self._next_calls[later] = self._call(later, self._arguments)
         # A model that writes white space before it stops must not be forced into another call.
-        return f"{self._call(first, names)} {self._next_call}* {closing} {_SPACE}"
+        return f"{self._call(first, names)} {self._next_calls[later]}* {closing} {_SPACE}"
 
     def _call(self, text: str, names: Mapping[str, str]) -> str:
+        pieces = _SLOT.split(text)
+
         def to(name: str) -> str:
             slots = {NAME: spelled(name), ID: _ID, ARGUMENTS: names[name]}
-            return " ".join(slots.get(piece) or spelled(piece) for piece in _SLOT.split(text))
+            return " ".join(
+                _COUNT if piece == ID and before.rstrip().endswith('":') else slots.get(piece) or spelled(piece)
+                for before, piece in pairwise(["", *pieces])
+            )
 
         return self._lark.rule(one_of(map(to, names)))
 
     def _arguments_of(self, function: Mapping[str, Any]) -> str:
-        """A tool that is not strict is held to its parameters where the reply is bound anyway, and if it can be."""
+        """A tool that is not strict is held to its parameters too, if it can be."""
         parameters = function.get("parameters") or _NO_ARGUMENTS
         if parameters in ({"type": "object", "properties": {}}, {"type": "object", "properties": {}, "required": []}):
             parameters = _NO_ARGUMENTS
         if function.get("strict"):
             with _blaming("tools", f"In the tool {function['name']!r:.80}: "):
                 return self._compiled(parameters)
-        if self._request.is_bound:
-            with suppress(UsageError):
-                return self._compiled(parameters)
+        with suppress(UsageError):
+            return self._compiled(parameters)
         return self._compiled(_ANY_ARGUMENTS)
 
     def _compiled(self, parameters: Any) -> str:
         assert self._form.calls is not None
         schema, trial = Schema(parameters), Lark()
         _check(trial.text(Arguments(trial, schema, self._form.calls, self._form.controls).grammar()))
-        return Arguments(self._lark, schema, self._form.calls, self._form.controls).grammar()
+        arguments = Arguments(self._lark, schema, self._form.calls, self._form.controls).grammar()
+        return self._lark.rule(arguments, kind="capture")  # By this, one can tell that a call was held to it.
 
 
 def _check(grammar: str) -> None:

@@ -1,7 +1,7 @@
 """Writing a grammar in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -10,10 +10,25 @@ class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
 
-    def rule(self, body: str = "", *, lazy: bool = False) -> str:
+    def rule(self, body: str = "", *, kind: str = "") -> str:
         """The name of a new rule. Without a body, `define` must follow. A lazy one is a lexeme that ends early."""
-        self._lines.append(f"r{len(self._lines)}{'[lazy]' * lazy}: {body}")
+        self._lines.append(f"r{len(self._lines)}{kind and f'[{kind}]'}: {body}")
         return f"r{len(self._lines) - 1}"
+
+    def lexeme(self, body: str) -> str:
+        self._lines.append(f"R{len(self._lines)}: {body}")
+        return f"R{len(self._lines) - 1}"
+
+    def any_order(self, required: Sequence[str], optional: Sequence[str], separator: str) -> str:
+        """Each at most once. The rules' parameter has a bit for each that has come."""
+        if not (members := [*map(self.rule, (*required, *optional))]):
+            return '""'
+        one, rest = f"r{len(self._lines)}", f"r{len(self._lines) + 1}"
+        options = (f"{member} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members))
+        ending = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        self._lines.append(f"{one}::_: {' | '.join(options)}")
+        self._lines.append(f"{rest}::_: {ending} | {separator} {one}::_ %if not(is_ones([0:{len(members)}]))")
+        return self.rule(f"{one}::0x0" + ("" if required else ' | ""'))
 
     def define(self, name: str, body: str) -> None:
         self._lines[int(name[1:])] += body
@@ -36,5 +51,5 @@ def one_of(options: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(options))})"
 
 
-def text_without(marks: Iterable[str]) -> str:
-    return f"({ANY_TEXT} & ~({ANY_TEXT} {one_of(map(quoted, marks))} {ANY_TEXT}))"
+def text_without(lexeme: str) -> str:
+    return f"({ANY_TEXT} & ~({ANY_TEXT} {lexeme} {ANY_TEXT}))"

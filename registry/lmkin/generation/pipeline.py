@@ -122,7 +122,9 @@ class Answer:
 
     def _sort(self, piece: str, **circumstances: Any) -> None:
         if self._is_reply:
-            self._news.parts.extend(self._sorter.add(piece, **circumstances))
+            self._news.parts.extend(parts := self._sorter.add(piece, **circumstances))
+            for call in parts.calls:
+                self._sorter.fault = self._sorter.fault or (self._constraint.fault_in(call) if self._constraint else "")
             self._news.text += self._sorter.transcript()
         else:
             self._news.parts.text += piece
