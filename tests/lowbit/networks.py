@@ -26,7 +26,8 @@ from lmkin.engine.matrix import TiledMatrix
 from lmkin.engine.network import Parameters
 from lmkin.modeling.lowbit.matrix import as_float_matrix
 from lmkin.modeling.lowbit.reference import round_inputs
-from tests.lowbit.support import TYPES, assert_same_logits, pack
+from lmkin.weights.block_formats import HELD_FORMATS
+from tests.lowbit.support import TYPES, assert_same_logits, from_blocks, pack, random_blocks
 
 _PLAIN = Architecture(
     vocab_size=50,
@@ -132,6 +133,10 @@ class Network:
                 return (torch.rand(layer.rows) + (-0.5 if self.architecture.offset_norms else 0.5)).numpy()
             values = torch.randn(layer.rows, layer.columns) / layer.columns**0.5
             self._made += 1
+            if self._made % 5 == 0 and layer.role not in ("router", "embedding"):
+                form = replace(HELD_FORMATS["mxfp4"], order=torch.randperm(layer.columns).int().numpy().tobytes())
+                blocks = random_blocks(form, layer.rows, layer.columns, self._made, layer.columns**-0.5)
+                return from_blocks(torch.from_numpy(blocks), form, layer.columns).tiled
             kind = torch.float32 if "router" in layer.roles else (*TYPES, *_FLOATS)[self._made % (len(TYPES) + 3)]
             return pack(values, kind).tiled if kind in TYPES else as_float_matrix(values.to(kind))
 
@@ -236,7 +241,9 @@ def _values(matrix):
 
 
 def _linear(part, inputs, adapter, path):
-    outputs = (round_inputs(inputs) if isinstance(part.weight, TiledMatrix) else inputs) @ _values(part.weight).T
+    outputs = (round_inputs(inputs, part.weight.form) if isinstance(part.weight, TiledMatrix) else inputs) @ _values(
+        part.weight
+    ).T
     if update := adapter.updates.get(path):
         outputs += update.scale * inputs @ _values(update.a).T @ _values(update.b).T
     if own := adapter.token_rows.get(path):

@@ -1,5 +1,6 @@
 /* Runs a seeded random decoder on one instruction set, without Python, and writes its blocks and then its logits.
    test_builds.py compares what different CPUs write. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,6 +38,42 @@ static Projection in_blocks(size_t rows, size_t columns, size_t place) {
     retile(matrix.format, plain, tiles, rows, columns, true, THREADS);
     matrix.data = tiles;
     return (Projection){{matrix}, {place}, 1, rows};
+}
+
+/* Writes random blocks of every format as floats, and multiplies them by inputs that round to themselves. */
+static void check_formats(void) {
+    enum { ROWS = 40, COLUMNS = 256, COUNT = 3 };
+    static uint8_t blocks[ROWS * 2 * COLUMNS], tiles[2 * TILE_ROWS * 2 * COLUMNS];
+    static uint32_t grid[512];
+    static float values[ROWS][COLUMNS], inputs[COUNT][COLUMNS], together[COUNT][ROWS], alone[ROWS];
+    int64_t rows[ROWS];
+    float *noise = random_floats(sizeof blocks, 128, 128);
+    for (size_t row = 0; row < ROWS; row++) rows[row] = row;
+    for (size_t at = 0; at < sizeof grid; at++) ((uint8_t *)grid)[at] = (uint8_t)noise[at] & 3;
+    for (size_t at = 0; at < COUNT * COLUMNS; at++)
+        inputs[at / COLUMNS][at % COLUMNS] = at % 8 ? (int)noise[at] % 13 - 6 : 127;
+    for (FormatId id = 0; id < FORMAT_COUNT; id++) {
+        Format format = FORMATS[id];
+        for (size_t at = 0; at < sizeof blocks; at++) {
+            bool in_header = at % format.bytes - format.header_at < format.header_bytes;
+            blocks[at] = !in_header ? (uint8_t)noise[at] : format.header_bytes == 1 ? 120 : 0x20 + at % 7;
+        }
+        Matrix matrix = {tiles, NULL, ROWS, COLUMNS, .format = id, .grid = grid};
+        retile(id, blocks, tiles, ROWS, COLUMNS, true, THREADS);
+        expand_rows(&matrix, rows, ROWS, *values, THREADS);
+        fwrite(values, sizeof values, 1, stdout);
+        kernels->linear(&matrix, *inputs, COUNT, *together, THREADS);
+        kernels->linear(&matrix, *inputs, 1, alone, THREADS);
+        expect(NULL, !memcmp(alone, together, sizeof alone), "one token gets what several do");
+        for (size_t at = 0; at < COUNT * ROWS; at++) {
+            double error = -together[at / ROWS][at % ROWS], size = 0;
+            for (size_t column = 0; column < COLUMNS; column++) {
+                double product = (double)values[at % ROWS][column] * inputs[at / ROWS][column];
+                error += product, size += fabs(product);
+            }
+            expect(NULL, fabs(error) <= 1e-5 * size, "the product is that of the values");
+        }
+    }
 }
 
 static Norm random_norm(void) { return (Norm){random_floats(HIDDEN, 0.5f, 1), NULL, 1e-5f}; }
@@ -83,6 +120,7 @@ int main(void) {
     static const Kernels *const built[] = {BUILT};
     for (size_t index = 0; !(kernels = built[index])->is_supported();) index++;
     puts(kernels->name);
+    check_formats();
 
     Part parts[4];
     Decoder decoder = {HIDDEN, 4, 1, .residual_scale = 1, .parts = parts, .rotaries = &(Rotary){HEAD, false, 1}};

@@ -16,6 +16,7 @@ from tests.lowbit.support import assert_same_logits, random_ids
 from tests.support import ROOT, write_llama
 
 SOURCES = ROOT / "registry/lmkin/engine/csrc"
+_ONE_COPY = "-Dalways_inline=unused"  # A copy of the kernels for each format would take minutes to compile.
 _RUN_WITH_THESE_KERNELS = """
 import importlib.util, sys, pytest, torch
 name = "lmkin.engine._kernels"
@@ -30,7 +31,7 @@ sys.exit(pytest.main(["-q", "-x", "-s", "-p", "no:cacheprovider", *sys.argv[2:]]
 def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     """Without OpenMP, so that they also try the kernels' own pool of threads."""
     library, sources = tmp_path / "_kernels.so", sorted(SOURCES.glob("*.c"))
-    flags = ["-std=gnu11", "-Og", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-std=gnu11", "-Og", _ONE_COPY, "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     headers = "-I" + sysconfig.get_paths()["include"]
     subprocess.run(["gcc", *flags, "-shared", "-fPIC", headers, *sources, "-lm", "-o", library], check=True)
     assert b"__asan_report_load" in library.read_bytes()
@@ -65,7 +66,13 @@ def test_arm_computes_what_this_cpu_does(tmp_path):
             Path(__file__).with_name("random_decoder.c"),
             *(SOURCES / f"{name}.c" for name in (*sets, "team", "tiles")),
         ]
-        flags = ["-std=gnu11", level, f"-I{SOURCES}", "-DBUILT=" + ",".join(f"&{name}_kernels" for name in sets)]
+        flags = [
+            "-std=gnu11",
+            level,
+            _ONE_COPY,
+            f"-I{SOURCES}",
+            "-DBUILT=" + ",".join(f"&{name}_kernels" for name in sets),
+        ]
         subprocess.run([*compiler, *flags, *sources, "-pthread", "-lm", "-o", tmp_path / compiler[0]], check=True)
         return tmp_path / compiler[0]
 

@@ -36,7 +36,10 @@ def test_products_match_the_reference(low_bit, instruction_set, rows, columns, t
     torch.manual_seed(rows * columns)
     weight, inputs, bias = torch.randn(rows, columns), torch.randn(tokens, columns), torch.randn(rows)
     blocks = quantize(weight, low_bit)
-    expected = reference.round_inputs(inputs).double() @ dequantize(blocks, low_bit, columns).double().T + bias * biased
+    expected = (
+        reference.round_inputs(inputs, FORMATS[low_bit]).double() @ dequantize(blocks, low_bit, columns).double().T
+        + bias * biased
+    )
     with threads(thread_count):
         found = from_blocks(blocks, low_bit, columns).multiply(inputs, bias if biased else None)
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-5)
@@ -49,7 +52,8 @@ def test_the_largest_integers_do_not_overflow(low_bit, instruction_set):
     fields = torch.ones(2, form.header_bytes // 2).numpy(), extremes[:, None].expand(2, 32).numpy()
     blocks = torch.from_numpy(join_fields(*fields, form))
     inputs = torch.tensor([[127.0], [-127.0]]).expand(2, 32)
-    assert torch.equal(from_blocks(blocks, low_bit, 32).multiply(inputs), inputs @ dequantize(blocks, low_bit).T)
+    expected = reference.round_inputs(inputs, form) @ dequantize(blocks, low_bit).T
+    assert torch.equal(from_blocks(blocks, low_bit, 32).multiply(inputs), expected)
 
 
 @pytest.mark.parametrize("low_bit", TYPES)

@@ -16,6 +16,7 @@ from lmkin.modeling.lowbit import reference
 from lmkin.modeling.lowbit.formats import quantize
 from lmkin.modeling.lowbit.layers import LowBitLinear
 from lmkin.modeling.lowbit.reference import dequantize
+from lmkin.weights.block_formats import FORMATS
 from tests.lowbit.support import TYPES, assert_same_logits, random_ids
 from tests.support import FAMILIES, VARIANTS, checkpoint, edit_json, expected_tensors, write_llama
 
@@ -36,7 +37,10 @@ def imitation(folder, low_bit):
             layer.weight.data = dequantize(quantize(layer.weight, low_bit), low_bit, layer.in_features)
             layer.register_forward_pre_hook(
                 lambda _, args: (
-                    args[0] + (reference.round_inputs(args[0].flatten(0, 1)).view_as(args[0]) - args[0]).detach()
+                    args[0]
+                    + (
+                        reference.round_inputs(args[0].flatten(0, 1), FORMATS[low_bit]).view_as(args[0]) - args[0]
+                    ).detach()
                 )
             )
     return model

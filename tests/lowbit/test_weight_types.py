@@ -29,8 +29,8 @@ def held(blocks, form):
     return matrix, values
 
 
-def rounded(inputs):
-    return round_inputs(torch.from_numpy(inputs)).double().numpy()
+def rounded(inputs, form):
+    return round_inputs(torch.from_numpy(inputs), form).double().numpy()
 
 
 @each_type
@@ -49,7 +49,7 @@ def test_products_are_those_of_the_true_values(form, instruction_set, rows, bloc
     matrix, values = held(random_blocks(form, rows, blocks * form.block_size, seed), form)
     inputs = np.random.default_rng(seed).standard_normal((tokens, matrix.columns), np.float32)
     found = multiply(matrix, inputs, threads=threads)
-    np.testing.assert_allclose(found, rounded(inputs) @ values.T, atol=2e-4)
+    np.testing.assert_allclose(found, rounded(inputs, form) @ values.T, atol=2e-4)
     assert multiply(matrix, inputs[-1:]).tobytes() == found[-1].tobytes()
 
 
@@ -63,12 +63,19 @@ def test_each_weight_is_in_its_place_and_the_largest_sums_do_not_overflow(form, 
     blocks.reshape(288, -1, form.block_bytes)[:256, :, fields] = np.arange(256)[:, None, None]
     matrix, values = held(blocks, form)
     inputs = np.vstack([np.eye(256), np.sign(values), -np.sign(values[:64]), np.ones(256), -np.ones(256)])
+    inputs = np.vstack([inputs[:-2], inputs[-2:] * np.tile([1, 1, 0, 0, 0, 0, 0, 0], 32), inputs[-2:]])
     inputs = 127 * inputs.astype(np.float32)
-    expected = inputs.astype(np.float64) @ values.T
+    expected = rounded(inputs, form) @ values.T
     tolerance = {"rtol": 1e-5, "atol": 1e-5 * abs(expected).max()}
     np.testing.assert_allclose(multiply(matrix, inputs), expected, **tolerance)
     for token in (256, 511, -2, -1):
         np.testing.assert_allclose(multiply(matrix, inputs[token][None])[0], expected[token], **tolerance)
+
+
+def test_the_iq4_types_inputs_are_nearly_as_fine_as_the_others():
+    inputs = np.random.default_rng(0).standard_normal((64, 1024), np.float32)
+    usual, narrow = ((rounded(inputs, HELD_FORMATS[name]) - inputs).std() for name in ("sym_int4", "iq4_nl"))
+    assert usual < narrow < 1.3 * usual < 0.008
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
@@ -78,7 +85,7 @@ def test_columns_in_another_order_get_their_own_inputs(instruction_set, tokens):
     form = replace(HELD_FORMATS["asym_int4"], order=order.tobytes())
     matrix, values = held(random_blocks(form, 40, 96), form)
     np.testing.assert_array_equal(matrix.lookup(np.arange(40))[:, order], values)
-    np.testing.assert_allclose(multiply(matrix, inputs), rounded(inputs[:, order]) @ values.T, atol=1e-4)
+    np.testing.assert_allclose(multiply(matrix, inputs), rounded(inputs, form)[:, order] @ values.T, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint16], ids=["float32", "float16", "bfloat16"])

@@ -57,14 +57,15 @@ def column_order(form: BlockFormat) -> np.ndarray | None:
 
 @functools.cache
 def grid_of(ggml_name: str) -> np.ndarray | None:
-    """The magnitudes that an IQ2 or IQ3 type looks up, as csrc/unpacking.h reads them: their ranks, an entry a word."""
+    """The ranks of the magnitudes that an IQ2 or IQ3 type looks up, packed as csrc/unpacking.h reads them."""
     if not ggml_name.startswith(("IQ2", "IQ3")):
         return None
     from gguf import quants
 
     (kind := getattr(quants, ggml_name)).init_grid()
-    ranks = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(kind.grid_shape[0], -1, 4)
-    return np.ascontiguousarray(ranks[:, 0] | ranks[:, 1] << 4 if ranks.shape[1] == 2 else ranks).view(np.uint32)
+    ranks = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(-1, 256, kind.grid_shape[1])
+    entries, width = (ranks[..., :4] | ranks[..., 4:] << 4, 2) if ranks.shape[2] == 8 else (ranks, 4)
+    return (entries[0::2] | entries[1::2] << width if len(entries) > 1 else entries).view(np.uint32)
 
 
 def scales_are_finite(blocks: np.ndarray, form: BlockFormat) -> bool:

@@ -17,6 +17,8 @@ static bool is_supported(void) {
 
 #define LANES 16
 #define VECTORS_AT_ONCE 2
+#define TOKENS_AT_ONCE 2
+#define VECTORS_ALONE 2
 #define QUERIES_AT_ONCE 8
 #define UNSIGNED_BYTES 1
 #define SHORT_SUMS 0
@@ -29,8 +31,8 @@ INLINE Words widen(const void *address) { return (Words)_mm512_cvtepu16_epi32(LO
 INLINE Words widen_bytes(const void *address) { return (Words)_mm512_cvtepu8_epi32(LOAD(__m128i, address)); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints round_to_ints(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
-INLINE void store_bytes(int8_t *out, Ints value) {
-    _mm_storeu_si128((void *)out, _mm512_cvtepi32_epi8((__m512i)value));
+INLINE void store_sixteen(int8_t *out, const Ints *values) {
+    _mm_storeu_si128((void *)out, _mm512_cvtepi32_epi8((__m512i)*values));
 }
 INLINE Floats maximum_of(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats minimum_of(Floats a, Floats b) { return _mm512_min_ps(a, b); }
@@ -47,12 +49,16 @@ INLINE Words look_up(const int8_t *table, int offset, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table_of(table, offset)), (__m512i)indices);
 }
 
-INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
-    __m512i sum = (__m512i)(total + start);
-    UNROLL for (int group = 0; group < count; group++) {
-        sum = _mm512_dpbusd_epi32(sum, (__m512i)groups[group], _mm512_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
-    }
-    return (Ints)sum;
+INLINE Words gather(const uint32_t *grid, const uint8_t *indices) {
+    return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(gather_eight(grid, indices)),
+                                     gather_eight(grid, indices + 32), 1);
+}
+
+INLINE Ints whole_sum(Ints sum) { return sum; }
+
+INLINE Ints add_group(Ints sum, Words weights, const int8_t *inputs, int group) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights,
+                                     _mm512_set1_epi32(LOAD(int32_t, inputs + 4 * group)));
 }
 
 #include "kernels.h"

@@ -19,12 +19,10 @@ static bool is_supported(void) {
 #define SHORT_SUMS 0
 #include "avx2.h"
 
-INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
-    __m256i sum = (__m256i)(total + start);
-    UNROLL for (int group = 0; group < count; group++) {
-        sum = _mm256_dpbusd_avx_epi32(sum, (__m256i)groups[group], four_inputs(inputs, group));
-    }
-    return (Ints)sum;
+INLINE Ints whole_sum(Ints sum) { return sum; }
+
+INLINE Ints add_group(Ints sum, Words weights, const int8_t *inputs, int group) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, four_inputs(inputs, group));
 }
 
 #include "kernels.h"

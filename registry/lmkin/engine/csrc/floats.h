@@ -1,15 +1,13 @@
 /* Products with matrices of floats. A lane of a row's sum goes through its columns in order, and the lanes are added
    last. So the result is the same however many tokens go at once, and whichever loop is the outer one. */
 
-#ifndef FETCH
-#define FETCH(a) prefetch(a, 0)
-#endif
 #define FLOAT_ROWS 8 /* rows whose lanes are added at once */
 
-/* out[token][r] = scale * (row `first + r` . inputs[token]) for FLOAT_ROWS rows. The last row fills a short run. */
+/* out[token][r] = scale * (row `first + r` . inputs[token]) for up to TILE_ROWS rows, in whole runs of FLOAT_ROWS. The
+ * last row fills a short run. */
 typedef struct {
     const Matrix *matrix;
-    size_t first, tokens;
+    size_t first, rows, tokens;
     const float *inputs;
     float *out, scale;
     size_t input_stride, out_stride;
@@ -40,143 +38,84 @@ INLINE const uint8_t *row_of(const Matrix *matrix, size_t row) {
     return matrix->data + smaller(row, matrix->rows - 1) * matrix->columns * float_bytes(matrix->type);
 }
 
-/* Adds the columns that fill no vector, and writes one token's totals. */
-INLINE void finish_rows(FloatProduct job, size_t token, Floats *sums) {
-    size_t rest = job.matrix->columns % LANES, whole = job.matrix->columns - rest;
-    FloatType type = job.matrix->type;
-    if (rest) {
-        Floats last = load_first(job.inputs + token * job.input_stride + whole, rest);
-        UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
-            const uint8_t *weights = row_of(job.matrix, job.first + row) + whole * float_bytes(type);
-            sums[row] = multiply_add(last, load_first_as(type, weights, rest), sums[row]);
-        }
+/* Adds the columns that fill no vector to one token's sums for FLOAT_ROWS rows, and writes their totals. */
+static void finish_rows(const FloatProduct *job, size_t first, size_t token, Floats *sums) {
+    const Matrix *matrix = job->matrix;
+    size_t rest = matrix->columns % LANES, whole = matrix->columns - rest;
+    for (int row = 0; rest && row < FLOAT_ROWS; row++) {
+        Floats last = load_first(job->inputs + token * job->input_stride + whole, rest);
+        const uint8_t *weights = row_of(matrix, job->first + first + row) + whole * float_bytes(matrix->type);
+        sums[row] = multiply_add(last, load_first_as(matrix->type, weights, rest), sums[row]);
     }
-    store_totals(sums, job.scale, job.out + token * job.out_stride);
+    store_totals(sums, job->scale, job->out + token * job->out_stride + first);
 }
 
-INLINE void multiply_floats_as(FloatType type, int tokens, FloatProduct job) {
-    size_t item = float_bytes(type), columns = job.matrix->columns, step = FLOAT_ROWS * LANES * item;
-    const uint8_t *rows[FLOAT_ROWS];
-    UNROLL for (int row = 0; row < FLOAT_ROWS; row++) rows[row] = row_of(job.matrix, job.first + row);
-    for (size_t first = 0; first < job.tokens; first += tokens) {
-        Floats sums[2][FLOAT_ROWS];
-        UNROLL for (int row = 0; row < FLOAT_ROWS; row++) sums[0][row] = sums[1][row] = (Floats){0};
-        for (size_t column = 0; column + LANES <= columns; column += LANES) {
-            UNROLL for (size_t line = 0; line < step; line += 64) {
-                if (tokens == 1) FETCH(rows[0] + FLOAT_ROWS * (columns + column) * item + line);
+#define FLOAT_TOKENS 3 /* that meet QUERIES_AT_ONCE rows in registers */
+#define STRIP 1024     /* columns whose inputs stay in L1 while the rows go past */
+#define ROW_AHEAD 512  /* bytes */
+#define EACH_FLOAT_SUM UNROLL for (int row = 0; row < rows; row++) UNROLL for (int token = 0; token < tokens; token++)
+
+/* Memory to fetch meanwhile, so many bytes a step. */
+typedef struct {
+    uintptr_t next;
+    size_t pace;
+} Fetching;
+
+/* Some tokens from `start` on. The first ones, without `fetching`, wait for the rows to come from memory. */
+INLINE void multiply_tokens(FloatType type, int tokens, const FloatProduct *job, size_t start, Fetching *fetching) {
+    size_t item = float_bytes(type), size = job->matrix->columns * item, whole = job->matrix->columns / LANES * LANES;
+    int rows = tokens == 1 ? FLOAT_ROWS : QUERIES_AT_ONCE;
+    const float *inputs = job->inputs + start * job->input_stride;
+    Floats held[FLOAT_TOKENS][TILE_ROWS];
+    for (size_t from = 0, to; !from || from < whole; from = to + !to) {
+        to = fetching ? smaller(from + STRIP, whole) : whole;
+        for (size_t top = 0; top < job->rows; top += rows) {
+            Floats sums[FLOAT_TOKENS][FLOAT_ROWS];
+            const uint8_t *weights[FLOAT_ROWS];
+            EACH_FLOAT_SUM {
+                sums[token][row] = from ? held[token][top + row] : (Floats){0};
+                weights[row] = row_of(job->matrix, job->first + top + row);
             }
-            UNROLL for (int row = 0; row < FLOAT_ROWS; row++) {
-                Floats weights = load_as(type, rows[row] + column * item);
-                UNROLL for (int token = 0; token < tokens; token++) {
-                    Floats inputs = load(job.inputs + (first + token) * job.input_stride + column);
-                    sums[token][row] = multiply_add(inputs, weights, sums[token][row]);
+            for (size_t column = from; column < to; column += LANES) {
+                if (fetching) {
+                    __builtin_prefetch((const void *)(fetching->next += fetching->pace), 0, 2);
+                } else if (column * item % 64 == 0) {
+                    size_t ahead = column * item + ROW_AHEAD; /* past a row's end comes the row that takes its place */
+                    UNROLL for (int row = 0; row < rows; row++)
+                        prefetch(weights[row], ahead + (ahead >= size) * (rows - 1) * size);
+                }
+                UNROLL for (int row = 0; row < rows; row++) {
+                    Floats some = load_as(type, weights[row] + column * item);
+                    UNROLL for (int token = 0; token < tokens; token++) {
+                        sums[token][row] =
+                            multiply_add(load(inputs + token * job->input_stride + column), some, sums[token][row]);
+                    }
                 }
             }
+            EACH_FLOAT_SUM held[token][top + row] = sums[token][row];
         }
-        UNROLL for (int token = 0; token < tokens; token++) finish_rows(job, first + token, sums[token]);
     }
+    for (int token = 0; token < tokens; token++)
+        for (size_t top = 0; top < job->rows; top += FLOAT_ROWS)
+            finish_rows(job, top, start + token, &held[token][top]);
 }
 
-INLINE void multiply_floats_in(FloatType type, FloatProduct job) {
-    /* One or two tokens go alone, and fetch the rows. The others go in pairs, where there are registers for that. */
-    size_t paired = QUERIES_AT_ONCE == 8 ? (job.tokens - 1) / 2 * 2 : 0;
-    job.tokens -= paired;
-    multiply_floats_as(type, 1, job);
-    job.inputs += job.tokens * job.input_stride, job.out += job.tokens * job.out_stride, job.tokens = paired;
-    if (paired) multiply_floats_as(type, 2, job);
+/* The later tokens find the rows in the cache, and fetch those that follow. */
+INLINE void multiply_floats_as(FloatType type, const FloatProduct *job) {
+    size_t leading = (job->tokens - 1) % FLOAT_TOKENS + 1, passes = (job->tokens - 1) / FLOAT_TOKENS;
+    UNROLL for (size_t count = 1; count <= FLOAT_TOKENS; count++) {
+        if (leading == count) multiply_tokens(type, count, job, 0, NULL);
+    }
+    Fetching fetching = {(uintptr_t)row_of(job->matrix, job->first + job->rows),
+                         smaller(64, runs_in(QUERIES_AT_ONCE * LANES * float_bytes(type), larger(passes, 1)))};
+    for (size_t token = leading; token < job->tokens; token += FLOAT_TOKENS)
+        multiply_tokens(type, FLOAT_TOKENS, job, token, &fetching);
 }
 
 static void multiply_floats(FloatProduct job) {
-    if (job.matrix->type == FLOAT32) multiply_floats_in(FLOAT32, job);
-    else if (job.matrix->type == FLOAT16) multiply_floats_in(FLOAT16, job);
-    else multiply_floats_in(BFLOAT16, job);
-}
-
-/* For several tokens, a few rows are widened to float32 a strip of columns at a time, and stay in L1 while all the
-   tokens go past. The strip's inputs stay in L2 for the tile's other rows. */
-#define STRIP_ROWS QUERIES_AT_ONCE
-#define STRIP_TOKENS 3
-#ifndef STRIP_VECTORS
-#define STRIP_VECTORS (512 / LANES)
-#endif
-
-typedef struct {
-    Floats weights[STRIP_VECTORS][STRIP_ROWS];
-    size_t vectors;
-} Strip;
-
-INLINE void widen_strip_as(FloatType type, const Matrix *matrix, size_t first, size_t column, Strip *strip) {
-    UNROLL for (int row = 0; row < STRIP_ROWS; row++) {
-        const uint8_t *source = row_of(matrix, first + row) + column * float_bytes(type);
-        for (size_t index = 0, count = strip->vectors; index < count; index++, source += LANES * float_bytes(type))
-            strip->weights[index][row] = load_as(type, source);
-    }
-}
-
-static void widen_strip(const Matrix *matrix, size_t first, size_t column, Strip *strip) {
-    if (matrix->type == FLOAT32) widen_strip_as(FLOAT32, matrix, first, column, strip);
-    else if (matrix->type == FLOAT16) widen_strip_as(FLOAT16, matrix, first, column, strip);
-    else widen_strip_as(BFLOAT16, matrix, first, column, strip);
-}
-
-/* `held` is [token][TILE_ROWS]. */
-INLINE void multiply_strip(int tokens, const Strip *strip, const float *inputs, size_t stride, bool is_first,
-                           Floats *held) {
-    Floats sums[STRIP_TOKENS][STRIP_ROWS];
-    UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int row = 0; row < STRIP_ROWS; row++) {
-        sums[token][row] = is_first ? (Floats){0} : held[token * TILE_ROWS + row];
-    }
-    for (size_t index = 0; index < strip->vectors; index++) {
-        Floats values[STRIP_TOKENS];
-        UNROLL for (int token = 0; token < tokens; token++) values[token] =
-            load(inputs + token * stride + index * LANES);
-        UNROLL for (int row = 0; row < STRIP_ROWS; row++) {
-            Floats weights = strip->weights[index][row];
-            IN_REGISTER(weights);
-            UNROLL for (int token = 0; token < tokens; token++) sums[token][row] =
-                multiply_add(values[token], weights, sums[token][row]);
-        }
-    }
-    UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int row = 0; row < STRIP_ROWS; row++) {
-        held[token * TILE_ROWS + row] = sums[token][row];
-    }
-}
-
-/* As multiply_floats, for up to TILE_ROWS rows and TOKEN_CHUNK tokens. */
-static void multiply_float_tile(FloatProduct job) {
-    const Matrix *matrix = job.matrix;
-    size_t rows = runs_in(smaller(TILE_ROWS, matrix->rows - job.first), FLOAT_ROWS) * FLOAT_ROWS;
-    size_t vectors = matrix->columns / LANES, item = float_bytes(matrix->type), size = matrix->columns * item;
-    if (job.tokens == 1 || !vectors) {
-        for (size_t row = 0; row < rows; row += FLOAT_ROWS, job.first += FLOAT_ROWS, job.out += FLOAT_ROWS)
-            multiply_floats(job);
-        return;
-    }
-    Floats held[TOKEN_CHUNK * TILE_ROWS];
-    Strip strip;
-    size_t strip_bytes = STRIP_VECTORS * LANES * item,
-           lines = runs_in(strip_bytes / 64, runs_in(job.tokens, STRIP_TOKENS));
-    for (size_t start = 0; start < vectors; start += STRIP_VECTORS)
-        for (size_t row = 0; row < rows; row += STRIP_ROWS) {
-            strip.vectors = smaller(STRIP_VECTORS, vectors - start);
-            widen_strip(matrix, job.first + row, start * LANES, &strip);
-            /* The next strip is below this one, or at the top of the next columns, or in the next tile. */
-            size_t next = row + STRIP_ROWS < rows           ? (row + STRIP_ROWS) * size + start * LANES * item
-                          : start + STRIP_VECTORS < vectors ? (start + STRIP_VECTORS) * LANES * item
-                                                            : rows * size;
-            for (size_t token = 0, fetched = 0; token < job.tokens; token += STRIP_TOKENS) {
-                for (size_t end = smaller(fetched + 64 * lines, strip_bytes + 64); fetched < end; fetched += 64)
-                    UNROLL for (int below = 0; below < STRIP_ROWS; below++)
-                        prefetch(matrix->data, (job.first + below) * size + next + fetched);
-                const float *inputs = job.inputs + token * job.input_stride + start * LANES;
-                UNROLL for (size_t count = 1; count <= STRIP_TOKENS; count++) {
-                    if (smaller(STRIP_TOKENS, job.tokens - token) == count)
-                        multiply_strip(count, &strip, inputs, job.input_stride, !start, held + token * TILE_ROWS + row);
-                }
-            }
-        }
-    for (size_t row = 0; row < rows; row += FLOAT_ROWS, job.first += FLOAT_ROWS, job.out += FLOAT_ROWS)
-        for (size_t token = 0; token < job.tokens; token++) finish_rows(job, token, held + token * TILE_ROWS + row);
+    if (job.matrix->type == FLOAT32) multiply_floats_as(FLOAT32, &job);
+    else if (job.matrix->type == FLOAT16) multiply_floats_as(FLOAT16, &job);
+    else multiply_floats_as(BFLOAT16, &job);
 }
 
 INLINE void transpose(Floats *square) {

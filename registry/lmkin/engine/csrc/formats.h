@@ -21,8 +21,9 @@ typedef struct {
     int reach;                      /* 8, 16, 32, 64 or WIDE: no integer's magnitude is larger */
     bool has_minimum;               /* otherwise the integers are signed */
     bool in_halves;                 /* each 16 weights have their own scale and minimum */
+    bool narrows_inputs;            /* so that 16 bits hold the sums of WIDE weights. See inputs.h */
     const int8_t *levels;           /* what 4-bit codes stand for, or NULL */
-    size_t grid_size;               /* entries of the table that it looks its codes up in */
+    size_t grid_size;               /* words in the table that it looks its codes up in */
     int bits;                       /* for those that quantize.h can write */
     Moves moves;
 } Format;
@@ -53,20 +54,20 @@ static inline int indices_beside_signs(int bit) {
     X(Q5_0,     32,  22,   0, 2,   16, .bits = 5, .moves = {0, 1, fifth_bits})                                         \
     X(Q5_1,     32,  24,   0, 4,   32, .bits = 5, .has_minimum = true, .moves = {0, 1, fifth_bits})                    \
     X(Q8_0,     32,  34,   0, 2, WIDE, .bits = 8)                                                                      \
-    X(IQ4_NL,   32,  18,   0, 2, WIDE, .bits = 4, .levels = LEVELS)                                                    \
+    X(IQ4_NL,   32,  18,   0, 2, WIDE, .bits = 4, .levels = LEVELS, .narrows_inputs = true)                            \
     X(MXFP4,    32,  17,   0, 1,   16, .levels = FP4_LEVELS)                                                           \
     X(Q2_K,    256,  84,  80, 4,    8, .has_minimum = true, .in_halves = true)                                         \
     X(Q3_K,    256, 110, 108, 2,   32, .in_halves = true)                                                              \
     X(Q4_K,    256, 144,   0, 4,   16, .has_minimum = true)                                                            \
     X(Q5_K,    256, 176,   0, 4,   32, .has_minimum = true)                                                            \
     X(Q6_K,    256, 210, 208, 2,   32, .in_halves = true)                                                              \
-    X(IQ4_XS,  256, 136,   0, 4, WIDE, .levels = LEVELS)                                                               \
-    X(IQ3_S,   256, 110,   0, 2,   16, .levels = IQ3_S_LEVELS, .grid_size = 512, .moves = {18, 4, eight_signs})        \
+    X(IQ4_XS,  256, 136,   0, 4, WIDE, .levels = LEVELS, .narrows_inputs = true)                                       \
+    X(IQ3_S,   256, 110,   0, 2,   16, .levels = IQ3_S_LEVELS, .grid_size = 256, .moves = {18, 4, eight_signs})        \
     X(IQ3_XXS, 256,  98,   0, 2,   32, .levels = IQ3_XXS_LEVELS, .grid_size = 256, .moves = {16, 4, seven_signs})      \
     X(IQ2_XXS, 256,  66,   0, 2,   64, .levels = IQ2_LEVELS, .grid_size = 256, .moves = {0, 8, indices_then_signs})    \
-    X(IQ2_XS,  256,  74,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 512,                      \
+    X(IQ2_XS,  256,  74,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 256,                      \
       .moves = {0, 8, indices_beside_signs})                                                                           \
-    X(IQ2_S,   256,  82,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 1024,                     \
+    X(IQ2_S,   256,  82,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 512,                      \
       .moves = {8, 4, eight_signs})
 /* clang-format on */
 

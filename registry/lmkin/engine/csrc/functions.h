@@ -70,9 +70,13 @@ static void normalize(Norm norm, const float *row, size_t size, float *out) {
     for (index = 0; norm.bias && index < size; index++) out[index] += norm.bias[index];
 }
 
+#ifndef HAS_LOAD_BFLOAT16
+INLINE Floats load_bfloat16(const void *address) { return (Floats)(widen(address) << 16); }
+#endif
+
 INLINE Floats load_as(FloatType type, const uint8_t *address) {
     if (type == FLOAT32) return load(address);
-    return type == FLOAT16 ? load_float16(address) : (Floats)(widen(address) << 16);
+    return type == FLOAT16 ? load_float16(address) : load_bfloat16(address);
 }
 
 INLINE void store_as(FloatType type, uint8_t *items, size_t index, float value) {

@@ -1,18 +1,21 @@
 /* The kernels, written once. Each instruction set's file includes this after it has defined:
 
    LANES              32-bit lanes in a vector
-   VECTORS_AT_ONCE    vectors of rows that the matrix kernel keeps in registers
+   VECTORS_AT_ONCE    vectors of rows, and
+   TOKENS_AT_ONCE     tokens (1 or 2), whose sums the matrix kernel keeps in registers
+   VECTORS_ALONE      vectors of rows whose weights fit in registers
    QUERIES_AT_ONCE    queries that attention keeps in registers
-   UNSIGNED_BYTES     whether add_dot wants 8-bit weights with 128 added
-   SHORT_SUMS         whether add_dot sums in pairs of 16 bits. Then 8-bit weights go to wide_dot
-   add_dot            total + start + the dot product of each lane's weights in some groups with their inputs
+   UNSIGNED_BYTES     whether add_group wants 8-bit weights with 128 added
+   SHORT_SUMS         whether add_group sums in pairs of 16 bits
+   add_group          a sum + the dot product of each lane's four weights with a group of inputs
+   whole_sum          such a sum in 32 bits
    look_up            table[byte] + offset for each byte
-   gather             the grid's entry for each field, of one or two bytes, of each lane
+   gather             the grid's words for every fourth byte
    multiply_add       which is fused everywhere or nowhere
    IN_REGISTER        keeps the compiler from loading a vector again for each use
    alternate_lanes    the even or the odd lanes of one vector, then of another
    load_first         fewer floats than LANES, and zeros
-   load_float16, widen, widen_bytes, round_to_ints, store_bytes
+   load_float16, widen, widen_bytes, round_to_ints, store_sixteen
    maximum_of, minimum_of, which give their second argument if either is NaN */
 #include "functions.h"
 

@@ -1,57 +1,94 @@
 /* The product with a matrix in tiles: one loop, which the compiler specialises for each format. */
 
 #define TOKEN_CHUNK 64 /* tokens multiplied per pass over a tile: their sums stay in L1 */
-#define ROWS_AT_ONCE (VECTORS_AT_ONCE * LANES)
 #ifndef UNROLLS_PARTS
 #define UNROLLS_PARTS 1
 #endif
 
-/* The integers' product for the whole block, or for one half of it. */
-INLINE Ints integer_product(const Format *format, const Unpacked *weights, const InputBlock *input, int half,
-                            bool alone) {
-    Words groups[8]; /* the compiler looks them up once for all the tokens */
-    EACH_GROUP groups[group] = integers_of(format, weights->groups[group]);
-#ifdef HAS_SPLIT_DOT
-    if (format->levels == LEVELS && alone) return split_dot(input->starts[0], weights->groups, input->values);
-#endif
-#if SHORT_SUMS
-    if (format->reach == WIDE) return wide_dot(groups, input->values, alone);
-#endif
-    int count = 8 / runs_of(format), runs = runs_of(format) / (1 + format->in_halves);
-    Ints total = {0};
-    UNROLL for (int index = 0; index < runs; index++) {
-        int run = half * runs + index;
-        total =
-            add_dot(total, start_of(format, input, run), groups + run * count, count, input->values + 4 * run * count);
-    }
-    return total;
+#define WEIGHTS_IN_L1 (VECTORS_AT_ONCE > VECTORS_ALONE)
+#define EACH_VECTOR UNROLL for (int vector = 0; vector < vectors; vector++)
+#define EACH_SUM UNROLL for (int token = 0; token < tokens; token++) EACH_VECTOR
+
+INLINE void add_scaled(const Format *format, const Unpacked *weights, const InputBlock *input, int half, Ints product,
+                       float *sum) {
+    Floats found = multiply_add(CONVERT(product, Floats), weights->scales[half] * input->scale, load(sum));
+    float of_inputs = format->in_halves ? input->scaled_halves[half] : input->scaled_sum;
+    store(sum, format->has_minimum ? multiply_add(weights->minimums[half], splat(of_inputs), found) : found);
 }
 
-INLINE Floats add_product(const Format *format, const Unpacked *weights, const InputBlock *input, bool alone,
-                          Floats sum) {
-    Floats first = CONVERT(integer_product(format, weights, input, 0, alone), Floats);
-    if (!format->in_halves) {
-        sum = multiply_add(first, weights->scales[0] * input->scale, sum);
-        return format->has_minimum ? multiply_add(weights->minimums[0], splat(input->scaled_sum), sum) : sum;
-    }
-    Floats second = CONVERT(integer_product(format, weights, input, 1, alone), Floats);
-    sum = multiply_add(multiply_add(second, weights->scales[1], first * weights->scales[0]), splat(input->scale), sum);
-    if (format->has_minimum)
-        EACH_HALF sum = multiply_add(weights->minimums[half], splat(input->scaled_halves[half]), sum);
-    return sum;
-}
-
-/* Weights are unpacked once, into registers, and all the tokens go past them. */
-INLINE void multiply_part(FormatId format, Stored at, const InputBlock *inputs, size_t tokens, bool alone,
-                          float *restrict sums) {
-    Unpacked weights[VECTORS_AT_ONCE];
-    inputs += at.part * tokens, sums += at.row;
-    UNROLL for (int vector = 0; vector < VECTORS_AT_ONCE; vector++, at.row += LANES)
-        unpack(format, at, &weights[vector]);
-    for (size_t token = 0; token < tokens; token++) UNROLL for (int vector = 0; vector < VECTORS_AT_ONCE; vector++) {
-            float *sum = sums + token * TILE_ROWS + vector * LANES;
-            store(sum, add_product(&FORMATS[format], &weights[vector], &inputs[token], alone, load(sum)));
+/* Adds the products of some vectors of rows with some tokens. Their sums advance side by side, since one alone would
+   wait for its own last step. */
+INLINE void add_products(const Format *format, const Unpacked *weights, int vectors, const InputBlock *inputs,
+                         int tokens, float *restrict sums) {
+    int runs = runs_of(format), length = 8 / runs, runs_to_scale = runs / (1 + format->in_halves);
+    Ints dots[TOKENS_AT_ONCE][VECTORS_AT_ONCE], totals[TOKENS_AT_ONCE][VECTORS_AT_ONCE];
+    UNROLL for (int run = 0; run < runs; run++) {
+        EACH_SUM dots[token][vector] = (Ints){0} + start_of(format, &inputs[token], run);
+        UNROLL for (int step = 0; step < length; step++) EACH_VECTOR {
+            int group = run * length + step;
+            Words integers = weights[vector].groups[group];
+            if (WEIGHTS_IN_L1 && tokens > 1) IN_REGISTER(integers);
+            UNROLL for (int token = 0; token < tokens; token++) {
+                Ints *dot = &dots[token][vector];
+#ifdef NEEDS_MAGNITUDES
+                if (length == 1)
+                    *dot = signed_group(weights[vector].magnitudes[group], integers, inputs[token].values, group);
+                else
+#endif
+                    *dot = add_group(*dot, integers, inputs[token].values, group);
+            }
         }
+        EACH_SUM {
+            Ints *total = &totals[token][vector], dot = whole_sum(dots[token][vector]);
+            *total = run % runs_to_scale ? *total + dot : dot;
+            if (length == 1) IN_REGISTER(*total);
+            if ((run + 1) % runs_to_scale == 0)
+                add_scaled(format, &weights[vector], &inputs[token], run / runs_to_scale, *total,
+                           sums + token * TILE_ROWS + vector * LANES);
+        }
+    }
+}
+
+INLINE void unpack_integers(FormatId id, Stored at, Unpacked *out) {
+    unpack(id, at, out);
+    EACH_GROUP out->groups[group] = integers_of(&FORMATS[id], out->groups[group]);
+#ifdef NEEDS_MAGNITUDES
+    if (runs_of(&FORMATS[id]) == 8) EACH_GROUP out->magnitudes[group] = byte_magnitudes(out->groups[group]);
+#endif
+}
+
+/* For one token, the weights never leave the registers. */
+INLINE void multiply_alone(FormatId id, Stored at, const InputBlock *input, float *restrict sums) {
+    Unpacked weights[VECTORS_ALONE];
+    int vectors = VECTORS_ALONE;
+    sums += at.row;
+    EACH_VECTOR unpack_integers(id, at, &weights[vector]), at.row += LANES;
+    add_products(&FORMATS[id], weights, vectors, input, 1, sums);
+}
+
+/* Where there are too few registers for the weights, the compiler must not try to keep them there. */
+INLINE const Unpacked *unknown(const Unpacked *weights) {
+    if (WEIGHTS_IN_L1) __asm__ volatile("" : "+r"(weights));
+    return weights;
+}
+
+/* Runs of one group need more registers. */
+INLINE int vectors_together(const Format *format) { return runs_of(format) == 8 ? 2 : VECTORS_AT_ONCE; }
+
+/* For several, they are unpacked once, and all the tokens go past them. */
+INLINE void multiply_together(FormatId id, Stored at, const InputBlock *inputs, size_t tokens, float *restrict sums) {
+    Unpacked unpacked[VECTORS_AT_ONCE];
+    const Unpacked *weights = unpacked;
+    int vectors = vectors_together(&FORMATS[id]);
+    sums += at.row;
+    for (int vector = 0; vector < vectors; vector++, at.row += LANES) unpack_integers(id, at, &unpacked[vector]);
+    for (; tokens >= TOKENS_AT_ONCE;
+         tokens -= TOKENS_AT_ONCE, inputs += TOKENS_AT_ONCE, sums += TOKENS_AT_ONCE * TILE_ROWS) {
+        weights = unknown(weights);
+        add_products(&FORMATS[id], weights, vectors, inputs, TOKENS_AT_ONCE, sums);
+    }
+    weights = unknown(weights);
+    if (TOKENS_AT_ONCE > 1 && tokens) add_products(&FORMATS[id], weights, vectors, inputs, 1, sums);
 }
 
 /* Memory that is needed next. A burst of prefetches would stall or be dropped, so it is fetched a line at a time. */
@@ -60,6 +97,13 @@ typedef struct {
     size_t bytes;
 } Upcoming;
 
+INLINE void multiply_part(FormatId id, bool alone, Stored at, size_t row, size_t part, const InputBlock *inputs,
+                          size_t tokens, float *restrict sums) {
+    at.row = row, at.part = part;
+    if (alone) multiply_alone(id, at, inputs + part, sums);
+    else multiply_together(id, at, inputs + part * tokens, tokens, sums);
+}
+
 /* One token goes through all of a long block's parts for a few rows, whose scales so stay in registers. Many tokens go
    through all the rows for one part, whose inputs so stay in L1. A row's sum has the same order either way. */
 INLINE void multiply_blocks_as(FormatId id, bool alone, const Matrix *matrix, size_t tile, const InputBlock *inputs,
@@ -67,30 +111,31 @@ INLINE void multiply_blocks_as(FormatId id, bool alone, const Matrix *matrix, si
     const Format *format = &FORMATS[id];
     size_t size = TILE_ROWS * format->bytes, parts = format->values / BLOCK,
            blocks = runs_in(matrix->columns, format->values);
-    bool by_rows = alone && parts > 1;
-    bool in_streams =
-        READS_IN_STREAMS && alone && format->levels != LEVELS && !format->grid_size; /* else arithmetic is the limit */
-    size_t outers = by_rows ? TILE_ROWS / ROWS_AT_ONCE : parts, inners = by_rows ? parts : TILE_ROWS / ROWS_AT_ONCE;
-    size_t share = size / outers, ahead = PREFETCH_BYTES + (parts > 1) * size;
+    size_t rows = (alone ? VECTORS_ALONE : vectors_together(format)) * LANES,
+           ahead = PREFETCH_BYTES + (parts > 1) * size;
+    bool by_rows = alone && parts > 1,
+         in_streams = READS_IN_STREAMS && alone && !format->narrows_inputs; /* elsewhere, arithmetic is the limit */
+    size_t outers = by_rows ? TILE_ROWS / rows : parts, inners = by_rows ? parts : TILE_ROWS / rows,
+           share = size / outers;
     Stored at = {matrix->data + tile * blocks * size, format->header_bytes, matrix->grid};
     for (size_t index = 0; index < blocks; index++, at.block += size, inputs += parts * tokens)
         ROLLED for (size_t outer = 0; outer < outers; outer++) {
             size_t fetched = 64 * (index * outers + outer);
             if (fetched < upcoming.bytes) prefetch(upcoming.start, fetched);
-            UNROLL_ALL for (size_t line = 0; line < share; line += 64) {
-                if (in_streams) prefetch_in_streams(at.block + outer * share + line);
-                else prefetch(at.block, ahead + outer * share + line);
-            }
-            if (parts == 1 || (alone && UNROLLS_PARTS)) {
+            if (parts == 1 || (alone && UNROLLS_PARTS && !format->grid_size)) {
                 UNROLL for (size_t inner = 0; inner < inners; inner++) {
-                    at.row = (by_rows ? outer : inner) * ROWS_AT_ONCE, at.part = by_rows ? inner : outer;
-                    multiply_part(id, at, inputs, tokens, alone, sums);
+                    if (inner < parts)
+                        fetch_ahead(at.block + outer * share, share * inner / parts, share * (inner + 1) / parts,
+                                    in_streams, ahead);
+                    multiply_part(id, alone, at, (by_rows ? outer : inner) * rows, by_rows ? inner : outer, inputs,
+                                  tokens, sums);
                 }
-            } else {
-                ROLLED for (size_t inner = 0; inner < inners; inner++) {
-                    at.row = (by_rows ? outer : inner) * ROWS_AT_ONCE, at.part = by_rows ? inner : outer;
-                    multiply_part(id, at, inputs, tokens, alone, sums);
-                }
+                continue;
+            }
+            ROLLED for (size_t inner = 0; inner < inners; inner++) {
+                fetch_ahead(at.block + outer * share + share * inner / inners, 0, runs_in(share, inners), false, ahead);
+                multiply_part(id, alone, at, (by_rows ? outer : inner) * rows, by_rows ? inner : outer, inputs, tokens,
+                              sums);
             }
         }
 }

@@ -23,7 +23,11 @@ typedef struct {
     const uint32_t *order; /* the input that each column of blocks stands for, or NULL if they are in order */
 } Matrix;
 
-INLINE bool reads_floats(const Matrix *matrix) { return matrix->in_floats || matrix->order; }
+INLINE bool narrows_inputs(const Matrix *matrix) {
+    return !matrix->in_floats && FORMATS[matrix->format].narrows_inputs;
+}
+INLINE bool rounds_its_own(const Matrix *matrix) { return matrix->order || narrows_inputs(matrix); }
+INLINE bool reads_floats(const Matrix *matrix) { return matrix->in_floats || rounds_its_own(matrix); }
 
 INLINE size_t row_bytes(FormatId format, size_t columns) {
     return runs_in(columns, FORMATS[format].values) * FORMATS[format].bytes;

@@ -13,6 +13,8 @@ static bool is_supported(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 
 #define LANES 4
 #define VECTORS_AT_ONCE 2
+#define TOKENS_AT_ONCE 2
+#define VECTORS_ALONE 2
 #define QUERIES_AT_ONCE 8
 #define UNSIGNED_BYTES 0
 #define SHORT_SUMS 0
@@ -25,7 +27,6 @@ static bool is_supported(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 INLINE Floats load_float16(const void *address) { return (Floats)vcvt_f32_f16(LOAD(float16x4_t, address)); }
 INLINE Words widen(const void *address) { return (Words)vmovl_u16(LOAD(uint16x4_t, address)); }
 INLINE Ints round_to_ints(Floats value) { return (Ints)vcvtnq_s32_f32((float32x4_t)value); }
-INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
@@ -41,16 +42,13 @@ INLINE Floats load_first(const float *address, size_t count) {
     return (Floats){address[0], count > 1 ? address[1] : 0, count > 2 ? address[2] : 0, 0};
 }
 
-INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
-    int32x4_t sum = (int32x4_t)(total + start);
-    UNROLL for (int half = 0; half < count / 4; half++, groups += 4) {
-        int8x16_t sixteen = vld1q_s8(inputs + 16 * half);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[0], sixteen, 0);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[1], sixteen, 1);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[2], sixteen, 2);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)groups[3], sixteen, 3);
-    }
-    return (Ints)sum;
+INLINE Ints whole_sum(Ints sum) { return sum; }
+
+INLINE Ints add_group(Ints sum, Words weights, const int8_t *inputs, int group) {
+    int8x16_t sixteen = vld1q_s8(inputs + group / 4 * 16);
+#define WITH(lane) (Ints) vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)weights, sixteen, lane)
+    return group % 4 == 0 ? WITH(0) : group % 4 == 1 ? WITH(1) : group % 4 == 2 ? WITH(2) : WITH(3);
+#undef WITH
 }
 
 #include "kernels.h"

@@ -1,14 +1,17 @@
-/* What unpacking.h needs, in plain C and for any number of lanes. */
+/* Primitives in plain C, and for any number of lanes. */
 
 INLINE Words widen_bytes(const void *address) { return CONVERT(LOAD(Bytes, address), Words); }
 INLINE Floats maximum_of(Floats a, Floats b) { return choose(a > b, a, b); }
 
-INLINE void gather(const uint32_t *grid, Words indices, int bytes, Words *entries, int stride) {
-    UNROLL for (int field = 0; field < 4 / bytes; field++) {
-        Words found = indices >> 8 * bytes * field & ((1 << 8 * bytes) - 1);
-        UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = grid[found[lane]];
-        entries[field * stride] = found;
-    }
+INLINE void store_sixteen(int8_t *out, const Ints *values) {
+    UNROLL for (int part = 0; part < 16 / LANES; part++)
+        memcpy(out + part * LANES, &(Bytes[]){CONVERT(values[part], Bytes)}, LANES);
+}
+
+INLINE Words gather(const uint32_t *grid, const uint8_t *indices) {
+    Words found;
+    UNROLL for (int lane = 0; lane < LANES; lane++) found[lane] = grid[indices[4 * lane]];
+    return found;
 }
 
 #ifndef HAS_OWN_LOADS

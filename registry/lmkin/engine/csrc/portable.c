@@ -9,6 +9,8 @@ static bool is_supported(void) { return true; }
 
 #define LANES 4
 #define VECTORS_AT_ONCE 2
+#define TOKENS_AT_ONCE 1
+#define VECTORS_ALONE 2
 #define QUERIES_AT_ONCE 4
 #define UNSIGNED_BYTES 0
 #define SHORT_SUMS 1
@@ -23,7 +25,6 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats minimum_of(Floats a, Floats b) { return choose(a < b, a, b); }
-INLINE void store_bytes(int8_t *out, Ints value) { memcpy(out, &(Bytes[]){CONVERT(value, Bytes)}, LANES); }
 INLINE Floats alternate_lanes(int odd, Floats a, Floats b) { return (Floats){a[odd], a[2 + odd], b[odd], b[2 + odd]}; }
 
 /* The addition leaves the rounded number in the low bits. */
@@ -36,20 +37,12 @@ INLINE Floats load_first(const float *address, size_t count) {
 INLINE Shorts even_bytes(Words four) { return (Shorts)((UnsignedShorts)four << 8) >> 8; }
 INLINE Shorts odd_bytes(Words four) { return (Shorts)four >> 8; }
 
-INLINE Ints add_dot(Ints total, int32_t start, const Words *groups, int count, const int8_t *inputs) {
-    UnsignedShorts pairs = (UnsignedShorts)((Ints){0} + start);
-    UNROLL for (int group = 0; group < count; group++) {
-        Words four = (Words){0} + LOAD(uint32_t, inputs + 4 * group);
-        pairs +=
-            (UnsignedShorts)(even_bytes(groups[group]) * even_bytes(four) + odd_bytes(groups[group]) * odd_bytes(four));
-    }
-    return total + ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
-}
+INLINE Ints whole_sum(Ints pairs) { return ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16); }
 
-INLINE Ints wide_dot(const Words *groups, const int8_t *inputs, bool alone) {
-    Ints total = {0};
-    UNROLL for (int group = 0; group < 8; group++) total = add_dot(total, 0, groups + group, 1, inputs + 4 * group);
-    return total;
+INLINE Ints add_group(Ints pairs, Words weights, const int8_t *inputs, int group) {
+    Words four = (Words){0} + LOAD(uint32_t, inputs + 4 * group);
+    Shorts products = even_bytes(weights) * even_bytes(four) + odd_bytes(weights) * odd_bytes(four);
+    return (Ints)((UnsignedShorts)pairs + (UnsignedShorts)products);
 }
 
 #include "kernels.h"

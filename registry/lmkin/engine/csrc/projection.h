@@ -12,9 +12,9 @@ typedef struct {
     InputBlock *blocks; /* [chunk of tokens][block][token], so that the kernel reads them in one stream */
     float *floats;      /* [token][columns], for float matrices and adapters */
     const Token *tokens;
-    size_t rank;           /* 0 if no token has an adapter */
-    float *reduced;        /* [token][MAX_MATRICES][rank]: the inputs after their adapters' first matrices */
-    InputBlock *reordered; /* [chunk of tokens][MAX_MATRICES][block][token], for matrices that have an order */
+    size_t rank;            /* 0 if no token has an adapter */
+    float *reduced;         /* [token][MAX_MATRICES][rank]: the inputs after their adapters' first matrices */
+    InputBlock *own_blocks; /* [chunk of tokens][MAX_MATRICES][block][token], for matrices that round their own */
 } Inputs;
 
 INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
@@ -23,7 +23,7 @@ INLINE size_t chunks_in(size_t tokens) { return runs_in(tokens, TOKEN_CHUNK); }
 INLINE Inputs slice(Inputs inputs, size_t first, size_t count) {
     inputs.count = count;
     inputs.blocks += first * blocks_in(inputs.columns);
-    inputs.reordered += first * MAX_MATRICES * blocks_in(inputs.columns);
+    inputs.own_blocks += first * MAX_MATRICES * blocks_in(inputs.columns);
     inputs.floats += first * inputs.columns;
     if (inputs.rank) inputs.tokens += first, inputs.reduced += first * MAX_MATRICES * inputs.rank;
     return inputs;
@@ -37,11 +37,11 @@ INLINE Inputs chunk_of(Inputs inputs, size_t chunk) {
 static void round_values(const Inputs *inputs, size_t token, size_t column, const float *values, size_t count) {
     Inputs chunk = chunk_of(*inputs, token / TOKEN_CHUNK);
     InputBlock *out = chunk.blocks + column / BLOCK * chunk.count + token % TOKEN_CHUNK;
-    for (; count >= BLOCK; count -= BLOCK, values += BLOCK, out += chunk.count) round_block(values, out);
+    for (; count >= BLOCK; count -= BLOCK, values += BLOCK, out += chunk.count) round_block(values, false, out);
     if (count) {
         float padded[BLOCK] = {0};
         memcpy(padded, values, count * sizeof(float));
-        round_block(padded, out);
+        round_block(padded, false, out);
     }
 }
 
@@ -57,37 +57,52 @@ INLINE const Update *update_for(const Projection *projection, size_t member, Inp
     return update && update->a.rows ? update : NULL;
 }
 
-INLINE InputBlock *blocks_for(const Projection *projection, size_t member, Inputs chunk) {
-    if (!projection->matrices[member].order) return chunk.blocks;
-    return chunk.reordered + member * blocks_in(chunk.columns) * chunk.count;
+/* The first matrix that rounds the inputs as this one does. */
+INLINE size_t first_alike(const Projection *projection, size_t member) {
+    const Matrix *own = &projection->matrices[member], *other = projection->matrices;
+    while (other->order != own->order || narrows_inputs(other) != narrows_inputs(own)) other++;
+    return other - projection->matrices;
 }
 
-INLINE bool has_order(const Projection *projection) {
+INLINE InputBlock *blocks_for(const Projection *projection, size_t member, Inputs chunk) {
+    if (!rounds_its_own(&projection->matrices[member])) return chunk.blocks;
+    return chunk.own_blocks + first_alike(projection, member) * blocks_in(chunk.columns) * chunk.count;
+}
+
+INLINE bool any_rounds_its_own(const Projection *projection) {
     for (size_t member = 0; member < projection->count; member++)
-        if (projection->matrices[member].order) return true;
+        if (rounds_its_own(&projection->matrices[member])) return true;
     return false;
 }
 
-/* Rounds one of a chunk's tokens in the order of a matrix's columns, if it has one. */
-static void reorder_token(const Projection *projection, size_t member, Inputs chunk, size_t token) {
-    const uint32_t *order = projection->matrices[member].order;
+/* Rounds some columns of one of a chunk's tokens, for the matrices that want them in another order or narrower. */
+static void round_for_each(const Projection *projection, Inputs chunk, size_t token, size_t from, size_t to) {
     const float *inputs = chunk.floats + token * chunk.columns;
-    InputBlock *out = blocks_for(projection, member, chunk) + token;
-    for (size_t column = 0; order && column < chunk.columns; column += BLOCK, out += chunk.count) {
-        float values[BLOCK] = {0};
-        for (size_t index = 0; index < smaller(BLOCK, chunk.columns - column); index++)
-            values[index] = inputs[order[column + index]];
-        round_block(values, out);
+    for (size_t member = 0; member < projection->count; member++) {
+        const Matrix *matrix = &projection->matrices[member];
+        if (!rounds_its_own(matrix) || first_alike(projection, member) != member) continue;
+        InputBlock *out = blocks_for(projection, member, chunk) + from / BLOCK * chunk.count + token;
+        for (size_t column = from; column < to; column += BLOCK, out += chunk.count) {
+            float values[BLOCK];
+            bool in_place = !matrix->order && column + BLOCK <= to;
+            for (size_t index = 0, at = column; !in_place && index < BLOCK; index++, at++)
+                values[index] = at >= to ? 0 : inputs[matrix->order ? matrix->order[at] : at];
+            round_block(in_place ? inputs + column : values, narrows_inputs(matrix), out);
+        }
     }
 }
 
-/* What the matrices need beyond the rounded inputs: those in their own order, and their adapters' first products. */
+#define COLUMNS_AT_ONCE 1024 /* that one thread rounds */
+
+/* What the matrices need beyond the rounded inputs: those that they round their own way, and their adapters' first
+ * products. */
 static void prepare_inputs(Worker *worker, const Projection *projection, Inputs inputs) {
-    if (has_order(projection))
-        PARALLEL_FOR (worker, item, inputs.count * projection->count) {
-            size_t token = item / projection->count;
-            reorder_token(projection, item % projection->count, chunk_of(inputs, token / TOKEN_CHUNK),
-                          token % TOKEN_CHUNK);
+    size_t runs = runs_in(inputs.columns, COLUMNS_AT_ONCE);
+    if (any_rounds_its_own(projection))
+        PARALLEL_FOR (worker, item, inputs.count * runs) {
+            size_t token = item / runs, from = item % runs * COLUMNS_AT_ONCE;
+            round_for_each(projection, chunk_of(inputs, token / TOKEN_CHUNK), token % TOKEN_CHUNK, from,
+                           smaller(from + COLUMNS_AT_ONCE, inputs.columns));
         }
     if (!inputs.rank || !projection->places[0]) return;
     size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_MATRICES * inputs.rank;
@@ -98,8 +113,8 @@ static void prepare_inputs(Worker *worker, const Projection *projection, Inputs 
             const Update *update = update_for(projection, member, chunk, token, &run);
             if (!update || first >= update->a.rows) continue;
             float *out = chunk.reduced + token * stride + member * chunk.rank + first;
-            multiply_floats((FloatProduct){&update->a, first, run, chunk.floats + token * chunk.columns, out,
-                                           update->scale, chunk.columns, stride});
+            multiply_floats((FloatProduct){&update->a, first, FLOAT_ROWS, run, chunk.floats + token * chunk.columns,
+                                           out, update->scale, chunk.columns, stride});
         }
     }
 }
@@ -122,8 +137,8 @@ static void project_tile(const Projection *projection, size_t member, size_t til
         upcoming = (Upcoming){first_update->b.data + first * size, rows * size + 64};
     }
     if (matrix->in_floats)
-        multiply_float_tile(
-            (FloatProduct){matrix, first, chunk.count, chunk.floats, sums, 1, chunk.columns, TILE_ROWS});
+        multiply_floats((FloatProduct){matrix, first, runs_in(rows, FLOAT_ROWS) * FLOAT_ROWS, chunk.count, chunk.floats,
+                                       sums, 1, chunk.columns, TILE_ROWS});
     else
         MULTIPLY_BLOCKS[matrix->format](matrix, tile, blocks_for(projection, member, chunk), chunk.count, sums,
                                         upcoming);
@@ -184,7 +199,7 @@ static bool linear(const Matrix *matrix, const float *input, size_t tokens, floa
     Memory memory = {0};
     size_t size = blocks_in(matrix->columns) * sizeof(InputBlock);
     Inputs inputs = {tokens, matrix->columns, allocate(&memory, tokens, size), (float *)input,
-                     .reordered = allocate(&memory, tokens, MAX_MATRICES * size)};
+                     .own_blocks = allocate(&memory, tokens, MAX_MATRICES * size)};
     LinearJob job = {{{*matrix}, .count = 1, .rows = matrix->rows}, inputs, out};
     if (!memory.failed) run_team(threads, run_linear, &job);
     return free_memory(&memory);

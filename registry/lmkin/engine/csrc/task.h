@@ -33,7 +33,7 @@ static Inputs make_inputs(void *(*get)(Memory *, size_t, size_t), Memory *memory
                     .tokens = batch.tokens,
                     .rank = rank,
                     .reduced = get(memory, batch.count, MAX_MATRICES * rank * sizeof(float)),
-                    .reordered = get(memory, batch.count, MAX_MATRICES * blocks_in(columns) * sizeof(InputBlock))};
+                    .own_blocks = get(memory, batch.count, MAX_MATRICES * blocks_in(columns) * sizeof(InputBlock))};
 }
 
 /* The same memory, for these tokens. */

@@ -12,20 +12,27 @@ typedef struct {
 typedef struct {
     Words groups[8];
     Floats scales[2], minimums[2];
+#ifdef NEEDS_MAGNITUDES
+    Words magnitudes[8];
+#endif
 } Unpacked;
 
 #define EACH_GROUP UNROLL for (int group = 0; group < 8; group++)
 #define EACH_HALF UNROLL for (int half = 0; half < 2; half++)
 
 INLINE int zero_point(const Format *format) {
+#ifdef NEEDS_MAGNITUDES
+    if (format->narrows_inputs) return WIDE;
+#endif
     return format->has_minimum || (format->reach == WIDE && !UNSIGNED_BYTES) ? 0 : format->reach;
 }
 
 INLINE const uint8_t *field_at(Stored at, int index) { return at.block + 2 * (index * TILE_ROWS + at.row); }
 INLINE Floats float_at(Stored at, int index) { return load_float16(field_at(at, index)); }
-INLINE Words word_at(Stored at, size_t index) {
-    return LOAD(Words, at.block + TILE_ROWS * at.header_bytes + 4 * (index * TILE_ROWS + at.row));
+INLINE const uint8_t *address_of(Stored at, size_t word) {
+    return at.block + TILE_ROWS * at.header_bytes + 4 * (word * TILE_ROWS + at.row);
 }
+INLINE Words word_at(Stored at, size_t index) { return LOAD(Words, address_of(at, index)); }
 
 /* Of each byte, `count` bits from bit `from` on, moved to bit `to`. */
 INLINE Words byte_bits(Words word, int from, int count, int to) {
@@ -138,18 +145,8 @@ INLINE void unpack_IQ4_XS(Stored at, Unpacked *out) {
     take_nibbles(at, 1 + 4 * at.part, out);
 }
 
-/* The other formats look magnitudes up in a grid. An entry is a group, or two: one in the low nibbles, one in the high.
- */
-
-/* Four entries. An index is a byte of `low`, under `high_bits` bits of `high`. */
-INLINE void find_entries(Stored at, Words low, Words high, int high_bits, Words *entries) {
-    if (!high_bits) return gather(at.grid, low, 1, entries, 1);
-    high |= high << (16 - 2 * high_bits);
-    UNROLL for (int odd = 0; odd < 2; odd++) {
-        Words above = high << (8 - odd * high_bits) & 0x01000100u * ((1 << high_bits) - 1);
-        gather(at.grid, (low >> 8 * odd & 0x00FF00FF) | above, 2, entries + odd, 2);
-    }
-}
+/* The other formats look magnitudes up in a grid. Only an index's low byte goes into an address, which spares the wait
+   for a vector's lanes: a word of the grid holds two entries, and the ninth bit shifts one of them into place. */
 
 /* Each eighth sign, which goes into the top nibble, makes the number of minuses even. */
 INLINE Words with_eighth_signs(Words word) {
@@ -162,47 +159,55 @@ INLINE Floats odd_scale(Stored at, float unit, Words number) {
     return float_at(at, 0) * unit * as_floats(number + number + 1);
 }
 
-/* `high` has a ninth bit for each of the eight indices. */
-INLINE void take_fours(Stored at, Words high, int high_bits, Words signs, Unpacked *out) {
-    EACH_HALF find_entries(at, word_at(at, 2 * at.part + half), high >> 4 * half, high_bits, out->groups + 4 * half);
-    EACH_GROUP out->groups[group] |= byte_bits(signs, group % 2 * 4 + group / 2, 1, 3);
+/* An entry is one group, in the bytes' low or high nibbles. */
+INLINE void take_fours(Stored at, bool has_ninths, Words ninths, Words signs, Unpacked *out) {
+    EACH_GROUP {
+        Words entry = gather(at.grid, address_of(at, 2 * at.part + group / 4) + group % 4);
+        if (has_ninths) entry = entry >> (byte_bits(ninths, group, 1, 2) & 4) & 0x07070707;
+        out->groups[group] = entry | byte_bits(signs, group % 2 * 4 + group / 2, 1, 3);
+    }
 }
 
 INLINE void unpack_IQ3_S(Stored at, Unpacked *out) {
     out->scales[0] = odd_scale(at, 1, number_at(at, 26, 4 * at.part, 4));
-    take_fours(at, number_at(at, 16, 8 * at.part, 8), 1, word_at(at, 18 + at.part), out);
+    take_fours(at, true, number_at(at, 16, 8 * at.part, 8), word_at(at, 18 + at.part), out);
 }
 
 INLINE void unpack_IQ3_XXS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 16 + at.part);
     out->scales[0] = odd_scale(at, 0.5f, signs >> 28);
-    take_fours(at, (Words){0}, 0, with_eighth_signs(signs), out);
+    take_fours(at, false, (Words){0}, with_eighth_signs(signs), out);
 }
 
-INLINE void take_eights(Stored at, Words low, Words high, int high_bits, Words signs, Unpacked *out) {
-    Words entries[4];
-    find_entries(at, low, high, high_bits, entries);
-    EACH_GROUP {
-        Words codes = entries[group / 2] | (signs << (3 - group / 2) & 0x88888888);
-        out->groups[group] = byte_bits(codes, group % 2 * 4, 4, 0);
+/* An entry is two groups, in the low or high halves of the bytes' nibbles. A tenth bit chooses between two grids. */
+INLINE void take_eights(Stored at, size_t word, int high_bits, Words high, Words signs, Unpacked *out) {
+    UNROLL for (int index = 0; index < 4; index++) {
+        const uint8_t *low = address_of(at, word) + index;
+        Words entry = gather(at.grid, low);
+        if (high_bits == 2)
+            entry =
+                (Words)choose((Ints)(high << (30 - 2 * index)) < 0, (Floats)gather(at.grid + 256, low), (Floats)entry);
+        if (high_bits) entry = entry >> (byte_bits(high, index * high_bits, 1, 1) & 2) & 0x33333333;
+        entry |= signs << (3 - index) & 0x88888888;
+        EACH_HALF out->groups[2 * index + half] = byte_bits(entry, 4 * half, 4, 0);
     }
 }
 
 INLINE void unpack_IQ2_XXS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 2 * at.part + 1);
     out->scales[0] = odd_scale(at, 0.125f, signs >> 28);
-    take_eights(at, word_at(at, 2 * at.part), (Words){0}, 0, with_eighth_signs(signs), out);
+    take_eights(at, 2 * at.part, 0, (Words){0}, with_eighth_signs(signs), out);
 }
 
 INLINE void unpack_IQ2_XS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 2 * at.part + 1);
     EACH_HALF out->scales[half] = odd_scale(at, 0.125f, number_at(at, 16, 8 * at.part + 4 * half, 4));
-    take_eights(at, word_at(at, 2 * at.part), signs >> 28, 1, with_eighth_signs(signs), out);
+    take_eights(at, 2 * at.part, 1, signs >> 28, with_eighth_signs(signs), out);
 }
 
 INLINE void unpack_IQ2_S(Stored at, Unpacked *out) {
     EACH_HALF out->scales[half] = odd_scale(at, 0.125f, number_at(at, 18, 8 * at.part + 4 * half, 4));
-    take_eights(at, word_at(at, at.part), number_at(at, 16, 8 * at.part, 8), 2, word_at(at, 8 + at.part), out);
+    take_eights(at, at.part, 2, number_at(at, 16, 8 * at.part, 8), word_at(at, 8 + at.part), out);
 }
 
 #define AS_CASE(name, ...)                                                                                             \

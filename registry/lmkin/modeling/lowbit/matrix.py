@@ -110,4 +110,4 @@ class PackedMatrix(CompactMatrix):
         """With the inputs, `[tokens, columns]`, rounded to 8 bits."""
         if native.instruction_set() != native.REFERENCE:
             return torch.from_numpy(multiply(self.tiled, as_floats(inputs), as_floats(bias), torch.get_num_threads()))
-        return super().multiply(reference.round_inputs(inputs.float()), bias)
+        return super().multiply(reference.round_inputs(inputs.float(), self.form), bias)

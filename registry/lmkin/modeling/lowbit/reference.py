@@ -1,6 +1,7 @@
 """The formats in plain torch: what the kernels are tested against, and what runs without them."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,10 +31,18 @@ def quantize(values: Tensor, form: BlockFormat) -> Tensor:
     return blocks.view(len(values), form.row_bytes(values.shape[1]))
 
 
-def round_inputs(inputs: Tensor) -> Tensor:
-    """Float32 `[tokens, columns]` as the kernels see it: each block of 32 in steps of its largest magnitude / 127."""
+def round_inputs(inputs: Tensor, form: BlockFormat) -> Tensor:
+    """Float32 `[tokens, columns]` as the kernels round it for a matrix in this type. csrc/inputs.h says why."""
+    if (order := fields.column_order(form)) is not None:
+        places = torch.tensor(order.astype("int64"))
+        return round_inputs(inputs[:, places], replace(form, order=b""))[:, places.argsort()]
     blocks = torch.nn.functional.pad(inputs, (0, -inputs.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-    peak = blocks.abs().amax(dim=2, keepdim=True)
+    limits = [blocks.abs()]
+    if form.levels:
+        even, odd = blocks[..., 0::2], blocks[..., 1::2]
+        fours = (even.abs() + odd.abs()).unflatten(2, (4, 2, 2)).sum(dim=3).flatten(2)
+        limits += [(even + odd).abs() * 0.95, fours * 0.5]
+    peak = torch.cat(limits, dim=2).amax(dim=2, keepdim=True)
     inverse = torch.where(peak > 1e-30, torch.tensor(127.0) / peak, 0)
     return ((blocks * inverse).round() * (peak / 127)).flatten(1)[:, : inputs.shape[1]]
 

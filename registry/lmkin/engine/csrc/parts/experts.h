@@ -2,7 +2,7 @@
 
 typedef struct {
     size_t count, chosen;
-    bool renormalized, reorders_inner;
+    bool renormalized, rounds_inner;
     Projection router;
     Mlp *mlps;
 } Mixture;
@@ -20,7 +20,7 @@ static size_t read_experts(Fields *fields, const Decoder *decoder, void *setting
         char suffix[24];
         snprintf(suffix, sizeof suffix, ".%zu", expert);
         part->mlps[expert] = with_weights(mlp, fields, suffix, decoder->hidden);
-        part->reorders_inner |= has_order(&part->mlps[expert].down);
+        part->rounds_inner |= any_rounds_its_own(&part->mlps[expert].down);
     }
     return 0;
 }
@@ -94,9 +94,8 @@ static void gather_inputs(const Routing *routing, Group group, Inputs inputs, bo
     }
 }
 
-static void reorder_group(const Projection *projection, Inputs group) {
-    for (size_t member = 0; has_order(projection) && member < projection->count; member++)
-        for (size_t token = 0; token < group.count; token++) reorder_token(projection, member, group, token);
+static void round_slots(const Projection *projection, Inputs group) {
+    for (size_t token = 0; token < group.count; token++) round_for_each(projection, group, token, 0, group.columns);
 }
 
 static void plan_experts(const Task *task, Memory *memory, void *plan) {
@@ -132,17 +131,17 @@ static void run_experts(Worker *worker, const Task *task, void *plan) {
         const Projection *first = &part->mlps[group.expert].gate_up;
         bool with_floats = reads_floats(first->matrices) || reads_floats(first->matrices + first->count - 1);
         gather_inputs(routing, group, inputs, with_floats, slice(gathered, group.first, group.count));
-        reorder_group(first, slice(gathered, group.first, group.count));
+        round_slots(first, slice(gathered, group.first, group.count));
     }
     PARALLEL_FOR (worker, item, groups * blocks) {
         Group group = routing->groups[item / blocks];
         activate_block(&part->mlps[group.expert], slice(gathered, group.first, group.count), item % blocks,
                        slice(inner, group.first, group.count));
     }
-    if (part->reorders_inner)
+    if (part->rounds_inner)
         PARALLEL_FOR (worker, item, groups) {
             Group group = routing->groups[item];
-            reorder_group(&part->mlps[group.expert].down, slice(inner, group.first, group.count));
+            round_slots(&part->mlps[group.expert].down, slice(inner, group.first, group.count));
         }
     PARALLEL_FOR (worker, item, groups * tiles) {
         Group group = routing->groups[item / tiles];

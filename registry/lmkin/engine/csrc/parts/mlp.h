@@ -51,7 +51,8 @@ static void activate_block(const Mlp *mlp, Inputs chunk, size_t block, Inputs ou
         store(gates + index, load(gates + index) * load(ups + index));
     for (size_t token = 0; token < chunk.count; token++) {
         for (size_t row = rows; row < TILE_ROWS; row++) gate.sums[token][row] = 0;
-        round_block(gate.sums[token], out.blocks + block * chunk.count + token);
+        if (!reads_floats(mlp->down.matrices))
+            round_block(gate.sums[token], false, out.blocks + block * chunk.count + token);
     }
     for (size_t token = 0; (out.rank || reads_floats(mlp->down.matrices)) && token < chunk.count; token++)
         memcpy(out.floats + token * out.columns + block * BLOCK, gate.sums[token], rows * sizeof(float));
