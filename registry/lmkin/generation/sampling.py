@@ -103,7 +103,11 @@ class Sampler:
         if (token := self.take_forced()) is not None:
             return token
         if self._random is None:
-            return self._add(_likeliest(self._adjusted(logits), logits))
+            adjusted, allowed = self._adjusted(logits), self._allowed(logits)
+            token = _likeliest(adjusted, logits)
+            if allowed is not None and not allowed[token]:
+                token = _likeliest(np.where(allowed, adjusted, np.float32(-np.inf)), logits)
+            return self._add(token)
         tokens, weights = self.candidates(logits)
         totals = weights.cumsum(dtype=np.float64)
         return self._add(int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")]))
@@ -127,10 +131,13 @@ class Sampler:
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and weights in proportion to their chances."""
         sampling, own, logits = self._sampling, logits, self._adjusted(logits)
+        tokens, logits = _within(self._allowed(logits), logits)
         best = logits[_likeliest(logits, own)]
-        tokens = _largest(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+        if 0 < sampling.top_k < len(logits):
+            largest = _largest(logits, sampling.top_k)
+            tokens, logits = largest if tokens is None else tokens[largest], logits[largest]
         with np.errstate(over="ignore"):
-            weights = (logits if tokens is None else logits[tokens]) - best
+            weights = logits - best
             weights /= max(sampling.temperature, 1e-30)
         np.exp(weights, out=weights)
         total = float(weights.sum())
@@ -143,13 +150,15 @@ class Sampler:
         kept = kept[_plausible(weights[kept], sampling)]
         return kept if tokens is None else tokens[kept], weights[kept]
 
+    def _allowed(self, logits: np.ndarray) -> np.ndarray | None:
+        return self._constraint.allowed(len(logits)) if self._constraint else None
+
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         sampling, biases = self._sampling, self._biases.for_next()
         counted = sampling.presence_penalty or sampling.frequency_penalty
-        allowed = self._constraint.allowed(len(logits)) if self._constraint else None
-        if not (counted or biases or sampling.repetition_penalty != 1) and allowed is None:
+        if not (counted or biases or sampling.repetition_penalty != 1):
             return logits
-        logits = logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
+        logits = logits.copy()
         for tokens, amounts in biases:
             known = tokens < len(logits)
             logits[tokens[known]] += amounts[known]
@@ -161,6 +170,17 @@ class Sampler:
             counts = np.array(list(self._counts.values()))
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         return logits
+
+
+def _within(allowed: np.ndarray | None, logits: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    """Few tokens are picked out, since ranking a mass of equal bans is slow. Otherwise the rest are banned in place."""
+    if allowed is None:
+        return None, logits
+    if 0 < np.count_nonzero(allowed) < len(allowed) // 2:
+        return (tokens := np.flatnonzero(allowed)), logits[tokens]
+    logits = logits.copy()
+    logits[np.flatnonzero(~allowed)] = -np.inf
+    return None, logits
 
 
 def _plausible(weights: np.ndarray, sampling: Sampling) -> np.ndarray | slice:
