@@ -5,7 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from lmkin import Catalog, hookimpl
-from lmkin.architecture import Architecture, Experts, Mlp, ModuleNames, llama_style, require, size
+from lmkin.architecture import (
+    Architecture,
+    Block,
+    Experts,
+    Mlp,
+    ModuleNames,
+    full_attention,
+    llama_style,
+    require,
+    size,
+)
 from lmkin.errors import CheckpointError
 
 _THIRD = {"3.1-1b-a400m": ("granitemoe", 1.33), "3.1-3b-a800m": ("granitemoe", 3.3)}
@@ -16,9 +26,10 @@ _MODELS = {
     **{title + ending: _FOURTH[title] for title in _FOURTH for ending in ("-base", "")},
     **{f"4.1-{scale}": ("granite", billions) for scale, billions in (("3b", 3.4), ("8b", 8.79), ("30b", 28.9))},
 }
+_TYPES = ("granite", "granitemoe", "granitemoeshared", "granitemoehybrid", "granite_swa", "granitemoe_swa")
 model_specs, resolve_model_id, identify_model = Catalog(
     family="Granite 3, 4",
-    generic={kind: kind for kind in ("granite", "granitemoe", "granitemoeshared", "granitemoehybrid")},
+    generic={kind: kind.replace("_", "-") for kind in _TYPES},
     models={f"ibm-granite/granite-{title}": facts for title, facts in _MODELS.items()},
     on_modelscope=lambda model_id: model_id.replace("ibm-granite/granite-3", "AI-ModelScope/granite-3"),
 ).hooks
@@ -49,8 +60,33 @@ def sample_config(model_type: str) -> dict[str, Any]:
 @hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     require(config, partial_rotary_factor=1.0)
-    kind, differences = config["model_type"], {}
-    if kind == "granite":
+    if config["model_type"] == "granite_swa":
+        own = {"vocab_size": 100352, "num_key_value_heads": 4, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+        config = {**own, "tie_word_embeddings": True, **config}
+    if config["model_type"].endswith("_swa"):
+        plain = _without_windows({**config, "layer_rope_theta": None}, config["model_type"])
+        return _with_windows_and_sinks(plain, {"sliding_window": 128, **config})
+    return _without_windows(config, config["model_type"])
+
+
+def _with_windows_and_sinks(network: Architecture, config: Mapping[str, Any]) -> Architecture:
+    """Each block has a rotary base of its own, or 0 for no positions."""
+    full, rotary = full_attention(config, usual=lambda index: index % 4 == 0), network.rotaries[0]
+    bases = config.get("layer_rope_theta") or [rotary.base] * network.num_layers
+    if len(bases) != network.num_layers:
+        raise CheckpointError(f"In config.json, layer_rope_theta must have an entry for {network.num_layers} layers.")
+
+    def block(index: int, usual: Block) -> Block:
+        positions = replace(rotary, base=float(bases[index])) if bases[index] else None
+        window = None if full[index] else size(config, "sliding_window")
+        return replace(usual, mixer=replace(network.attentions[index], sinks=True, positions=positions, window=window))
+
+    return network.with_blocks(block)
+
+
+def _without_windows(config: Mapping[str, Any], kind: str) -> Architecture:
+    differences: dict[str, Any] = {}
+    if "moe" not in kind:
         return _granite(config)
     require(config, mlp_bias=False)
     config = {**_EXPERTS, "shared_intermediate_size": 1024 if kind == "granitemoehybrid" else 0, **config}
@@ -59,7 +95,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
         kinds = config.get("layers_block_type") or config.get("layer_types") or ["mamba"]
         if any(one not in ("attention", "full_attention") for one in kinds):
             raise CheckpointError("config.json has Mamba blocks in layer_types, which lmkin does not compute itself.")
-        differences = {} if config.get("position_embedding_type") == "rope" else dict.fromkeys(["positions"])
+        differences = {} if config.get("position_embedding_type") == "rope" else {"positions": None}
         if not config["num_local_experts"]:
             names = ModuleNames(gate_up=_MLP[:1], down=_MLP[1])
             return _granite(config, names=names, mlp_size=size(config, "shared_intermediate_size"), **differences)

@@ -103,11 +103,11 @@ def _split(stack: LazyTensor, count: int, transposed: bool) -> Sequence[tuple[La
             values = (values.T if transposed and columns else values)[span][wanted or slice(None)]
             return np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values.contiguous()
 
-        return replace(
-            stack,
-            shape=(size, *columns),
-            open=lambda device: partial(pick, stack.open(device)),
-            read_array=stack.read_array and partial(pick, stack.read_array),
-        )
+        part = replace(stack, shape=(size, *columns), open=lambda device: partial(pick, stack.open(device)))
+        if stack.read_array is None:
+            return part
+        # Through the file's map, a few rows cost only themselves and not their whole expert.
+        mapped = from_arrays(part.label, part.shape, part.dtype, partial(pick, stack.read_array))
+        return replace(part, open=mapped.open, read_array=mapped.read_array)
 
     return [tuple(matrix(expert, span) for span in spans) for expert in range(stack.shape[0])]
