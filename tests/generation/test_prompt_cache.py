@@ -23,6 +23,11 @@ from tests.generation.test_scheduler import Recurrent, Toy, asking, counting, fi
 PROMPT = list(range(300, 300 + 4 * BLOCK + 9))
 
 
+@pytest.fixture(autouse=True)
+def read_in_several_goes(monkeypatch):
+    monkeypatch.setattr("lmkin.generation.prompt_cache._BLOCKS_AT_ONCE", 3)
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return write_chat_model(tmp_path_factory.mktemp("base"))
@@ -161,12 +166,13 @@ class Stored(Recurrent):
 
     def dump(self, span):
         numbers = [self.entries[place][0] for place in span] if span else [self.total]
-        return [np.array(numbers, np.int64).view(np.uint8)]
+        return [np.array(numbers, np.int64)[:, None].view(np.uint8)]
 
     def blank(self, tokens):
         return Stored([(0, *self.entries[0][1:])] * len(tokens))
 
-    def load(self, span, data):
+    def load(self, span, parts):
+        data = next(parts).flatten()
         if span:
             self.entries[span.start : span.stop] = [(int(n), *self.entries[0][1:]) for n in data.view(np.int64)]
         else:

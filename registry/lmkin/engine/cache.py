@@ -1,6 +1,6 @@
 """One sequence's state in the engine: the list of its mixers' states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -44,8 +44,8 @@ class MixerState(Protocol):
     def contents(self, span: range | None) -> Sequence[np.ndarray]:
         """Views of its bytes, by which a state goes to disk and comes back.
 
-        A state that keeps every token gives those of a `span` of whole pages. One that needs snapshots gives all that
-        it holds at its present length when `span` is `None`. Each gives nothing for the other.
+        A state that keeps every token gives those of a `span` of whole pages, which lie along the last axis but one.
+        One that needs snapshots gives all that it holds now when `span` is `None`. Each gives nothing for the other.
         """
 
     def blank(self, length: int) -> Self:
@@ -116,7 +116,6 @@ class NativeCache:
     def blank(self, tokens: Sequence[int]) -> Self:
         return type(self)([mixer.blank(len(tokens)) for mixer in self.mixers], self.dtype, len(tokens))
 
-    def load(self, span: range | None, data: np.ndarray) -> None:
-        start = 0
-        for part in self.dump(span):
-            part[...] = data[start : (start := start + part.size)].reshape(part.shape)
+    def load(self, span: range | None, parts: Iterable[np.ndarray]) -> None:
+        for own, part in zip(self.dump(span), parts, strict=True):
+            own[...] = part

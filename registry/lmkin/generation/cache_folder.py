@@ -48,15 +48,14 @@ class CacheFolder:
             return False
         return True
 
-    def read(self, name: str, size: int) -> np.ndarray | None:
-        """Its bytes, if they are whole and that many."""
-        data = np.empty(size + _CHECKSUM_BYTES + 1, np.uint8)
+    def read(self, name: str, data: np.ndarray) -> bool:
+        """Fill `data`, and say whether the entry was whole and just that long."""
         try:
-            with open(self._file(name), "rb") as stream:  # noqa: PTH123
-                is_whole = stream.readinto(data.data) == size + _CHECKSUM_BYTES
+            with Path(self._file(name)).open("rb") as stream:
+                is_filled = stream.readinto(data.data) == data.nbytes
+                return is_filled and stream.read(_CHECKSUM_BYTES + 1) == _checksum(name, data)
         except OSError:
-            return None
-        return data[:size] if is_whole and data[size:-1].tobytes() == _checksum(name, data[:size]) else None
+            return False
 
     def write(self, name: str, parts: Sequence[np.ndarray], when: int) -> None:
         """A full disk costs only the entry. A power cut may leave a damaged one, which `read` finds."""
@@ -86,7 +85,7 @@ class CacheFolder:
         status, now = file.stat(), time.time_ns()
         stamp = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         name = hashlib.sha256(ascii(stamp).encode()).hexdigest()
-        if self.touch(name, now) and (known := self.read(name, _CHECKSUM_BYTES)) is not None:
+        if self.touch(name, now) and self.read(name, known := np.empty(_CHECKSUM_BYTES, np.uint8)):
             return known.tobytes()
         with file.open("rb") as stream:
             digest = hashlib.file_digest(stream, xxh3_128).digest()  # type: ignore[arg-type]

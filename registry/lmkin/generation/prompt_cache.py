@@ -8,9 +8,10 @@ an entry of its own at each length that later prompts are likely to share.
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, Self, cast
 
 import numpy as np
@@ -25,22 +26,23 @@ if TYPE_CHECKING:
     from lmkin.generation.model import TextModel
 
 BLOCK = PAGE_TOKENS
+_BLOCKS_AT_ONCE = 12
 _FORMAT_VERSION = 1
 # Reading a token takes under this share of the time to compute it.
 _READING_COST = 0.03
 
 
 class StorableState(SequenceState, Protocol):
-    """A `span` is a block of tokens. `None` stands for what belongs to all tokens so far, and not to any one."""
+    """A `span` is whole blocks of tokens. `None` stands for what belongs to all tokens so far, and not to any one."""
 
     def dump(self, span: range | None) -> list[np.ndarray]:
-        """As arrays of bytes."""
+        """As arrays of bytes, with a span's tokens along the last axis but one."""
 
     def blank(self, tokens: Sequence[int]) -> Self:
         """A new state of the same make and of these tokens, of which every part is still to be loaded."""
 
-    def load(self, span: range | None, data: np.ndarray) -> None:
-        """From the bytes of `dump`, joined."""
+    def load(self, span: range | None, parts: Iterable[np.ndarray]) -> None:
+        """The reverse of `dump`."""
 
 
 class PromptCache:
@@ -111,19 +113,25 @@ class Shelf:
 
     def _read(self, count: int) -> SequenceState | None:
         state = self._sample.blank(self._tokens[: count * BLOCK])
-        block_bytes = sum(part.nbytes for part in state.dump(_span(0)))
-        for place, name in enumerate(self._names[:count]):
-            if (data := self._folder.read(name, block_bytes)) is None:
-                for later in self._names[place:]:  # They will be computed again anyway, and may be damaged too.
-                    self._folder.remove(later)
-                self._present = place
-                return None
-            state.load(_span(place), data)
+        shapes = [part.shape for part in state.dump(_span(0))]
+        rows = np.empty((_BLOCKS_AT_ONCE, sum(map(math.prod, shapes))), np.uint8)
+        for first in range(0, count, _BLOCKS_AT_ONCE):
+            places = range(first, min(first + _BLOCKS_AT_ONCE, count))
+            for place, row in zip(places, rows, strict=False):
+                if not self._folder.read(self._names[place], row):
+                    for later in self._names[place:]:  # They will be computed again anyway, and may be damaged too.
+                        self._folder.remove(later)
+                    self._present = place
+                    return None
+            pieces = _pieces(rows[: len(places)], shapes)
+            joined = (np.moveaxis(one, 0, -3).reshape(*one.shape[1:-2], -1, one.shape[-1]) for one in pieces)
+            state.load(range(first * BLOCK, places.stop * BLOCK), joined)
         if state.needs_snapshots:
-            if (data := self._folder.read(self._whole(count), sum(part.nbytes for part in state.dump(None)))) is None:
+            shapes = [part.shape for part in state.dump(None)]
+            if not self._folder.read(self._whole(count), row := np.empty(sum(map(math.prod, shapes)), np.uint8)):
                 self._folder.remove(self._whole(count))
                 return None
-            state.load(None, data)
+            state.load(None, (one[0] for one in _pieces(row[None], shapes)))
             state.snapshot()
         return state
 
@@ -133,6 +141,13 @@ class Shelf:
     def _rank(self, place: int) -> int:
         """A prompt loses its end first, since a block is of no use without those before it."""
         return self._now - 100 * place
+
+
+def _pieces(rows: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> Iterator[np.ndarray]:
+    """Each row holds one array of each shape, one after another."""
+    start = 0
+    for shape in shapes:
+        yield rows[:, start : (start := start + math.prod(shape))].reshape(len(rows), *shape)
 
 
 def _span(place: int) -> range:

@@ -4,7 +4,7 @@ import math
 import sys
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
@@ -84,10 +84,9 @@ class _Cache:
         twin.past = DynamicCache((empty(keys), empty(values)) for keys, values in self.layers())
         return twin
 
-    def load(self, span: range | None, data: np.ndarray) -> None:
-        start = 0
-        for part in self._parts(span):
-            part.copy_(torch.from_numpy(data[start : (start := start + part.nbytes)]).view(part.dtype).view(part.shape))
+    def load(self, span: range | None, parts: Iterable[np.ndarray]) -> None:
+        for own, part in zip(self._parts(span), parts, strict=True):
+            own.copy_(torch.from_numpy(np.ascontiguousarray(part)).view(own.dtype))
 
     def _parts(self, span: range | None) -> list[torch.Tensor]:
         return [tensor[..., span.start : span.stop, :] for pair in self.layers() for tensor in pair] if span else []
