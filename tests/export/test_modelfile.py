@@ -10,8 +10,10 @@ import pytest
 
 import lmkin
 from lmkin.errors import UsageError
-from lmkin.export.ollama_template import _protected
+from lmkin.export.go_syntax import protected
 from tests.support import checkpoint, edit_json, write_llama
+from tests.text.support import READABLE, template
+from tests.tuning import templates
 
 INVISIBLE = "\u3000\u00a0\u200d\ufeff\U000e0001\t\r"
 ODD_TEMPLATE = (
@@ -31,9 +33,22 @@ def export(tmp_path, variant="qwen-7b", **options):
     return lmkin.export_model(source(variant, tmp_path), tmp_path / "out" / "m.gguf", "gguf", **options)
 
 
-@pytest.mark.skipif(not shutil.which("go"), reason="Go is not installed")
+@pytest.fixture(scope="module")
+def in_go(tmp_path_factory):
+    if not shutil.which("go"):
+        pytest.skip("Go is not installed")
+    program = tmp_path_factory.mktemp("go") / "render"
+    subprocess.run(["go", "build", "-o", program, Path(__file__).with_name("render_template.go")], check=True)
+
+    def render(template, conversations, tools=()):
+        job = json.dumps({"Template": template, "Conversations": conversations, "Tools": tools})
+        return json.loads(subprocess.run(program, input=job.encode(), stdout=subprocess.PIPE, check=True).stdout)
+
+    return render
+
+
 @pytest.mark.parametrize("variant", ["qwen-7b", "chatglm2-6b", "chatglm3-6b", "baichuan2-7b", "odd"])
-def test_go_writes_what_the_chat_template_writes(tmp_path, variant):
+def test_go_writes_what_the_chat_template_writes(in_go, tmp_path, variant):
     template = re.search(r'TEMPLATE """(.*)"""\n', export(tmp_path, variant)[1].read_text("utf-8"), re.S)[1]
     tokenizer = lmkin.get_model_tokenizer(source(variant, tmp_path), load_model=False)[1]
     roles = ["user", "assistant"] * 3
@@ -41,9 +56,7 @@ def test_go_writes_what_the_chat_template_writes(tmp_path, variant):
     for system in ([], [{"role": "system", "content": "Be brief."}]):
         # Whole; with its first question dropped; and with a reply to continue.
         conversations = [system + turns[:5], system + turns[1:5], system + turns[:4]]
-        job = json.dumps({"Template": template, "Conversations": conversations})
-        command = ["go", "run", Path(__file__).with_name("render_template.go")]
-        prompts = json.loads(subprocess.run(command, input=job.encode(), capture_output=True, check=True).stdout)
+        prompts = in_go(template, conversations)
         if system and variant == "chatglm2-6b":
             assert all(prompt.count("问：Be brief.\n\ntext") == 1 for prompt in prompts)
             continue
@@ -58,10 +71,48 @@ def test_go_writes_what_the_chat_template_writes(tmp_path, variant):
         assert prompts == [text.replace("[gMASK]sop", "[gMASK]<sop>") for text in expected]
 
 
+def with_template(tmp_path, template):
+    edit_json(write_llama(tmp_path / "model") / "tokenizer_config.json", chat_template=template)
+    lines = lmkin.export_model(tmp_path / "model", tmp_path / "m.gguf", "gguf")[1].read_text("utf-8")
+    tokenizer = lmkin.get_model_tokenizer(tmp_path / "model", load_model=False)[1]
+    return re.search(r'TEMPLATE """(.*)"""\n', lines, re.S)[1], lines, tokenizer
+
+
+@pytest.mark.parametrize("name", ["json in tags", "bare json", "xml", "named"])
+def test_go_writes_tools_calls_and_results_as_the_chat_template_does(in_go, tmp_path, name):
+    hermes = template("<tool_call>{{ f | tojson }}</tool_call>", between="\n")
+    named = [{"name": "default", "template": templates.PLAIN}, {"name": "tool_use", "template": hermes}]
+    go, lines, tokenizer = with_template(tmp_path, named if name == "named" else READABLE[name])
+    assert ("PARSER qwen3-coder" in lines) == (name == "xml")
+    functions = [{"description": 'Is a < b, or "é"?', "name": name, "parameters": {"type": "object"}} for name in "fg"]
+    tools = [{"function": function, "type": "function"} for function in functions]
+    calls = [{"function": {"name": name, "arguments": {"a": 'x, "y": <z>\\', "n": 2}}} for name in "fg"]
+    calls = calls[: 1 if name == "bare json" else 2]
+    question, results = {"role": "user", "content": "Rain?"}, [{"role": "tool", "content": "Dry"}] * len(calls)
+    loop = [question, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    conversations = [[question], loop, [{"role": "system", "content": "Be brief."}, *loop, *loop[:1]]]
+    conversations[2].insert(-1, {"role": "assistant", "content": "No."})
+    options = {"tokenize": False, "add_generation_prompt": True}
+    assert in_go(go, conversations, tools) == [
+        tokenizer.apply_chat_template(c, tools, **options) for c in conversations
+    ]
+    assert in_go(go, [[question]]) == [tokenizer.apply_chat_template([question], **options)]
+
+
+def test_calls_that_ollama_cannot_read_leave_it_without_tools(tmp_path):
+    assert ".Tools" not in with_template(tmp_path, READABLE["typed xml"])[1]
+
+
+def test_today_is_the_day_of_the_chat(in_go, tmp_path):
+    dated = "{{ strftime_now('%d %b %Y') }}; {{ strftime_now('%B %-d, %y') }}; 26 Jul 2024" + templates.PLAIN
+    (prompt,) = in_go(with_template(tmp_path, dated)[0], [[{"role": "user", "content": "Hi"}]])
+    assert prompt.startswith("05 Mar 2031; March 5, 31; 26 Jul 2024<|open|>user")
+
+
 def test_nothing_is_written_that_ollamas_parser_drops(tmp_path):
     lines = export(tmp_path, "odd")[1].read_bytes().decode().split("\n")
     assert all(line.isprintable() for line in lines) and "\\U00003000" in lines[1] and lines[1].count('"""') == 2
-    assert _protected('a\u3000{{ "}}\u00a0" }}') == 'a{{ "\\U00003000" }}{{ "}}\\U000000a0" }}'
+    assert protected('a\u3000{{ "}}\u00a0" }}') == 'a{{ "\\U00003000" }}{{ "}}\\U000000a0" }}'
 
 
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])

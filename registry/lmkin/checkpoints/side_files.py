@@ -1,9 +1,10 @@
 """The files of a model folder that are not weights: tokenizer, generation config, licence and the like."""
 
 import atexit
+import re
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,19 @@ def without_dead_auto_map(config: dict[str, Any], present: Collection[str]) -> d
     if kept == auto_map:
         return config
     return {**config, "auto_map": kept} if kept else {key: value for key, value in config.items() if key != "auto_map"}
+
+
+def named_templates(stored: str | Mapping[str, str] | None) -> dict[str, str]:
+    """A tokenizer's one template, or its several, such as `default` and `tool_use`."""
+    return dict(stored) if isinstance(stored, Mapping) else {"default": stored} if stored else {}
+
+
+def write_templates(folder: Path, templates: Mapping[str, str]) -> None:
+    for name, template in templates.items():
+        other = Path("additional_chat_templates", re.sub(r"\W", "_", name)[:100] + ".jinja")
+        file = folder / ("chat_template.jinja" if name == "default" else other)
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(template.encode())
 
 
 def own_template(folder: Path) -> str:

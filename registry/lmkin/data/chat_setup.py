@@ -1,13 +1,17 @@
 """The chat format that a run teaches: its template, how a reply ends, and whether the model has seen it before."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lmkin.checkpoints.side_files import named_templates
+from lmkin.data.examples import Example
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
-from lmkin.text.encoding import dialect_of, encode_conversation, replies_stand_alone
+from lmkin.text.encoding import dialect_of, encode_conversation, replies_stand_alone, reply_format
+from lmkin.text.formats import THINK_TAGS
 from lmkin.text.profile import as_ids, chat_profile
 
 logger = logging.getLogger(__name__)
@@ -53,7 +57,7 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     if not had_template and family is None:
         logger.warning("the model has no chat template; teaching it a plain 'User:' and 'Assistant:' format")
     template = dialect_of(tokenizer).template if had_template else family.template if family else PLAIN_TEMPLATE
-    tokenizer.chat_template = template
+    tokenizer.chat_template = tokenizer.chat_template or template
 
     profile = chat_profile(resolved, tokenizer)
     ids, reply_end = _sample(tokenizer)
@@ -76,6 +80,20 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
         control_ids=tuple(sorted(control)),
         is_new_to_model=is_new,
     )
+
+
+def declare_reasoning(examples: Iterable[Example], tokenizer: Any) -> None:
+    """Where the examples teach reasoning to a template that knows none, it says so, and the model is read as taught."""
+    replies = (message for example in examples for message in example.messages if message.role == "assistant")
+    reasons = any(
+        "reasoning_content" in one.extras or one.content.lstrip().startswith(THINK_TAGS[0]) for one in replies
+    )
+    if reasons and reply_format(tokenizer).reasoning is None:
+        note = "{{# A reply may open with reasoning between {} and {}. #}}".format(*THINK_TAGS)
+        noted = {
+            name: text.removesuffix("\n") + note for name, text in named_templates(tokenizer.chat_template).items()
+        }
+        tokenizer.chat_template = noted if len(noted) > 1 else noted.popitem()[1]
 
 
 def _sample(tokenizer: Any) -> tuple[list[int], int]:

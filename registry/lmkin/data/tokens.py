@@ -25,6 +25,7 @@ from lmkin.text.encoding import (
     encode_turns,
     replies_stand_alone,
     reply_format,
+    uses_tools,
 )
 from lmkin.text.formats import THINK_TAGS
 
@@ -216,7 +217,7 @@ def _conversation(
     """Each reply is trained once, after the prompt that it would be served."""
     messages, done = example.messages, 0
     given = [message.for_template() for message in messages]
-    dialect = dialect_of(tokenizer, with_tools=bool(example.tools))
+    dialect = dialect_of(tokenizer, with_tools=uses_tools(given, example.tools))
     stand_alone = not as_first_version and replies_stand_alone(tokenizer, given, example.tools, example.options)
     form = reply_format(tokenizer, with_tools=any("tool_calls" in one for one in given), options=example.options)
     # In a history, an answer's end may be the next speaker's token, in whose place the stop token is taught.

@@ -10,13 +10,15 @@ from transformers import CONFIG_MAPPING, PreTrainedTokenizerBase
 
 from lmkin.architecture import Architecture, ModuleNames
 from lmkin.checkpoints.reader import row_chunks
+from lmkin.checkpoints.side_files import named_templates
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.export.targets import choose_target, is_stock, own_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.description_check import why_untrusted
+from lmkin.text.encoding import control_ids, reply_format
 from lmkin.text.loading import fits_rows, load_tokenizer
-from lmkin.text.profile import chat_profile
+from lmkin.text.profile import as_ids, chat_profile
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
@@ -99,15 +101,18 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
         if not weights.tied:
             raise UsageError(f"{target.name} cannot hold a head that differs from the embedding, as this one does.")
     _check_rows(tokenizer, architecture.vocab_size)
-    if tokenizer.chat_template:
-        template = tokenizer.get_chat_template()
-        for old, new in mapping.template_edits.items():
-            template = template.replace(old, new)
-        tokenizer.chat_template = template
     profile = chat_profile(resolved, tokenizer)
+    stop_ids = profile.stop_ids
+    if tokenizer.chat_template:
+        templates = named_templates(tokenizer.chat_template)
+        for old, new in mapping.template_edits.items():
+            templates = {name: template.replace(old, new) for name, template in templates.items()}
+        tokenizer.chat_template = templates if len(templates) > 1 else templates.popitem()[1]
+        ends = control_ids(tokenizer, reply_format(tokenizer, with_tools=True).ends)
+        stop_ids = as_ids(stop_ids, list(ends.values()))
     sampling = {key: profile.settings[key] for key in _GENERATION_KEYS if profile.settings.get(key) is not None}
     return ExportedModel(
-        resolved, architecture, mapping, target, stored, weights, tokenizer, profile.stop_ids, sampling, as_itself
+        resolved, architecture, mapping, target, stored, weights, tokenizer, stop_ids, sampling, as_itself
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmkin.checkpoints.atomic import atomic_file, check_target
 from lmkin.export.model import ExportedModel
-from lmkin.export.ollama_template import go_template
+from lmkin.export.ollama_template import format_lines
 from lmkin.gguf.vocabulary_writing import respelled
 
 logger = logging.getLogger(__name__)
@@ -63,12 +63,12 @@ def _text(model: ExportedModel, gguf: Path, context_length: int) -> str:
     if not gguf.name.isprintable():
         logger.warning("A Modelfile cannot name %r. Rename the file for Ollama, and mend the FROM line.", gguf.name)
     lines = [_from_line(gguf)]
-    if (template := go_template(model)) is None:
+    if (chat := format_lines(model)) is None:
         logger.warning(
             "The chat template has no simple Ollama form. Add a TEMPLATE to the Modelfile before you use it."
         )
     else:
-        lines.append(f'TEMPLATE """{template}"""')
+        lines += chat
     family, tokens = model.resolved.chat_format, model.tokenizer.convert_ids_to_tokens(model.stop_ids)
     texts = family.stop_strings if family and model.tokenizer.chat_template else ()
     for stop in (*(respelled(token, model.mapping.gguf_spellings) for token in tokens if token), *texts):

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE_KEY = "tokenizer.chat_template"
+"""Any but the default one has its name after a dot."""
+TEMPLATE_NAMES_KEY = "tokenizer.chat_templates"
 # The keys under PREFIX.
 KIND, SPLITTER, TOKENS, TYPES, SCORES, MERGES = "model", "pre", "tokens", "token_type", "scores", "merges"
 ADDS_SPACE, ADDS_START, ADDS_END = "add_space_prefix", "add_bos_token", "add_eos_token"

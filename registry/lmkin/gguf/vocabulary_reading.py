@@ -11,14 +11,22 @@ from lmkin.gguf.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, UNUSED, USER_
 from lmkin.hookspecs import ExportTarget
 
 _MAX_TOKEN_LENGTH = 1024
-# llama.cpp also stops at control tokens with these names, whatever the file's keys say.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<EOT>")
+# llama.cpp also stops at control tokens with these names, and at those that part the files of a repository.
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<|flush|>", "<|calls|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "</s>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<|file_sep|>"),
+)
+_FILLING_KEYS = ("fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id")
 
 
 class Vocabulary:
     def __init__(self, file: Path, rows: int) -> None:
         self._metadata = metadata = Metadata(file, keys.PREFIX)
-        self._kind, self.template = metadata.text(keys.KIND), Metadata(file).text(keys.TEMPLATE_KEY, "")
+        self._kind, others = metadata.text(keys.KIND), Metadata(file, f"{keys.TEMPLATE_KEY}.")
+        default = Metadata(file).text(keys.TEMPLATE_KEY, "")
+        self._templates = {name: others.text(name) for name in others} | {"default": default} if default else {}
         if self._kind not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL):
             raise UsageError(f"{metadata.file} has a vocabulary of the kind {self._kind!r:.40}; lmkin reads only BPE.")
         self.tokens = tokens = metadata.texts(keys.TOKENS)
@@ -48,8 +56,26 @@ class Vocabulary:
 
     def stop_ids(self) -> list[int]:
         named = [self.ids[role] for role in keys.STOP_KEYS if role in self.ids]
-        ends = [self._index[end] for end in _TURN_ENDS if end in self.template and end in self._index]
-        return list(dict.fromkeys(named + ends))
+        ends = {end: self._index[end] for end in _ENDS if end in self._index}
+        if {"<|return|>", "<|call|>"} <= ends.keys() or {"<|flush|>", "<|calls|>"} <= ends.keys():
+            ends.pop("<|end|>", None)  # There it only ends a channel.
+        written = "".join(self._templates.values())
+        # Some vocabularies have `</s>` as a word, or as a tag of HTML.
+        kinds = {end: (CONTROL,) if end == "</s>" else (CONTROL, USER_DEFINED) for end in ends}
+        found = [index for end, index in ends.items() if self._types[index] in kinds[end] or end in written]
+        filling = [
+            n for key in _FILLING_KEYS if type(n := self._metadata.get(key)) is int and 0 <= n < len(self.tokens)
+        ]
+        return list(dict.fromkeys(named + found + filling))
+
+    def templates(self, tokenizer: dict[str, Any]) -> dict[str, str]:
+        """llama.cpp puts the start token before a chat as before any text, where a template does not write it."""
+        start = self.named_tokens().get("bos_token")
+        framing = tokenizer["post_processor"]
+        if not (start and framing and "SpecialToken" in framing["single"][0]):
+            return self._templates
+        lacks = {name: "bos_token" not in text and start not in text for name, text in self._templates.items()}
+        return {name: "{{ bos_token }}" * lacks[name] + text for name, text in self._templates.items()}
 
     def tokenizer_json(self, target: ExportTarget, splitters: Splitters) -> dict[str, Any]:
         strips_spaces = target.strips_spaces(Metadata(self._metadata.file).text(TITLE_KEY, ""))

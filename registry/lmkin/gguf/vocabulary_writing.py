@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+
+from jinja2 import TemplateError
 
 from lmkin.errors import UsageError
 from lmkin.gguf import vocabulary as keys
@@ -18,9 +21,16 @@ def respelled(text: str, spellings: Mapping[str, str]) -> str:
 
 
 def added_start_token(tokenizer: Any) -> int | None:
-    """The token that llama.cpp should put before every text. It can put one, not several."""
+    """The token that llama.cpp should put before every text. It can put one, not several.
+
+    It puts it before a chat too, so a model whose chats start without it gets none.
+    """
     ids = tokenizer.encode("a")
     before = ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])]
+    if len(before) == 1 and tokenizer.chat_template:
+        with suppress(TemplateError):
+            chat = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True)
+            return before[0] if chat["input_ids"][:1] == before else None
     return before[0] if len(before) == 1 else None
 
 
@@ -53,10 +63,20 @@ def vocabulary_keys(
         keys.ID_KEYS["pad"]: tokenizer.pad_token_id,
         **dict(zip(keys.STOP_KEYS.values(), stop_ids, strict=False)),
     }
-    # Not every Jinja engine knows transformers' tag for marking replies.
-    template = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", tokenizer.chat_template or "")
-    template = respelled(template.replace("endgeneration", "endif"), spellings)
-    return {keys.PREFIX + key: value for key, value in found.items()} | {keys.TEMPLATE_KEY: template or None}
+    return {keys.PREFIX + key: value for key, value in found.items()} | _template_keys(tokenizer, spellings)
+
+
+def _template_keys(tokenizer: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
+    stored = tokenizer.chat_template
+    templates = stored if isinstance(stored, Mapping) else {"default": stored or ""}
+    names = {name: re.sub(r"\W", "_", name, flags=re.ASCII) for name in templates if name != "default"}
+    found: dict[str, Any] = {keys.TEMPLATE_NAMES_KEY: list(names.values()) or None}
+    for name, template in templates.items():
+        # Not every Jinja engine knows transformers' tag for marking replies.
+        plain = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", template).replace("endgeneration", "endif")
+        key = f"{keys.TEMPLATE_KEY}.{names[name]}" if name in names else keys.TEMPLATE_KEY
+        found[key] = respelled(plain, spellings) or None
+    return found
 
 
 def _steps(node: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

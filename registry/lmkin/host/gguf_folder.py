@@ -8,7 +8,7 @@ from typing import Any
 from lmkin.checkpoints.config_edits import LEAST_DTYPE_KEY
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.checkpoints.layout import GGUF_LINK
-from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder
+from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder, write_templates
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.gguf.files import first_parts, is_gguf_name
 from lmkin.gguf.metadata import Metadata
@@ -80,6 +80,5 @@ def folder_for(file: Path) -> tuple[Path, dict[str, Any]]:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer, ensure_ascii=False), "utf-8")
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     write_json(folder / TOKENIZER_CONFIG, settings | vocabulary.named_tokens())
-    if vocabulary.template:
-        (folder / "chat_template.jinja").write_text(vocabulary.template, "utf-8", newline="")
+    write_templates(folder, vocabulary.templates(tokenizer))
     return folder, config

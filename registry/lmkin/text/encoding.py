@@ -126,6 +126,11 @@ def dialect_of(tokenizer: Any, *, with_tools: bool = False) -> Dialect:
     return _knowledge(tokenizer).format(with_tools).dialect
 
 
+def uses_tools(messages: Sequence[Message], tools: Sequence[Any] | None) -> bool:
+    """Of several templates, such a conversation gets the one for tools."""
+    return bool(tools) or any(message.get("tool_calls") for message in messages)
+
+
 def family_format(tokenizer: Any) -> ChatFormat | None:
     return getattr(tokenizer, FAMILY, None) if tokenizer.chat_template else None
 
@@ -151,7 +156,7 @@ def replies_stand_alone(
     tokenizer: Any, messages: Sequence[Message], tools: Sequence[Any] | None, options: Mapping[str, Any] | None
 ) -> bool:
     """Whether a reply may be written otherwise, or see another past, once later turns follow it."""
-    template = _knowledge(tokenizer).format(bool(tools))
+    template = _knowledge(tokenizer).format(uses_tools(messages, tools))
     samples, form = template.learned(options, False)
     replies = (message for message in messages if message.get("role") == "assistant")
     return (
@@ -220,7 +225,7 @@ class _Rendering:
         options: Mapping[str, Any] | None,
         ending: _Ending,
     ) -> None:
-        self._format, self._prompt = _knowledge(tokenizer).format(bool(tools)), ending == "prompt"
+        self._format, self._prompt = _knowledge(tokenizer).format(uses_tools(messages, tools)), ending == "prompt"
         dialect, encoder = self._format.dialect, self._format.encoder
         check_json(options, "the template's options")
         ends_in_reply = not self._prompt and bool(messages) and messages[-1].get("role") == "assistant"

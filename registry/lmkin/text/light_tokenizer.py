@@ -96,7 +96,9 @@ def _from_plain_files(described: ResolvedModel) -> LightTokenizer | None:
     named = {key: text for key, text in settings.items() if key.endswith("_token") and isinstance(text, str)}
     if "eos_token" not in named or (template is None and described.chat_format):
         return None
-    return LightTokenizer(_read_backend(folder, "tokenizer.json"), template, {"pad_token": named["eos_token"]} | named)
+    others = {file.stem: read_text(file) for file in folder.glob("additional_chat_templates/*.jinja")}
+    templates = {"default": template} | others if template and others else template
+    return LightTokenizer(_read_backend(folder, "tokenizer.json"), templates, {"pad_token": named["eos_token"]} | named)
 
 
 def _read_backend(folder: Path, name: str) -> Tokenizer:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkin.data.chat_setup import ChatSetup, set_up_chat
+from lmkin.data.chat_setup import ChatSetup, declare_reasoning, set_up_chat
 from lmkin.data.examples import Example
 from lmkin.data.tokens import UNLIMITED, TokenizedExample, tokenize
 from lmkin.errors import UsageError
@@ -65,6 +65,8 @@ def make_plan(
     limits = _limits(resolved, settings, run_version)
     tokenizer = load_tokenizer(resolved)
     chat = set_up_chat(resolved, tokenizer) if any(example.messages for example in (*examples, *validation)) else None
+    if chat and run_version != 1:
+        declare_reasoning(examples, tokenizer)
     tokenized = tokenize(examples, tokenizer, chat, path=path, **limits)
     _warn_beyond_training_length(resolved, tokenized.examples)
     copies = range(len(examples)) if run_version == 1 else _first_copies(examples)

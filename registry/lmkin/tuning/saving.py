@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from lmkin.adapters.lora_config import CONFIG_FILE
 from lmkin.adapters.record import AdapterRecord, write_record
 from lmkin.checkpoints.jsonfile import write_json
+from lmkin.checkpoints.side_files import write_templates
 from lmkin.errors import LmkinError, StorageError, UsageError
 
 _FAILED_WRITE = re.compile("PytorchStreamWriter|unexpected pos|iostream error|cannot be opened|open file failed")
@@ -59,14 +60,13 @@ class Description:
     """What makes an adapter usable: its base, and the format in which it chats."""
 
     record: AdapterRecord
-    template: str | None
+    templates: dict[str, str]
     generation_config: dict[str, Any] | None
     tokenizer_files: dict[str, Path]
     with_embeddings: bool = False
 
     def write(self, folder: Path) -> None:
         write_record(folder, self.record)
-        if self.template is not None:
-            (folder / "chat_template.jinja").write_bytes(self.template.encode())
+        write_templates(folder, self.templates)
         if self.generation_config is not None:
             write_json(folder / "generation_config.json", self.generation_config)

@@ -16,7 +16,7 @@ from lmkin.adapters.record import BaseQuantization, record_of
 from lmkin.checkpoints.atomic import check_room
 from lmkin.checkpoints.config_edits import least_dtype
 from lmkin.checkpoints.fingerprint import fingerprint
-from lmkin.checkpoints.side_files import TOKENIZER_FILES, side_files
+from lmkin.checkpoints.side_files import TOKENIZER_FILES, named_templates, side_files
 from lmkin.compat.bitsandbytes import import_bitsandbytes
 from lmkin.errors import StorageError, UsageError
 from lmkin.host.resolve import ResolvedModel
@@ -169,13 +169,13 @@ def _describe(
 ) -> Description:
     record = record_of(resolved, base, quantization_of(model, as_stored=is_quantized(resolved)))
     described = dataclasses.replace(resolved, folder=plan.folder)
-    profile, template, generation = chat_profile(described, plan.tokenizer), None, None
+    profile, templates, generation = chat_profile(described, plan.tokenizer), {}, None
     # Plain text teaches no format, but an adapter that had one keeps it.
     if plan.chat or (start and plan.tokenizer.chat_template):
-        template = plan.chat.template if plan.chat else plan.tokenizer.get_chat_template()
+        templates = named_templates(plan.tokenizer.chat_template)
         generation = with_stop_ids(profile.settings, as_ids(plan.chat and plan.chat.stop_ids, profile.stop_ids))
-    tokenizer_files = side_files(plan.folder, (*TOKENIZER_FILES, "additional_chat_templates/*"))
-    return Description(record, template, generation, tokenizer_files, continuing.brings_embeddings(start))
+    tokenizer_files = side_files(plan.folder, TOKENIZER_FILES)
+    return Description(record, templates, generation, tokenizer_files, continuing.brings_embeddings(start))
 
 
 def _adapt(
