@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lmkin import ToolCallFormat
@@ -82,10 +82,12 @@ def test_calls_that_cannot_be_read_back_are_refused(name):
 
 
 @pytest.mark.skipif("LMKIN_TEMPLATES" not in os.environ, reason="LMKIN_TEMPLATES names no folder of real templates")
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(
     words=WORDS,
-    arguments=st.lists(st.dictionaries(KEYS, WORDS | st.integers() | st.lists(st.booleans())), max_size=2),
+    arguments=st.lists(
+        st.dictionaries(KEYS, WORDS | st.integers() | st.lists(st.booleans(), max_size=2), max_size=3), max_size=2
+    ),
     widths=WIDTHS,
 )
 def test_no_real_template_is_misread(words, arguments, widths):

@@ -100,6 +100,18 @@ def named_templates(stored: str | Mapping[str, str] | None) -> dict[str, str]:
     return dict(stored) if isinstance(stored, Mapping) else {"default": stored} if stored else {}
 
 
+def as_chat_template(templates: dict[str, str]) -> str | dict[str, str] | None:
+    """The other way."""
+    return templates if templates.keys() - {"default"} else templates.get("default")
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    """Those that have files of their own."""
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files["default"] = folder / "chat_template.jinja"
+    return {name: read_text(file) for name, file in files.items() if file.is_file()}
+
+
 def write_templates(folder: Path, templates: Mapping[str, str]) -> None:
     for name, template in templates.items():
         other = Path("additional_chat_templates", re.sub(r"\W", "_", name)[:100] + ".jinja")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lmkin.checkpoints.side_files import named_templates
+from lmkin.checkpoints.side_files import as_chat_template, named_templates
 from lmkin.data.examples import Example
 from lmkin.data.tokens import opening_ids
 from lmkin.errors import UsageError
@@ -93,7 +93,7 @@ def declare_reasoning(examples: Iterable[Example], tokenizer: Any) -> None:
         noted = {
             name: text.removesuffix("\n") + note for name, text in named_templates(tokenizer.chat_template).items()
         }
-        tokenizer.chat_template = noted if len(noted) > 1 else noted.popitem()[1]
+        tokenizer.chat_template = as_chat_template(noted)
 
 
 def _sample(tokenizer: Any) -> tuple[list[int], int]:

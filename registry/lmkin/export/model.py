@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, PreTrainedTokenizerBase
 
 from lmkin.architecture import Architecture, ModuleNames
 from lmkin.checkpoints.reader import row_chunks
-from lmkin.checkpoints.side_files import named_templates
+from lmkin.checkpoints.side_files import as_chat_template, named_templates
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.export.targets import choose_target, is_stock, own_target
 from lmkin.hookspecs import ExportMapping, ExportTarget
@@ -107,7 +107,7 @@ def open_model(resolved: ResolvedModel, to: str) -> ExportedModel:
         templates = named_templates(tokenizer.chat_template)
         for old, new in mapping.template_edits.items():
             templates = {name: template.replace(old, new) for name, template in templates.items()}
-        tokenizer.chat_template = templates if len(templates) > 1 else templates.popitem()[1]
+        tokenizer.chat_template = as_chat_template(templates)
         ends = control_ids(tokenizer, reply_format(tokenizer, with_tools=True).ends)
         stop_ids = as_ids(stop_ids, list(ends.values()))
     sampling = {key: profile.settings[key] for key in _GENERATION_KEYS if profile.settings.get(key) is not None}

@@ -5,7 +5,7 @@ import re
 from lmkin.text.formats import MARKER
 from lmkin.text.samples import ANSWER, QUESTION, REPLY, USER, Samples, shared_start
 
-_ROLE = re.compile(r"(?is).*?(?:system|developer|user)\W?")
+_ROLE = re.compile(r"(?is).*?(?:system|developer|user)(?:[^<>\[\]\s]*[>\]]|\W)?")
 
 
 class TurnOpenings:

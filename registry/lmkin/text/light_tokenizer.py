@@ -14,6 +14,8 @@ from lmkin.checkpoints.side_files import (
     TEMPLATE_FILES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
+    as_chat_template,
+    read_templates,
     side_files,
     utf8_path,
 )
@@ -91,14 +93,12 @@ def _from_saved_copy(described: ResolvedModel, saved_in: Path) -> LightTokenizer
 def _from_plain_files(described: ResolvedModel) -> LightTokenizer | None:
     """From the files that lmkin has just made of a GGUF's vocabulary. `None` if the plugin may add a template."""
     folder = described.folder
-    template, settings = _template_file(folder), read_optional_json(folder / TOKENIZER_CONFIG)
+    template, settings = as_chat_template(read_templates(folder)), read_optional_json(folder / TOKENIZER_CONFIG)
     settings |= (described.entry and described.entry.ask("special_tokens")) or {}
     named = {key: text for key, text in settings.items() if key.endswith("_token") and isinstance(text, str)}
     if "eos_token" not in named or (template is None and described.chat_format):
         return None
-    others = {file.stem: read_text(file) for file in folder.glob("additional_chat_templates/*.jinja")}
-    templates = {"default": template} | others if template and others else template
-    return LightTokenizer(_read_backend(folder, "tokenizer.json"), templates, {"pad_token": named["eos_token"]} | named)
+    return LightTokenizer(_read_backend(folder, "tokenizer.json"), template, {"pad_token": named["eos_token"]} | named)
 
 
 def _read_backend(folder: Path, name: str) -> Tokenizer:

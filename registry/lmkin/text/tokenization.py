@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import TokenizersBackend
 
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json, write_json
-from lmkin.checkpoints.textfile import read_text
+from lmkin.checkpoints.side_files import as_chat_template, read_templates
 from lmkin.compat.readable_folder import readable_folder
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.text.encoding import encode_conversation, encode_text
@@ -72,8 +72,8 @@ def build_tokenizer(
         _add_tokens(backend, model_dir, settings)
         named = _named_tokens(backend, {**settings, **read_optional_json(model_dir / "special_tokens_map.json")})
         own = {key: settings[key] for key in _SETTINGS if settings.get(key) is not None}
-        if (model_dir / "chat_template.jinja").is_file():
-            own["chat_template"] = read_text(model_dir / "chat_template.jinja")
+        if templates := read_templates(model_dir):
+            own["chat_template"] = as_chat_template(templates)
         options = {**defaults, **own, **named}
         if backend.post_processor is not None:  # These two would replace it.
             options = {key: value for key, value in options.items() if key not in ("add_bos_token", "add_eos_token")}
