@@ -165,6 +165,16 @@ def test_values_are_counted_inside_arguments_but_not_inside_other_text(agent):
         assert b"context_length_exceeded" in send(client, "/v1/responses", {"input": ('\\"' + crowd) * 3})[2]
 
 
+def test_the_event_loop_goes_on_while_a_body_is_read(agent, monkeypatch):
+    def read_with_a_visitor(*arguments):
+        assert send(client, "/health", method="GET")[0] == 200
+        return parse(*arguments)
+
+    monkeypatch.setattr(app, "parse", read_with_a_visitor)
+    with serving({"m": writing(agent, "Hi")}) as client:
+        assert send(client, "/v1/messages", {"messages": HELLO})[0] == 200
+
+
 def test_a_list_of_prompts_waits_its_turn_and_lets_others_in(agent):
     model = writing(agent, "one two three")
     model.backend.gate.clear()

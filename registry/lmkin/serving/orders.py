@@ -22,7 +22,7 @@ from lmkin.text.encoding import dialect_of, reply_format
 from lmkin.text.reply_parts import begun_in, stage
 from lmkin.text.template import template_variables
 
-MAX_COUNTED_TOKENS = 2**20
+MAX_COUNTED_TOKENS = 2**18
 
 
 def answers(body: Body, model: TextModel, key: str) -> list[Answer]:
@@ -43,10 +43,11 @@ def choices(model: TextModel, request: Request, count: int) -> list[Answer]:
 
 def count_tokens(body: Body, model: TextModel) -> int:
     """Also beyond the context, since a client asks in order to learn how much it must leave out."""
+    limit = max(MAX_COUNTED_TOKENS, model.context_length)
     with _refusing(body.names):
-        count = len(prompt_ids(replace(model, context_length=MAX_COUNTED_TOKENS), body.requests(model)[0]))
-    if count > MAX_COUNTED_TOKENS:
-        raise Refusal(400, f"The prompt has more than {MAX_COUNTED_TOKENS:,} tokens.", code="context_length_exceeded")
+        count = len(prompt_ids(replace(model, context_length=limit), body.requests(model)[0]))
+    if count > limit:
+        raise Refusal(400, f"The prompt has more than {limit:,} tokens.", code="context_length_exceeded")
     return count
 
 

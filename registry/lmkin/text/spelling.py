@@ -17,6 +17,7 @@ _PRIVATE_CHARACTERS = re.compile("[\U000f0000-\U0010ffff]")
 # Cutting a text can change the tokens just before the cut, so this many more are made than are needed.
 _SPARE_TOKENS = 256
 _CHARACTERS_PER_TOKEN = 6
+_LONG_TEXT = 2**16
 
 
 def any_of(spellings: Any) -> re.Pattern[str]:
@@ -108,7 +109,7 @@ class Encoder:
         if self.controls.keys().isdisjoint(index for index, _, _ in stretch):
             return stretch
         guard = self._guard if start else ""
-        encoding, shift = self._plain.encode(guard + text[start:end], add_special_tokens=False), start - len(guard)
+        encoding, shift = _encode(self._plain, guard + text[start:end]), start - len(guard)
         pairs = zip(encoding.ids, encoding.offsets, strict=True)
         tokens = [(self._real_ids.get(index, index), first + shift, last + shift) for index, (first, last) in pairs]
         return tokens[bool(guard) :]
@@ -125,7 +126,13 @@ def _encode_start(tokenizer: Tokenizer, text: str, enough: int | None) -> tuple[
     wanted = len(text) if enough is None else enough + _SPARE_TOKENS
     length = wanted * _CHARACTERS_PER_TOKEN
     while True:
-        encoding = tokenizer.encode(text[:length], add_special_tokens=False)
+        encoding = _encode(tokenizer, text[:length])
         if length >= len(text) or len(encoding) > wanted:
             return encoding, text[:length]
         length *= 2
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> Any:
+    if len(text) > _LONG_TEXT:  # Only for a batch does the library let other threads, such as a server's, run.
+        return tokenizer.encode_batch([text], add_special_tokens=False)[0]
+    return tokenizer.encode(text, add_special_tokens=False)
