@@ -18,7 +18,9 @@ GREEDY = {"model": "base", "temperature": 0, "max_tokens": 12}
 
 @pytest.fixture(scope="module", params=[None, "sym_int8"], ids=["transformers", "engine"])
 def low_bit(request):
-    return request.param
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LMKIN_FAST_PATH", "1" if request.param else "0")
+        yield request.param
 
 
 @pytest.fixture(scope="module")

@@ -113,6 +113,7 @@ class _Site:
         self._watchers.add(watcher := asyncio.create_task(self._watch(http, job)))
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
+            job.nudge(SILENCE_SECONDS / 5)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(job, responder), media_type="text/event-stream", headers=headers)
         async for _ in job.news():
@@ -184,7 +185,7 @@ async def _events(job: Job, responder: Responder) -> AsyncIterator[bytes]:
     yield b"".join(responder.opening())
     last_sent = time.monotonic()
     try:
-        async for news in job.news(SILENCE_SECONDS):
+        async for news in job.news():
             events = await run_in_threadpool(events_of, news) if responder.slow else events_of(news)
             if events or time.monotonic() - last_sent >= SILENCE_SECONDS:
                 yield events or responder.sign_of_life()

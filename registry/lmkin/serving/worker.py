@@ -24,18 +24,20 @@ class Job:
 
     def __init__(self, answers: Sequence[Answer], places: int) -> None:
         self.answers, self.places, self.loop = answers, places, asyncio.get_running_loop()
-        self.inbox: asyncio.Queue[News | Refusal] = asyncio.Queue()
+        self.inbox: asyncio.Queue[News | Refusal | None] = asyncio.Queue()
+        self.timer: asyncio.TimerHandle | None = None
 
-    async def news(self, patience: float | None = None) -> AsyncIterator[list[News]]:
-        """All that has arrived each time, until every answer is finished. After `patience` seconds, that is nothing."""
+    def nudge(self, seconds: float) -> None:
+        """Have `news` come this often, if only empty, until the job is closed."""
+        self.inbox.put_nowait(None)
+        self.timer = self.loop.call_later(seconds, self.nudge, seconds)
+
+    async def news(self) -> AsyncIterator[list[News]]:
+        """All that has arrived each time, until every answer is finished."""
         unfinished = len(self.answers)
         while unfinished:
-            arrived = []
-            with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    arrived.append(await self.inbox.get())
-            arrived += [self.inbox.get_nowait() for _ in range(self.inbox.qsize())]
-            news = [item for item in arrived if not isinstance(item, Refusal)]
+            arrived = [await self.inbox.get(), *(self.inbox.get_nowait() for _ in range(self.inbox.qsize()))]
+            news = [item for item in arrived if isinstance(item, tuple)]
             unfinished -= sum(progress.finish is not None for _, progress in news)
             yield news
             for item in arrived if unfinished else ():
@@ -69,6 +71,8 @@ class Worker:
     def close(self, job: Job) -> None:
         """Free the job's places, whether it has finished or not."""
         self._open.discard(job)
+        if job.timer:
+            job.timer.cancel()
         self._orders.put(lambda: self._drop(job))
         job.inbox.put_nowait(Refusal(499, "The client has left."))
 
