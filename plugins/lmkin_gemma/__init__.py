@@ -1,13 +1,12 @@
 """Gemma 2 and 3 on transformers' own classes: four norms a block, and windows by layer."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, Rotary, llama_style, read_rotary, require, size, wrapped
+from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size, wrapped
+from lmkin_gemma.gguf import export_targets as export_targets
 
 _GENERIC = {
     "gemma2": ("gemma2", "Gemma 2"),
@@ -111,73 +110,3 @@ def _gemma(config: Mapping[str, Any], period: int, **differences: Any) -> Archit
         logit_softcap=config.get("final_logit_softcapping") or 0.0,
         **differences,
     )
-
-
-@hookimpl
-def export_targets() -> list[ExportTarget]:
-    needs, features = ("post_norms", "activation", "embedding_scale"), ("windows", "attention_scale", "own_head_dim")
-    return [
-        ExportTarget(
-            to="gguf",
-            name="gemma2",
-            needs=(*needs, "attention_softcap", "logit_softcap", "tied_head"),
-            features=features,
-            settings=partial(_gguf_settings, "gemma2", 46),
-            reopen=partial(_reopen, 46),
-            refusal=_gguf_refusal,
-            general=True,
-        ),
-        ExportTarget(
-            to="gguf",
-            name="gemma3",
-            needs=(*needs, "qk_norms", "window_positions"),
-            features=(*features, "position_divisor", "logit_softcap"),
-            settings=partial(_gguf_settings, "gemma3", 62),
-            reopen=partial(_reopen, 62),
-            refusal=_gguf_refusal,
-            general=True,
-        ),
-    ]
-
-
-def _period(network: Architecture) -> int:
-    """The number, from 1, of the first block that sees all tokens."""
-    return next(index + 1 for index, window in enumerate((*network.windows, None)) if window is None)
-
-
-def _gguf_settings(name: str, layers_of_27b: int, network: Architecture) -> dict[str, Any]:
-    """llama.cpp knows the attention's scale by the model's depth. Any other comes from scaling q and k."""
-    width = network.hidden_size // network.num_heads if network.num_layers == layers_of_27b else network.head_dim
-    amplitude = math.sqrt((network.attention_scale or network.head_dim**-0.5) * math.sqrt(width))
-    return {
-        f"{name}.attention.sliding_window_pattern": _period(network),
-        f"{name}.rope.scaling.attn_factor": None if math.isclose(amplitude, 1) else amplitude,
-    }
-
-
-def _reopen(layers_of_27b: int, config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    is_second, layers = config["model_type"] == "gemma2", config["num_hidden_layers"]
-    width = config["hidden_size"] // config["num_attention_heads"] if layers == layers_of_27b else config["head_dim"]
-    window = metadata.get("attention.sliding_window", 4096 if is_second else 0)
-    period = metadata.get("attention.sliding_window_pattern", 2 if is_second else 6) if window else 1
-    config |= {
-        "architectures": ["Gemma2ForCausalLM" if is_second else "Gemma3ForCausalLM"],
-        "query_pre_attn_scalar": round(width / metadata.get("rope.scaling.attn_factor", 1.0) ** 4),
-        "sliding_window": window or config["max_position_embeddings"],
-        "layer_types": ["sliding_attention" if n % period else "full_attention" for n in range(1, layers + 1)],
-        "final_logit_softcapping": metadata.get("final_logit_softcapping", 30.0 if is_second else None),
-    }
-    if is_second:
-        return config | {"attn_logit_softcapping": metadata.get("attn_logit_softcapping", 50.0)}
-    return config | {"model_type": "gemma3_text", "rope_local_base_freq": metadata.get("rope.freq_base_swa", 10000.0)}
-
-
-def _gguf_refusal(network: Architecture) -> str | None:
-    period, near = _period(network), network.window_positions
-    if network.activation != "gelu_tanh" or not math.isclose(network.embedding_scale**2, network.hidden_size):
-        return "llama.cpp's Gemma always has the tanh GELU, and scales embeddings by the root of their size."
-    if any(window != (network.windows[0] if n % period else None) for n, window in enumerate(network.windows, 1)):
-        return "llama.cpp's Gemma needs its blocks of full attention at even intervals."
-    if near and near != Rotary(dims=near.dims, base=near.base):
-        return "llama.cpp's Gemma cannot scale the rotary positions of the blocks that have a window."
-    return None

@@ -22,6 +22,8 @@ from lmkin.architecture import (
     wrapped,
 )
 from lmkin.errors import CheckpointError
+from lmkin_gemma4.gguf import export_mapping as export_mapping
+from lmkin_gemma4.gguf import export_targets as export_targets
 
 _MODELS = {
     "E2B": ("gemma4", 5.12),

@@ -17,6 +17,7 @@ from lmkin.architecture import (
     require,
     size,
 )
+from lmkin_gpt_oss.gguf import export_targets as export_targets
 
 model_specs, resolve_model_id, identify_model = Catalog(
     family="gpt-oss",

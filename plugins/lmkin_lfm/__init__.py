@@ -18,6 +18,7 @@ from lmkin.architecture import (
     size,
     wrapped,
 )
+from lmkin_lfm.gguf import export_targets as export_targets
 
 _MODELS = {
     **dict.fromkeys(("LFM2-350M", "LFM2.5-350M-Base", "LFM2.5-350M"), ("lfm2", 0.354)),

@@ -30,12 +30,6 @@ _LLAMA3 = {
     for scale, billions in sizes.items()
     for ending in endings
 }
-_GRANITE_SCALES = {
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "attention.scale": "attention_multiplier",
-    "logit_scale": "logits_scaling",
-}
 
 
 def _is_llama2(model_type: str) -> bool:
@@ -151,42 +145,17 @@ def export_targets() -> list[ExportTarget]:
         ExportTarget(
             to="gguf", interleaved=True, features=(*plain, *more), refusal=_gguf_refusal, reopen=_reopen, **shared
         ),
-        ExportTarget(
-            to="gguf",
-            name="granite",
-            interleaved=True,
-            needs=("attention_scale",),
-            features=(*plain, "embedding_scale", "residual_scale", "logit_scale"),
-            settings=_granite_settings,
-            reopen=_reopen_granite,
-            describe=_describe_granite,
-            general=True,
-        ),
     ]
 
 
 def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """llama.cpp's Llama also holds two networks that transformers keeps apart."""
+    """llama.cpp's Llama also holds networks that transformers keeps apart."""
+    if "num_local_experts" in config and (config.pop("qkv_bias", False) or config.get("attention_bias")):
+        # Mixtral has no biases. A Granite whose multipliers do nothing is a Mixtral that has.
+        own = {"attention_bias": True, "attention_multiplier": config["head_dim"] ** -0.5}
+        return config | own | {"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}
     kind = "mixtral" if "num_local_experts" in config else "qwen2" if config.pop("qkv_bias", False) else "llama"
     return config | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]}
-
-
-def _granite_settings(network: Architecture) -> dict[str, Any]:
-    """llama.cpp's Granite is its Llama with four scales."""
-    scales = (network.embedding_scale, network.residual_scale, network.attention_scale or 0, 1 / network.logit_scale)
-    return {f"granite.{key}": float(scale) for key, scale in zip(_GRANITE_SCALES, scales, strict=True)}
-
-
-def _reopen_granite(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    usual = {"attention_multiplier": config["head_dim"] ** -0.5}
-    scales = {own: metadata.get(key) or usual.get(own, 1.0) for key, own in _GRANITE_SCALES.items()}
-    return config | scales | {"architectures": ["GraniteForCausalLM"]}
-
-
-def _describe_granite(config: Mapping[str, Any]) -> Architecture:
-    embedding, residual, attention, divisor = (config[key] for key in _GRANITE_SCALES.values())
-    scales = {"embedding_scale": embedding, "residual_scale": residual, "attention_scale": attention}
-    return llama_style(config, known=_GRANITE_SCALES.values(), logit_scale=1 / divisor, **scales)
 
 
 def _stock_refusal(network: Architecture) -> str | None:

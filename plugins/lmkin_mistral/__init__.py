@@ -17,6 +17,8 @@ from lmkin.architecture import (
     without_rotary_keys,
     wrapped,
 )
+from lmkin_mistral.gguf import export_targets as export_targets
+from lmkin_mistral.gguf import gguf_splitters as gguf_splitters
 
 # Each name's owner on ModelScope, its title on both hubs, and its billions of parameters.
 _MODELS = {
@@ -123,10 +125,3 @@ def _ministral3(config: Mapping[str, Any]) -> Architecture:
         growth = QueryGrowth(beta=float(beta), length=size(rope, "original_max_position_embeddings"))
         rotary = replace(rotary, query_growth=growth)
     return llama_style(config, positions=rotary)
-
-
-@hookimpl
-def gguf_splitters() -> dict[str, tuple[str, ...]]:
-    before, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    rest = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return {"tekken": (f"{before}{upper}*{lower}+|{before}{upper}+{lower}*|{rest}", "ignore_merges")}

@@ -6,6 +6,7 @@ from typing import Any
 
 from lmkin import Catalog, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, full_attention, llama_style, read_rotary, require, size
+from lmkin_olmo.gguf import export_targets as export_targets
 
 _BILLIONS = {
     **dict.fromkeys(("3-1025-7B", "3-7B-Instruct", "3-7B-Think"), 7.3),

@@ -20,6 +20,9 @@ from lmkin.architecture import (
     without_rotary_keys,
     wrapped,
 )
+from lmkin_qwen3_5.gguf import export_mapping as export_mapping
+from lmkin_qwen3_5.gguf import export_targets as export_targets
+from lmkin_qwen3_5.gguf import gguf_splitters as gguf_splitters
 
 _DENSE = {"0.8B": 0.873, "2B": 2.27, "4B": 4.66, "9B": 9.65}
 _MODELS = {

@@ -7,6 +7,7 @@ from typing import Any
 from lmkin import Catalog, hookimpl
 from lmkin.architecture import Architecture, Block, full_attention, llama_style, require, size
 from lmkin.errors import CheckpointError
+from lmkin_smollm.gguf import export_targets as export_targets
 
 model_specs, resolve_model_id, identify_model = Catalog(
     family="SmolLM3",
@@ -26,7 +27,7 @@ _DEFAULTS = {
 
 @hookimpl
 def sample_config() -> dict[str, Any]:
-    return {"no_rope_layers": [1, 0]}
+    return {"num_hidden_layers": 4}
 
 
 @hookimpl

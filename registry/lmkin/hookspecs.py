@@ -139,8 +139,11 @@ class ExportTarget:
     """For GGUF, the way back: the config.json of the model in such a file. It is given one with Llama's keys and
     this name as its `model_type`, and the file's metadata without the `<name>.` in front of the keys. `qkv_bias` is set
     where the attention's output has no bias."""
-    describe: Callable[[Mapping[str, Any]], Architecture | None] = lambda config: None
-    """For GGUF: the network of the config that `reopen` gives, where no installed plugin describes it."""
+    window_period: int = 0
+    """For GGUF, if it has `windows` in some blocks: unless a file says otherwise, the last of every this many sees all
+    tokens. `reopen` then gets `sliding_window` and `layer_types`."""
+    tiled_heads: bool = False
+    """For GGUF: value head h of a `GatedDelta` uses key head `h % key_heads`."""
     stripping_names: Collection[str] = ()
     """llama.cpp drops the white space after control tokens if a file's `general.name` holds one of these."""
 

@@ -70,6 +70,11 @@ class Attention(Mixer):
         return self.positions if isinstance(self.positions, Rotary) else None
 
     @property
+    def pairing(self) -> Rotary | None:
+        """What orders the rows of q and k. Converters order those of a block without positions like the others."""
+        return Rotary(dims=self.head_dim) if self.positions is None else self.rotary
+
+    @property
     def slopes(self) -> list[float] | None:
         return self.positions.slopes(self.num_heads) if isinstance(self.positions, Alibi) else None
 

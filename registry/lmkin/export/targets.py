@@ -6,6 +6,7 @@ from typing import Any
 from lmkin.architecture import NAME_KEY, Architecture
 from lmkin.architecture.decoder import TRAINING_ONLY
 from lmkin.errors import PluginError, UsageError
+from lmkin.gguf.blocks import far_positions, irregularities, window_refusal
 from lmkin.gguf.rotary import rotary_refusal
 from lmkin.hookspecs import ExportMapping, ExportTarget
 from lmkin.host import dispatch
@@ -48,7 +49,7 @@ def choose_target(architecture: Architecture, mapping: ExportMapping, to: str, n
 
 def _nearest(targets: list[ExportTarget], architecture: Architecture) -> str:
     """A sentence on what stands in the way, since most of a model's features usually do not."""
-    has = architecture.features()
+    has = _features(architecture)
     gaps = [
         (target.name, has - {*_ALWAYS, *target.features, *target.needs}, {*target.needs} - has) for target in targets
     ]
@@ -81,11 +82,14 @@ def own_target(architecture: Architecture, config: Mapping[str, Any]) -> ExportT
     )
 
 
+def _features(architecture: Architecture) -> set[str]:
+    return architecture.features() | irregularities(architecture)
+
+
 def _has_features(target: ExportTarget, architecture: Architecture) -> bool:
-    lacking = architecture.unimplemented((*_ALWAYS, *target.features, *target.needs))
-    return not lacking and architecture.features().issuperset(target.needs)
+    return {*target.needs} <= _features(architecture) <= {*_ALWAYS, *target.features, *target.needs}
 
 
 def _refusal(target: ExportTarget, architecture: Architecture) -> str | None:
-    unwritable = rotary_refusal(architecture.positions) if target.to == "gguf" else None
-    return unwritable or target.refusal(architecture)
+    unwritable = rotary_refusal(far_positions(architecture)) if target.to == "gguf" else None
+    return unwritable or window_refusal(architecture, target) or target.refusal(architecture)

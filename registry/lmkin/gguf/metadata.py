@@ -32,11 +32,11 @@ class Metadata(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
-    def size(self, key: str, default: int | None = None) -> int:
-        """A positive integer. A list with the same one for each layer counts as that."""
+    def size(self, key: str, default: int | None = None, *, first: bool = False) -> int:
+        """A positive integer. A list with the same one for each layer counts as that, and any list as its `first`."""
         value = self.get(key, default)
-        if isinstance(value, memoryview) and len(set(value)) == 1:
-            value = value[0]
+        if isinstance(value, memoryview) and (first or len(set(value)) == 1):
+            value = next(filter(None, value), 0)
         if type(value) is not int or not 0 < value < 2**31:
             raise self.wrong(key, "one positive integer")
         return value

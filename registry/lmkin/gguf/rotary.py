@@ -14,7 +14,10 @@ TABLES = _SLOWDOWNS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.we
 AMPLITUDE = "rope.scaling.attn_factor"
 _DIMS, _BASE = "rope.dimension_count", "rope.freq_base"
 _KIND, _FACTOR, _TRAINED_LENGTH = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length"
+_ROUNDS_RAMP, _STATED_AMPLITUDE = "rope.scaling.yarn_truncate", "rope.scaling.yarn_attn_factor"
 _BETA_SLOW, _BETA_FAST = 1.0, 32.0
+_STILL = 1e30
+"""The divisor of a pair that does not turn."""
 
 
 def _yarn_amplitude(factor: float) -> float:
@@ -36,8 +39,9 @@ def rotary_keys(rotary: Rotary) -> dict[str, Any]:
         keys |= {_KIND: "linear", _FACTOR: float(rotary.position_divisor)}
     if rotary.yarn:
         keys |= {_KIND: "yarn", _FACTOR: float(rotary.yarn.factor)}
+        keys[_ROUNDS_RAMP] = not rotary.smooth_yarn
         amplitude /= _yarn_amplitude(rotary.yarn.factor)
-    if scaling := rotary.yarn or rotary.long_rope:
+    if scaling := rotary.yarn or rotary.long_rope or rotary.query_growth:
         keys[_TRAINED_LENGTH] = scaling.length
     if not math.isclose(amplitude, 1):
         keys[AMPLITUDE] = amplitude
@@ -46,6 +50,9 @@ def rotary_keys(rotary: Rotary) -> dict[str, Any]:
 
 def rotary_tables(positions: object) -> dict[str, Any]:
     """Float32 arrays, by name."""
+    if isinstance(positions, Rotary) and positions.turning_pairs is not None:
+        (slowdowns := positions.slowdowns())[positions.turning_pairs :] = _STILL
+        return {_SLOWDOWNS: slowdowns}
     if isinstance(positions, Rotary) and positions.long_rope:
         return {_LONG: positions.slowdowns(positions.long_rope.length + 1), _SHORT: positions.slowdowns()}
     return {_SLOWDOWNS: positions.slowdowns()} if isinstance(positions, Rotary) and positions.llama3 else {}
@@ -71,9 +78,17 @@ def rotary_config(
     if is_stretched and any(tables):
         raise CheckpointError(f"{metadata.file} combines two kinds of rotary scaling, which no config.json can say.")
 
+    if tables[0] and set(tables[0]) == {1} and amplitude == 1:
+        return config
     slowdowns, short, long = tables
     scaling: dict[str, Any]
-    if slowdowns and amplitude == 1 and (llama3 := _as_llama3(slowdowns, Rotary(dims=dims, base=base))):
+    if (
+        slowdowns
+        and (amplitude, dims) == (1, head_dim)
+        and all(one > _STILL / 2 for one in slowdowns[slowdowns.count(1) :])
+    ):
+        scaling = {"rope_type": "proportional", "partial_rotary_factor": slowdowns.count(1) * 2 / head_dim}
+    elif slowdowns and amplitude == 1 and (llama3 := _as_llama3(slowdowns, Rotary(dims=dims, base=base))):
         scaling = {"rope_type": "llama3", "factor": llama3.factor, "original_max_position_embeddings": llama3.length}
         scaling |= {"low_freq_factor": llama3.low, "high_freq_factor": llama3.high}
     elif any(tables):
@@ -84,8 +99,12 @@ def rotary_config(
         scaling = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": length}
         scaling["beta_fast"] = metadata.number("rope.scaling.yarn_beta_fast", _BETA_FAST)
         scaling["beta_slow"] = metadata.number("rope.scaling.yarn_beta_slow", _BETA_SLOW)
-        if amplitude != 1:
-            scaling["attention_factor"] = amplitude * _yarn_amplitude(factor)
+        if _ROUNDS_RAMP in metadata:
+            scaling["truncate"] = bool(metadata[_ROUNDS_RAMP])
+        # One below 1 was a config's attn_factor, which neither transformers nor llama.cpp applies.
+        stated = metadata.number(_STATED_AMPLITUDE, 0.0)
+        if amplitude != 1 or stated >= 1:
+            scaling["attention_factor"] = amplitude * (stated if stated >= 1 else _yarn_amplitude(factor))
     elif is_stretched:
         scaling = {"rope_type": "linear", "factor": factor}
     else:

@@ -75,8 +75,6 @@ class ResolvedModel:
         described, reason = None, "no plugin describes this model as a plain decoder"
         try:
             described = self.entry.ask("describe_decoder", config=self.config) if self.entry else None
-            if described is None and self.gguf:
-                described = gguf_target(self.gguf).describe(self.config)
         except CheckpointError as error:
             if self.entry and self.entry.implements("model_class"):
                 raise

@@ -1,7 +1,7 @@
 """The tensors of a GGUF file, under the names and in the row order of the model that its config describes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +12,14 @@ from lmkin.checkpoints.config_edits import with_dtype
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError, UsageError
 from lmkin.gguf.rotary import TABLES
-from lmkin.gguf.tensors import as_stored
+from lmkin.gguf.tensors import CONCATENATIONS, as_stored, stored_shape
 from lmkin.host.gguf_folder import gguf_target
 from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.encoding import Source, Weights
 from lmkin.weights.ggml_types import ggml_matrix
-from lmkin.weights.roles import DecoderWeights, shifted
-from lmkin.weights.tensor import LazyTensor, Rows, from_arrays
+from lmkin.weights.gguf_layout import for_model
+from lmkin.weights.roles import DecoderWeights
+from lmkin.weights.tensor import LazyTensor, Rows, chosen_rows, from_arrays
 
 
 def holds(resolved: ResolvedModel) -> bool:
@@ -31,15 +32,32 @@ def decode(weights: Weights) -> Weights:
         return weights
     if (network := weights.architecture) is None:
         raise UsageError(f"{file} cannot be opened: {weights.resolved.description}.")
-    tensors = {name: _tensor(weights, name) for name in weights.tensors if name not in TABLES}
-    in_file = as_stored(network, gguf_target(file), tensors)
+    target = gguf_target(file)
+    in_file = as_stored(network, target, weights.tensors)
+    shapes = in_file.tensor_shapes()
+    tensors = {
+        name: _tensor(weights, name, in_file, shapes.get(name)) for name in weights.tensors if name not in TABLES
+    }
+    tensors = _apart(tensors, shapes)
     by_role = DecoderWeights(replace(weights, tensors=tensors | _absent_biases(in_file, tensors)), in_file)
-    tensors = by_role.arranged(network.names, interleaved=any(rotary.interleaved for rotary in network.rotaries))
-    if network.offset_norms:
-        tensors |= {name: shifted(one, -1) for name, one in tensors.items() if name.endswith("norm.weight")}
+    tensors = for_model(by_role, target, network)
     kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})
     config = with_dtype(weights.config, "float16", "torch_dtype") if kinds else weights.config
     return replace(weights, tensors=tensors, config=config, stored_quant=" and ".join(kinds) or None)
+
+
+def _apart(tensors: Mapping[str, LazyTensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LazyTensor]:
+    """With each concatenation cut into its layers. One that does not fit is left, to be refused by its name."""
+    found = dict(tensors)
+    for name, tensor in tensors.items():
+        *block, path, kind = ["", *name.split(".")]
+        parts = [".".join([*block[1:], part, kind]) for part in CONCATENATIONS.get(path, ())]
+        rows = [shapes[part][0] for part in parts if part in shapes and part not in tensors]
+        if parts and len(rows) == len(parts) and sum(rows) == tensor.shape[0]:
+            runs = np.split(np.arange(sum(rows)), np.cumsum(rows[:-1]))
+            found |= {part: chosen_rows(tensor, run) for part, run in zip(parts, runs, strict=True)}
+            del found[name]
+    return found
 
 
 def _absent_biases(network: Architecture, tensors: Collection[str]) -> dict[str, LazyTensor]:
@@ -56,7 +74,7 @@ def _zeros(name: str, count: int) -> LazyTensor:
     return from_arrays(name, (count,), "float32", lambda rows: np.zeros(count, np.float32)[rows or slice(None)])
 
 
-def _tensor(weights: Weights, name: str) -> LazyTensor:
+def _tensor(weights: Weights, name: str, network: Architecture, wanted: tuple[int, ...] | None) -> LazyTensor:
     """A stack of experts is one tall matrix."""
     info, plain = weights.checkpoint.tensors[name], weights.tensors[name]
     shape = (math.prod(info.shape[:-1]), info.shape[-1])
@@ -64,10 +82,16 @@ def _tensor(weights: Weights, name: str) -> LazyTensor:
         return ggml_matrix(plain.label, info.ggml_type, shape, partial(_rows, weights.source(name), shape))
     if not info.is_float:
         raise CheckpointError(f"{plain.label} is {info.ggml_type or info.dtype}, where floats are expected")
-    if len(info.shape) <= 2:
+    if not wanted or _squeezed(info.shape) != _squeezed(stored_shape(name, wanted, network, network.names)):
+        wanted = shape if len(info.shape) > 2 else info.shape
+    if wanted == info.shape:
         return plain
-    return from_arrays(plain.label, shape, info.dtype, partial(_rows, weights.source(name), shape))
+    return from_arrays(plain.label, wanted, info.dtype, partial(_rows, weights.source(name), wanted))
 
 
-def _rows(source: Source, shape: tuple[int, int], rows: Rows) -> np.ndarray:
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _rows(source: Source, shape: tuple[int, ...], rows: Rows) -> np.ndarray:
     return source().reshape(shape)[rows or slice(None)]

@@ -78,7 +78,7 @@ class DecoderWeights:
 
 
 def _paired(heads: LazyTensor, attention: Attention, interleaved: bool) -> LazyTensor:
-    if (rotary := attention.rotary) is None or rotary.interleaved == interleaved:
+    if (rotary := attention.pairing) is None or rotary.interleaved == interleaved:
         return heads
     rows = np.arange(heads.shape[0]).reshape(-1, attention.head_dim)
     order = np.arange(rotary.dims).reshape((2, -1) if interleaved else (-1, 2)).T.flatten()

@@ -16,7 +16,7 @@ from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.blocks import dequantize, scales_are_finite
-from lmkin.weights.packing import Packing, shared_packing
+from lmkin.weights.packing import WIDEST, Packing, shared_packing
 
 if TYPE_CHECKING:
     import torch
@@ -196,6 +196,37 @@ def chosen_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
         open=lambda device: partial(pick, tensor.open(device)),
         exact_blocks=lambda form, rows: pick(partial(tensor.exact_blocks, form), rows),
         read_array=tensor.read_array and partial(pick, tensor.read_array),
+    )
+
+
+def chosen_columns(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
+    """The columns in this order. Blocks are kept if they move whole, and else give way to 8 bits."""
+    if np.array_equal(order, np.arange(tensor.shape[1])):
+        return tensor
+
+    def moves_whole(form: BlockFormat) -> bool:
+        size = form.block_size
+        whole = order[::size, None] // size * size + np.arange(size)
+        return not form.order and np.array_equal(whole.flatten(), order)
+
+    def blocks(form: BlockFormat, rows: Rows) -> np.ndarray | None:
+        if not moves_whole(form) or (found := tensor.exact_blocks(form, rows)) is None:
+            return None
+        places = order[:: form.block_size] // form.block_size
+        return found.reshape(len(found), -1, form.block_bytes).take(places, axis=1).reshape(len(found), -1)
+
+    def open_moved(device: Any) -> Reader:
+        read = tensor.open(device)
+        return lambda rows: read(rows)[:, order].contiguous()
+
+    packing, form = tensor.packing, tensor.form
+    return replace(
+        tensor,
+        open=open_moved,
+        exact_blocks=blocks,
+        read_array=tensor.read_array and (lambda rows: tensor.narrow_array(rows).take(order, axis=1)),
+        form=form if form is None or moves_whole(form) else WIDEST,
+        packing=packing and replace(packing, holders=tuple(filter(moves_whole, packing.holders))),
     )
 
 
