@@ -70,21 +70,20 @@ def write_gguf(folder: Path, target: Path) -> Path:
     """A low-bit folder's own blocks as GGUF, with no tokenizer."""
     from lmkin.export.targets import choose_target
     from lmkin.gguf.network import network_keys
-    from lmkin.gguf.rotary import rotary_tables
     from lmkin.gguf.tensors import stored_shape
     from lmkin.gguf.writer import TensorToWrite, write_file
     from lmkin.hookspecs import ExportMapping
     from lmkin.host.resolve import resolve
     from lmkin.weights.folder import open_weights
+    from lmkin.weights.gguf_layout import for_file
 
     if target.exists():
         return target
     resolved = resolve(folder)
     shape, stored = resolved.architecture, DecoderWeights(open_weights(resolved), resolved.architecture)
     kind = choose_target(shape, resolved.entry.ask("export_mapping") or ExportMapping(), "gguf", resolved.entry.name)
-    names, tables = kind.names or GGUF_NAMES, rotary_tables(shape.positions)
-    tensors = {name: TensorToWrite(one.shape, "float32", partial(iter, [one])) for name, one in tables.items()}
-    for name, tensor in stored.arranged(names, interleaved=kind.interleaved, separate_head=kind.separate_head).items():
+    names, tensors = kind.names or GGUF_NAMES, {}
+    for name, tensor in for_file(stored, kind).items():
         dtype = "float16" if names.embedding in name else "float32"
         values = tensor.exact_blocks(tensor.form, None) if tensor.form else tensor.array().astype(dtype)
         size, held_as = stored_shape(name, tensor.shape, shape, names), tensor.form.ggml_name if tensor.form else dtype

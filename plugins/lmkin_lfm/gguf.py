@@ -52,9 +52,7 @@ def _refusal(network: Architecture) -> str | None:
 
 def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
     if metadata.get("attention.sliding_window") or metadata.get(_GATING, _SIGMOID) != _SIGMOID:
-        raise CheckpointError(
-            f"The file has a sliding window or another {_GATING}, which lmkin cannot follow."
-        )
+        raise CheckpointError(f"The file has a sliding window or another {_GATING}, which lmkin cannot follow.")
     heads = metadata[_KV_HEADS]
     heads = [heads] * config["num_hidden_layers"] if isinstance(heads, int) else heads
     config |= {"layer_types": ["full_attention" if one else "conv" for one in heads], "conv_L_cache": metadata[_TAPS]}

@@ -96,6 +96,7 @@ def test_the_first_qwen_as_llama_cpps_converter_writes_it(tmp_path):
         {"qkv_bias": True, "mlp_bias": True},
         {"qkv_bias": True, "head_dim": 32, "positions": Rotary(dims=32)},
         {"qk_norms": True},
+        {"qkv_bias": True, "attention_scale": 0.2},
     ],
     ids=" ".join,
 )

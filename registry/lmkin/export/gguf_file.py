@@ -1,7 +1,6 @@
 """Exporting a model as one GGUF file, with its Modelfile."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from lmkin.export.modelfile import Modelfile
 from lmkin.gguf.agreement import other_ids
 from lmkin.gguf.metadata import TITLE_KEY
 from lmkin.gguf.network import network_keys
-from lmkin.gguf.rotary import rotary_tables
 from lmkin.gguf.tensors import stored_shape
 from lmkin.gguf.vocabulary_writing import vocabulary_keys
 from lmkin.gguf.writer import TensorToWrite, file_size, general_keys, write_file
@@ -32,6 +30,7 @@ from lmkin.progress import byte_bar
 from lmkin.weights.block_choice import BlockTypes, role_of
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.folder import open_weights
+from lmkin.weights.gguf_layout import for_file
 from lmkin.weights.roles import DecoderWeights
 from lmkin.weights.tensor import LazyTensor
 
@@ -108,14 +107,13 @@ class GgufExport:
             chosen.weights.tied = model.weights.tied
             assert types.main is not None
             keys = keys | general_keys(keys[TITLE_KEY], types.main.ggml_name) | {LEAST_DTYPE_KEY: None}
-        return keys, self._tensors(types, chosen.tensors(GGUF_NAMES))
+        return keys, self._tensors(types, for_file(chosen.weights, model.target))
 
     def _tensors(self, types: BlockTypes, chosen: dict[str, LazyTensor]) -> dict[str, TensorToWrite]:
         model, names = self._model, self._model.target.names or GGUF_NAMES
-        tables = rotary_tables(model.architecture.positions)
-        tensors = {name: TensorToWrite(one.shape, "float32", partial(iter, [one])) for name, one in tables.items()}
+        tensors = {}
         types = replace(types, network=replace(model.architecture, names=names), for_gguf=True)
-        for name, tensor in model.tensors(GGUF_NAMES).items():
+        for name, tensor in for_file(model.weights, model.target).items():
             path, is_matrix, source = name.removesuffix(".weight"), len(tensor.shape) == 2, chosen[name]
             role = role_of(path, names, tied=model.weights.tied)
             if is_matrix and (form := types.of(path, source, role)):

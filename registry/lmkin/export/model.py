@@ -21,7 +21,6 @@ from lmkin.text.loading import fits_rows, load_tokenizer
 from lmkin.text.profile import as_ids, chat_profile
 from lmkin.weights.encoding import Weights
 from lmkin.weights.folder import open_weights
-from lmkin.weights.gguf_layout import for_file
 from lmkin.weights.roles import DecoderWeights
 from lmkin.weights.tensor import LazyTensor, Rows
 
@@ -55,8 +54,6 @@ class ExportedModel:
         target = self.target
         if self.as_itself:
             return self.weights.stored
-        if target.to == "gguf":
-            return for_file(self.weights, target)
         return self.weights.arranged(
             target.names or usual_names, interleaved=target.interleaved, separate_head=target.separate_head
         )

@@ -113,6 +113,8 @@ def _llama_style(metadata: Metadata, tensors: dict[str, StoredTensor]) -> dict[s
         raise CheckpointError(f"{metadata.file} claims {layers:,} blocks, but has only {len(tensors)} tensors.")
     if metadata.get(_FURTHER_BLOCKS):
         layers -= metadata.size(_FURTHER_BLOCKS)
+        if layers < 1:
+            raise metadata.wrong(_FURTHER_BLOCKS, f"less than its {_BLOCKS}")
     # Converters disagree on whether a fused gate and up count twice in feed_forward_length.
     gates = [f"{GGUF_NAMES.blocks}.0.{names[0]}" for names in (GGUF_NAMES.gate_up, GGUF_NAMES.expert_gate_up)]
     has_gate = any(f"{gate}.weight" in tensors for gate in gates)

@@ -39,7 +39,7 @@ class TensorToWrite:
 
 def general_keys(title: str, kind: str) -> dict[str, Any]:
     """`kind` is the GGML type that the file goes by. Of a type with several mixes, files name the middle one."""
-    names = (f"MOSTLY_{kind}", f"MOSTLY_{kind}_M", f"ALL_{kind}")
+    names = (f"MOSTLY_{kind}", f"MOSTLY_{kind}_M", f"MOSTLY_{kind}_MOE", f"ALL_{kind}")
     return {
         "general.file_type": int(
             next(gguf.LlamaFileType[one] for one in names if one in gguf.LlamaFileType.__members__)
