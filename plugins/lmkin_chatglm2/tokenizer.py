@@ -1,19 +1,19 @@
 """ChatGLM's tokenizers: sentencepiece, or tiktoken in GLM-4, then tokens of their own, two of which open every text."""
 
+from __future__ import annotations
+
 import re
-from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
-from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-from lmkin.chat.vendor_calls import Rounds, as_messages
 from lmkin.checkpoints.jsonfile import read_optional_json
-from lmkin.errors import UsageError
-from lmkin.modeling import FamilyTokenizer, build_tokenizer, convert_sentencepiece, convert_tiktoken
-from lmkin_chatglm2 import chat_format
+from lmkin.modeling import build_tokenizer, convert_sentencepiece, convert_tiktoken
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MASKS = ("[MASK]", "[gMASK]", "[sMASK]")
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
@@ -27,43 +27,10 @@ _GLM4_PATTERN = (
 )
 
 
-class ChatGLMTokenizer(FamilyTokenizer):
-    """The helpers of all three generations."""
+def _tokenizer_class() -> type:
+    from lmkin_chatglm2.tokenizer_class import ChatGLMTokenizer
 
-    def get_command(self, token: str) -> int:
-        spelling = {"<bos>": "<s>", "<eos>": self.eos_token, "<pad>": self.pad_token}.get(token, token)
-        if (index := self.backend_tokenizer.token_to_id(spelling)) is None:
-            raise UsageError(f"{token!r} is not a special token of this model.")
-        return int(index)
-
-    def get_prefix_tokens(self) -> list[int]:
-        return list(self.encode(""))
-
-    def build_inputs_with_special_tokens(
-        self, token_ids_0: list[int], token_ids_1: list[int] | None = None
-    ) -> list[int]:
-        ending = [] if token_ids_1 is None else [*token_ids_1, self.eos_token_id]
-        return [*self.get_prefix_tokens(), *token_ids_0, *ending]
-
-    def build_prompt(self, query: str, history: Rounds | None = None) -> str:
-        """ChatGLM2's, without the two opening tokens."""
-        messages, template = as_messages(history, query), chat_format("chatglm2-6b").template
-        prompt = self.apply_chat_template(messages, chat_template=template, tokenize=False, add_generation_prompt=True)
-        return str(prompt).removeprefix("[gMASK]sop")
-
-    def build_single_message(self, role: str, metadata: str, message: str, tokenize: bool = True) -> list[int] | str:
-        marker = self.get_command(f"<|{role}|>")
-        if not tokenize:
-            return f"<|{role}|>{metadata}\n{message}"
-        return [marker, *self.text_ids(f"{metadata}\n"), *self.text_ids(message)]
-
-    def build_chat_input(
-        self, query: str, history: Sequence[Mapping[str, Any]] | None = None, role: str = "user"
-    ) -> BatchEncoding:
-        messages = [*(history or ()), {"role": role, "content": query}]
-        ids = self.conversation_ids(messages)
-        columns = {"input_ids": [ids], "attention_mask": [[1] * len(ids)], "position_ids": [list(range(len(ids)))]}
-        return BatchEncoding(columns, tensor_type="pt")
+    return ChatGLMTokenizer
 
 
 def chatglm_tokenizer(model_dir: Path, chat_template: str | None, *, with_roles: bool) -> PreTrainedTokenizerBase:
@@ -73,7 +40,7 @@ def chatglm_tokenizer(model_dir: Path, chat_template: str | None, *, with_roles:
         partial(_convert, roles=_ROLES if with_roles else ()),
         chat_template=chat_template,
         replace_equal_template=True,
-        tokenizer_class=ChatGLMTokenizer,
+        tokenizer_class=_tokenizer_class,
         eos_token="</s>",
         unk_token="<unk>",
         pad_token="<unk>",
@@ -99,7 +66,7 @@ def glm4_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedToke
         lambda path: _opened_by("<sop>", convert_tiktoken(path, _GLM4_PATTERN, _GLM4_TOKENS, rank_count=ranks)),
         chat_template=chat_template,
         replace_equal_template=True,
-        tokenizer_class=ChatGLMTokenizer,
+        tokenizer_class=_tokenizer_class,
         eos_token="<|endoftext|>",
         pad_token="<|endoftext|>",
         padding_side="left",

@@ -1,15 +1,19 @@
 """CodeShell's tokenizer. It calls itself GPT-2's, but splits off every digit, which only tokenizer.json says."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerBase
 
 from lmkin.checkpoints.jsonfile import read_json
 from lmkin.checkpoints.textfile import read_text
 from lmkin.errors import CheckpointError
 from lmkin.modeling import build_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def codeshell_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedTokenizerBase:

@@ -1,12 +1,17 @@
 """Llama's tokenizer with sentencepiece's ids. transformers' own drops a token before a leading space."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenizers import normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerBase
 
 from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.modeling import build_tokenizer, convert_sentencepiece
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def is_sentencepiece_llama(model_dir: Path, *, named: bool) -> bool:

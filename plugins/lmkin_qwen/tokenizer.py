@@ -1,44 +1,30 @@
 """Qwen's tokenizer: tiktoken ranks on NFC text, then 208 special tokens."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerBase
 
 from lmkin.checkpoints.jsonfile import read_optional_json
-from lmkin.errors import UsageError
-from lmkin.modeling import FamilyTokenizer, build_tokenizer, convert_tiktoken
+from lmkin.modeling import build_tokenizer, convert_tiktoken
 from lmkin_qwen import SPLIT_PATTERN
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _PUBLISHED_RANKS = 151_643
-_SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{index}|>" for index in range(205)))
 # The vendor encodes a role's line break apart from the content. Where the two would merge, the template puts this
 # noncharacter between them.
 _AFTER_ROLE = r"(?<=\Asystem\n|\Auser\n|\Aassistant\n)\x{fdd0}(?=\s*[\r\n])"
 
 
-class QWenTokenizer(FamilyTokenizer):
-    eod_id = property(lambda self: self.convert_tokens_to_ids("<|endoftext|>"))
-    im_start_id = property(lambda self: self.convert_tokens_to_ids("<|im_start|>"))
-    im_end_id = property(lambda self: self.convert_tokens_to_ids("<|im_end|>"))
+def _tokenizer_class() -> type:
+    from lmkin_qwen.tokenizer_class import QWenTokenizer
 
-    @property
-    def special_tokens(self) -> dict[str, int]:
-        return dict(zip(_SPECIAL_TOKENS, self.convert_tokens_to_ids(_SPECIAL_TOKENS), strict=True))
-
-    def encode(self, text: Any, *arguments: Any, **options: Any) -> Any:
-        return super().encode(text, *arguments, **_without_tiktoken_options(options))
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return super().__call__(*arguments, **_without_tiktoken_options(options))
-
-
-def _without_tiktoken_options(options: dict[str, Any]) -> dict[str, Any]:
-    allowed, disallowed = options.pop("allowed_special", "all"), options.pop("disallowed_special", ())
-    if disallowed or (allowed and allowed != "all"):
-        raise UsageError('allowed_special is "all" or empty here, and disallowed_special is empty.')
-    return options if allowed else {**options, "split_special_tokens": True}
+    return QWenTokenizer
 
 
 def qwen_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
@@ -47,7 +33,7 @@ def qwen_tokenizer(model_dir: Path, chat_template: str | None) -> PreTrainedToke
         "qwen.tiktoken",
         _convert,
         chat_template=chat_template,
-        tokenizer_class=QWenTokenizer,
+        tokenizer_class=_tokenizer_class,
         eos_token="<|endoftext|>",
     )
 
@@ -62,7 +48,7 @@ def _rank_count(model_dir: Path) -> int:
 
 
 def _convert(path: Path) -> Tokenizer:
-    tokenizer = convert_tiktoken(path, SPLIT_PATTERN, _SPECIAL_TOKENS, rank_count=_rank_count(path.parent))
+    tokenizer = convert_tiktoken(path, SPLIT_PATTERN, SPECIAL_TOKENS, rank_count=_rank_count(path.parent))
     tokenizer.normalizer = normalizers.NFC()
     boundary = pre_tokenizers.Split(Regex(_AFTER_ROLE), "removed")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([boundary, *tokenizer.pre_tokenizer])

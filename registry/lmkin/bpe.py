@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = dict(zip(range(256, 324), sorted(set(range(256)).difference(_PRINTABLE)), strict=True))
+"""A byte-level vocabulary spells the bytes that cannot be printed with the letters from 256 on."""
+
 
 def merges_in_order(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     """Such tokenizers join any two neighbours that make a token, so every such split is a merge.

@@ -10,16 +10,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import lmkin
 from lmkin import lowbit
+from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError, LmkinError, UsageError
 from lmkin.host.resolve import resolve
 from lmkin.loading import model as loading
 from lmkin.loading import packed
 from lmkin.weights import awq, gptq
+from lmkin.weights.block_choice import BlockTypes
+from lmkin.weights.block_formats import FORMATS
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.grouped import unpack_fields
@@ -95,12 +100,32 @@ def test_every_type_that_claims_to_hold_a_layer_does():
             assert error <= (2**-10 * abs(values).max() if form.has_minimum else 0)
 
 
-def test_scattered_groups_take_8_bits_and_say_so(caplog):
-    folder = folder_of("llama-gptq4-asym-desc-act")
-    rounded = lowbit.AutoModelForCausalLM.from_pretrained(folder).get_submodule(LAYER).matrix
-    assert rounded.form.name == "sym_int8" and "next to nothing" in caplog.text
-    exact = load(folder).get_submodule(LAYER).weight.expanded()
-    assert (rounded.floats() - exact).norm() < 0.007 * exact.norm()
+def test_scattered_groups_keep_their_4_bits_and_only_a_gguf_widens_them(tmp_path, caplog):
+    folder, ids = folder_of("llama-gptq4-asym-desc-act"), list(range(5, 45))
+    model, exact = lowbit.AutoModelForCausalLM.from_pretrained(folder), load(folder)
+    matrix, values = model.get_submodule(LAYER).matrix, exact.get_submodule(LAYER).weight.expanded()
+    assert (matrix.form.name, caplog.text) == ("asym_int4", "")
+    assert abs(matrix.floats() - values).max() <= 2**-10 * abs(values).max()
+    model.save_low_bit(tmp_path / "saved")
+    with torch.no_grad():
+        wanted = exact(torch.tensor([ids])).logits[0].numpy()
+    logits, widened = [], open_stepper(open_weights(resolve(folder)), "sym_int8")
+    by_rounded_inputs = (widened.step([Feed(widened.new_cache(), ids, len(ids))])[0] - wanted).std()
+    for source, asked in ((folder, None), (folder, "asym_int4"), (tmp_path / "saved", None)):
+        engine = open_stepper(open_weights(resolve(source)), asked)
+        logits.append(engine.step([Feed(engine.new_cache(), ids, len(ids))])[0])
+        assert engine.low_bit == "asym_int4" and (logits[-1] - wanted).std() < 1.2 * by_rounded_inputs
+    assert (logits[0] == logits[1]).all() and (logits[0] == logits[2]).all() and not caplog.text
+    types = BlockTypes(open_weights(resolve(folder)), for_gguf=True)
+    types.warn_of_rounding()
+    assert types.main == types.by_name()[f"{LAYER}.weight"] == FORMATS["sym_int8"] and "the model takes" in caplog.text
+
+    tensors = load_file(file := tmp_path / "saved" / "model.safetensors")
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    save_file(tensors | {f"{LAYER}.weight_order": tensors[f"{LAYER}.weight_order"] // 2}, file, metadata)
+    with pytest.raises(CheckpointError, match="no order of"):
+        open_weights(resolve(tmp_path / "saved"))
 
 
 @pytest.mark.parametrize(

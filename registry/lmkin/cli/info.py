@@ -107,7 +107,7 @@ def _jobs(entry: dispatch.Entry | None, resolved: ResolvedModel | None, *, is_he
     reason = found.fast_path.detail
     return [
         *rows,
-        ("fast path", f"no, the ordinary path: {reason}" if reason else "yes, in low bits on a CPU"),
+        ("fast path", f"no, the ordinary path: {reason}" if reason else "yes, on a CPU"),
         ("export to gguf", str(found.gguf)),
         ("export to transformers", str(found.transformers)),
     ]

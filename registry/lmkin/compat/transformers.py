@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.core_model_loading import (
     Chunk,
     Concatenate,

@@ -42,7 +42,7 @@ class GgufExport:
         self, model: ExportedModel, target: Path, form: BlockFormat | None, *, overwrite: bool, allow_other_ids: bool
     ) -> None:
         self._model, self._target, self._overwrite = model, target, overwrite
-        self._types, resolved = BlockTypes(model.stored, form), model.resolved
+        self._types, resolved = BlockTypes(model.stored, form, for_gguf=True), model.resolved
         main, length = self._types.main, model.context_length()
         if main and form and form.name != main.name:
             raise UsageError(

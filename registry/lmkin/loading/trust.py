@@ -11,9 +11,16 @@ def is_trusted(resolved: ResolvedModel) -> bool:
     return bool(resolved.gguf) or resolved.description_is_checked
 
 
+def _is_tested(resolved: ResolvedModel) -> bool:
+    """lmkin's tests compare its own plugins with their classes. transformers reads `is_causal` for any class."""
+    return bool(resolved.entry and resolved.entry.plugin.is_built_in) and resolved.stated("is_causal") is not False
+
+
 def trusted_network(resolved: ResolvedModel, built: Any = None) -> Architecture | str:
     """The description, or why the engine may not go by it. `built` is the transformers model, if there is one yet."""
-    if isinstance(described := resolved.description, str) or (built is None and is_trusted(resolved)):
+    if isinstance(described := resolved.description, str) or (
+        built is None and (_is_tested(resolved) or is_trusted(resolved))
+    ):
         return described
     from lmkin.modeling.build import Build
     from lmkin.modeling.description_check import why_untrusted

@@ -42,8 +42,16 @@ class LightTokenizer:
     def get_vocab(self) -> dict[str, int]:
         return self.backend_tokenizer.get_vocab()
 
-    def __getattr__(self, name: str) -> int | None:
-        """`eos_token_id` and its like."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.endswith("_token"):
+            self.special_tokens_map[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """`eos_token`, `eos_token_id` and their like."""
+        if name.endswith("_token"):
+            return self.special_tokens_map.get(name)
         if not name.endswith("_token_id"):
             raise AttributeError(name)
         return self.convert_tokens_to_ids(self.special_tokens_map.get(name.removesuffix("_id")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from lmkin.errors import CheckpointError, LmkinError, PluginError
 from lmkin.host import dispatch
 from lmkin.host.resolve import ResolvedModel
 from lmkin.text.encoding import FAMILY
+from lmkin.text.light_files import from_files, light_will_do, lightly
 from lmkin.text.light_tokenizer import light_tokenizer
 from lmkin.text.profile import chat_profile
 
@@ -33,7 +35,9 @@ def load_tokenizer(resolved: ResolvedModel, *, for_model: bool = True, light_fro
     else:
         if resolved.entry is None:
             resolved.require_known_type()
-        tokenizer = resolved.call("get_tokenizer", default=lambda: _by_its_own_files(resolved))
+        load = partial(resolved.call, "get_tokenizer", default=lambda: _by_its_own_files(resolved))
+        # Another plugin may do with its tokenizer what only transformers' can.
+        tokenizer = lightly(load) if light_from and resolved.entry and resolved.entry.plugin.is_built_in else load()
     if resolved.entry and resolved.chat_format and not resolved.entry.implements("get_tokenizer"):
         tokenizer.chat_template = tokenizer.chat_template or resolved.chat_format.template or None
     setattr(tokenizer, FAMILY, resolved.chat_format)
@@ -68,10 +72,12 @@ def fits_rows(tokenizer: PreTrainedTokenizerBase, rows: int) -> bool:
 def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     """A model that was converted to another family's layout often keeps its vendor's tokenizer."""
 
-    def stock() -> PreTrainedTokenizerBase:
-        return _stock_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
+    def stock() -> Any:
+        light = light_will_do.get() and from_files(resolved.folder, by_its_class=True)
+        return light or _stock_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
 
-    owner = dispatch.identify_tokenizer(resolved.folder)
+    if (owner := dispatch.identify_tokenizer(resolved.folder)) and not owner.plugin.is_built_in and light_will_do.get():
+        light_will_do.set(False)
     return owner.call("get_tokenizer", model_dir=resolved.folder, default=stock) if owner else stock()
 
 

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from lmkin.bpe import BYTE_OF
+
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# A byte-level vocabulary spells the other bytes with the letters from 256 on.
-_BYTE_OF = dict(zip(range(256, 324), sorted(set(range(256)).difference(_PRINTABLE)), strict=True))
 
 
 class Stops:
@@ -116,7 +115,7 @@ def tokens_bytes(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[bytes]:
         if spelling and _BYTE_TOKEN.fullmatch(spelling) and not both.endswith(spelling):
             return bytes.fromhex(spelling[3:5])
         if spelling and "\ufffd" in both and all(ord(letter) < 324 for letter in spelling):
-            return spelling.translate(_BYTE_OF).encode("latin-1")
+            return spelling.translate(BYTE_OF).encode("latin-1")
         return both.removeprefix(alone).encode()
 
     return list(map(added_by, tokens))

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from lmkin.bpe import merges_in_order
+from lmkin.bpe import BYTE_OF, merges_in_order
 from lmkin.checkpoints.textfile import read_text
-from lmkin.compat.transformers import bytes_to_unicode
 from lmkin.errors import CheckpointError
 
 
@@ -37,7 +36,7 @@ def convert_tiktoken(path: Path, pattern: str, special_tokens: Sequence[str] = (
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
-    printable = bytes_to_unicode()
+    printable = {byte: chr(byte) for byte in range(256)} | {byte: chr(letter) for letter, byte in BYTE_OF.items()}
     ranks = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():

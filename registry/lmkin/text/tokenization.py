@@ -1,22 +1,28 @@
 """A fast tokenizer from a vendor's vocabulary file, with what a fine-tune added to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Tokenizer
-from transformers import TokenizersBackend
 
-from lmkin.checkpoints.jsonfile import read_json, read_optional_json, write_json
+from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import as_chat_template, read_templates
 from lmkin.compat.readable_folder import readable_folder
+from lmkin.compat.tokenizers import PLAIN_CLASSES
 from lmkin.errors import CheckpointError, UsageError
-from lmkin.text.encoding import encode_conversation, encode_text
+from lmkin.text.light_files import from_backend, from_files, light_will_do
 from lmkin.text.template import render_template
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+    TokenizerClass = type[TokenizersBackend] | Callable[[], type[TokenizersBackend]]
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side", "add_bos_token", "add_eos_token", "chat_template")
-_WHOLE_CLASSES = ("TokenizersBackend", "PreTrainedTokenizerFast")
 CLEAN_UP: dict[str, Any] = {
     "clean_up_tokenization_spaces": True,
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
@@ -25,22 +31,10 @@ CLEAN_UP: dict[str, Any] = {
 _PROBE = [{"role": role, "content": f"Some {role} text"} for role in ("system", "user", "assistant", "user")]
 
 
-class FamilyTokenizer(TokenizersBackend):
-    """The base of a tokenizer that has its vendor's helpers. What it saves still opens without lmkin."""
+def _plain_class() -> type[TokenizersBackend]:
+    from transformers import TokenizersBackend
 
-    def conversation_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The prompt for the next reply. Text that spells a control token stays text."""
-        return encode_conversation(self, messages, add_generation_prompt=True).ids
-
-    def text_ids(self, text: str) -> list[int]:
-        """With no control token recognised, and none added."""
-        return encode_text(self, text, add_special_tokens=False)
-
-    def save_pretrained(self, save_directory: str | Path, *arguments: Any, **options: Any) -> tuple[str, ...]:
-        files: tuple[str, ...] = super().save_pretrained(save_directory, *arguments, **options)
-        for path in (Path(file) for file in files if file.endswith("tokenizer_config.json")):
-            write_json(path, read_json(path) | {"tokenizer_class": TokenizersBackend.__name__})
-        return files
+    return TokenizersBackend
 
 
 def build_tokenizer(
@@ -50,7 +44,7 @@ def build_tokenizer(
     *,
     chat_template: str | None = None,
     replace_equal_template: bool = False,
-    tokenizer_class: type[TokenizersBackend] = TokenizersBackend,
+    tokenizer_class: TokenizerClass = _plain_class,
     **defaults: Any,
 ) -> TokenizersBackend:
     """The tokenizer that `convert` makes of the folder's `vocabulary` file.
@@ -59,14 +53,18 @@ def build_tokenizer(
     that `save_pretrained` wrote has the converted tokenizer already, and that is used as it is.
 
     With `replace_equal_template`, the folder's template gives way if it writes the same prompts as `chat_template`,
-    which may then add marks for replies, tools or a start token.
+    which may then add marks for replies, tools or a start token. `tokenizer_class` may be a function that
+    imports the class.
     """
     settings = read_optional_json(model_dir / "tokenizer_config.json")
+    is_light = light_will_do.get()
+    tokenizer: Any
     has_vocabulary = (model_dir / vocabulary).is_file()
     if (model_dir / "tokenizer.json").is_file() and (
-        settings.get("tokenizer_class") in _WHOLE_CLASSES or not has_vocabulary
+        settings.get("tokenizer_class") in PLAIN_CLASSES or not has_vocabulary
     ):
-        tokenizer = _load_whole(model_dir, tokenizer_class)
+        light = is_light and from_files(model_dir, by_its_class=False)
+        tokenizer = light or _load_whole(model_dir, _imported(tokenizer_class))
     elif has_vocabulary:
         backend = convert(model_dir / vocabulary)
         _add_tokens(backend, model_dir, settings)
@@ -77,7 +75,8 @@ def build_tokenizer(
         options = {**defaults, **own, **named}
         if backend.post_processor is not None:  # These two would replace it.
             options = {key: value for key, value in options.items() if key not in ("add_bos_token", "add_eos_token")}
-        tokenizer = tokenizer_class(tokenizer_object=backend, **options)
+        light = is_light and from_backend(backend, options)
+        tokenizer = light or _imported(tokenizer_class)(tokenizer_object=backend, **options)
     else:
         raise CheckpointError(
             f"{model_dir} has neither {vocabulary} nor tokenizer.json. Copy the tokenizer's files in from the model "
@@ -90,6 +89,10 @@ def build_tokenizer(
     if not tokenizer.chat_template or (replace_equal_template and _writes_the_same(tokenizer, chat_template)):
         tokenizer.chat_template = chat_template
     return tokenizer
+
+
+def _imported(tokenizer_class: TokenizerClass) -> Any:
+    return tokenizer_class if isinstance(tokenizer_class, type) else tokenizer_class()
 
 
 def _writes_the_same(tokenizer: TokenizersBackend, template: str | None) -> bool:

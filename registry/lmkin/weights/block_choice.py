@@ -1,6 +1,7 @@
 """The block type that each tensor gets. The engine, the torch layers, the plan, quantize and export all ask here."""
 
 import logging
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from functools import cached_property
 
 from lmkin.architecture import Architecture, ModuleNames
 from lmkin.architecture.layers import EMBEDDINGS, STEERING
+from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat, Mix
 from lmkin.weights.encoding import Weights
 from lmkin.weights.mixes import Place, type_in
@@ -31,17 +33,22 @@ class BlockTypes:
     network: Architecture | None = None
     """Whose paths `of` is given, if they are not those of the weights."""
     for_gguf: bool = False
-    """A file has no padded blocks, and keeps in float what another tool did."""
+    """A file has no padded blocks and no order of columns, and keeps in float what another tool did."""
 
     @property
     def main(self) -> BlockFormat | None:
         """The type that the model goes by, though single tensors may have others. `None` for a float model."""
         stored = self.weights.form if self.weights else None
+        if self.for_gguf and self.weights and any(one.form and one.form.order for one in self.weights.tensors.values()):
+            stored = WIDEST
         return (self.asked or stored) if self._is_packed else (stored or self.asked)
 
     def of(self, path: str, tensor: LazyTensor, role: str = "linear") -> BlockFormat | None:
         """`None` keeps it in float. `role` says what the path may not: `embedding`, `head`, TIED, or an expert's."""
         form = self._of(path, tensor, role)
+        if not self.for_gguf and tensor.packing:
+            return next((holder for holder in tensor.packing.holders if holder.in_order == form), form)
+        form = WIDEST if form and form.order else form
         return None if form and self.for_gguf and tensor.shape[-1] % form.block_size else form
 
     def _of(self, path: str, tensor: LazyTensor, role: str) -> BlockFormat | None:
@@ -57,7 +64,7 @@ class BlockTypes:
         if role in EMBEDDINGS and (self._is_packed or not isinstance(self.asked, Mix)):
             return None
         if self._is_packed:  # The other tool spared this layer for a reason.
-            return None if self.for_gguf else WIDEST
+            return None if self.for_gguf or (self.weights and self.weights.resolved.gguf) else WIDEST
         if self.asked is None or (self.weights and self.weights.form):
             return None
         return self._asked_for(path, tensor, role)
@@ -96,8 +103,8 @@ class BlockTypes:
         """Say what another tool's packed weights lose. For whoever is about to convert them."""
         if not self.weights or not self._is_packed:
             return
-        packings = ((self.weights.tensors[name].packing, form) for name, form in self.by_name().items())
-        rounded = {(packing.name, form) for packing, form in packings if packing and form not in packing.holders}
+        tensors = [(self.weights.tensors[name], form) for name, form in self.by_name().items()]
+        rounded = {(one.packing.name, form) for one, form in tensors if one.packing and form not in one.packing.holders}
         if self.asked and (narrowed := sorted(name for name, form in rounded if form != WIDEST)):
             logger.warning(
                 "%s is already quantised, and %s cannot hold its weights (%s). This is a second rounding, which loses "
@@ -108,9 +115,12 @@ class BlockTypes:
             )
         elif rounded:
             logger.warning(
-                "Weights that no block type holds exactly (%s) are rounded to %s, which loses next to nothing.",
+                "Weights that no block type holds exactly (%s) are rounded to %s, which loses next to nothing, but "
+                "the model takes %.3g GB, where its files take %.3g.",
                 ", ".join(sorted(name for name, _ in rounded)),
                 WIDEST.name,
+                sum(_held_bytes(one, form) for one, form in tensors) / 1e9,
+                sum(info.nbytes for info in self.weights.checkpoint.tensors.values()) / 1e9,
             )
 
     @property
@@ -120,6 +130,12 @@ class BlockTypes:
     @cached_property
     def _is_packed(self) -> bool:
         return bool(self.weights and any(tensor.packing for tensor in self.weights.tensors.values()))
+
+
+def _held_bytes(tensor: LazyTensor, form: BlockFormat | None) -> int:
+    if form is None:
+        return byte_count(tensor.shape, tensor.dtype)
+    return math.prod(tensor.shape[:-1]) * form.row_bytes(tensor.shape[-1])
 
 
 def role_of(path: str, names: ModuleNames, *, tied: bool) -> str:

@@ -1,7 +1,7 @@
 """The block types. Nothing here imports torch or NumPy."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from lmkin.errors import CheckpointError, UsageError, from_a_newer_lmkin
 
@@ -31,6 +31,10 @@ class BlockFormat:
     def is_plain(self) -> bool:
         """Whether a block is a float16 scale, perhaps a minimum, and 32 integers."""
         return not self.own_bytes
+
+    @property
+    def in_order(self) -> "BlockFormat":
+        return replace(self, order=b"") if self.order else self
 
     @property
     def zero_point(self) -> int:

@@ -52,7 +52,13 @@ def gguf_values(blocks: np.ndarray, ggml_name: str) -> np.ndarray:
 
 
 def column_order(form: BlockFormat) -> np.ndarray | None:
-    return np.frombuffer(form.order, np.uint32) if form.order else None
+    return _as_order(form.order) if form.order else None
+
+
+@functools.lru_cache(maxsize=4)
+def _as_order(order: bytes) -> np.ndarray:
+    """Equal orders give one array, for which the kernels round the inputs once."""
+    return np.frombuffer(order, np.uint32)
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def _with_main_form(weights: Weights) -> Weights:
             weights = replace(weights, tensors=weights.tensors | {name: head.with_values(head.open)})
     for tensor in weights.tensors.values():
         if tensor.packing and tensor.form:
-            sizes[tensor.form] += math.prod(tensor.shape)
+            sizes[tensor.form.in_order] += math.prod(tensor.shape)
     return replace(weights, form=sizes.most_common(1)[0][0]) if sizes else weights
 
 

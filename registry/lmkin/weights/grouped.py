@@ -14,7 +14,7 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError
 from lmkin.host.resolve import ResolvedModel
 from lmkin.weights.block_formats import BLOCK, BlockFormat
-from lmkin.weights.blocks import join_fields, whole_blocks
+from lmkin.weights.blocks import column_order, join_fields, whole_blocks
 from lmkin.weights.encoding import Source, Weights
 from lmkin.weights.packing import Packing, holders_of
 from lmkin.weights.tensor import LazyTensor, Rows, bounds, packed, widened
@@ -138,10 +138,13 @@ class GroupedMatrix:
 
     def tensor(self, parts: Parts, dtype: str) -> LazyTensor:
         zero_points = self.zero_points(slice(0, self.shape[0]))
-        by_block = whole_blocks(self.groups[None]).reshape(-1, BLOCK)
-        in_order = (by_block == by_block[:, :1]).all()
-        holders = holders_of(self.bits, (int(zero_points.min()), int(zero_points.max()))) if in_order else ()
-        name = f"{self.bits}-bit {parts.method}" + ("" if in_order else " with scattered or short groups")
+        holders = holders_of(self.bits, (int(zero_points.min()), int(zero_points.max())))
+        name, order = f"{self.bits}-bit {parts.method}", np.argsort(self.groups, kind="stable").astype(np.uint32)
+        if not _fill_blocks(self.groups[order]):
+            holders, name = (), f"{name} with short groups"
+        elif not _fill_blocks(self.groups):  # Sorted by their groups, the inputs fill blocks.
+            shared = order.tobytes()
+            holders = tuple(replace(form, order=shared) for form in sorted(holders, key=lambda form: form.bits))
         packing = Packing(name, 8 * parts.bytes / (self.shape[0] * self.shape[1]), holders)
         return packed(self.label, self.shape, dtype, packing, self._values, self._blocks)
 
@@ -166,9 +169,18 @@ class GroupedMatrix:
         return values.reshape(integers.shape)
 
     def _blocks(self, form: BlockFormat, rows: Rows) -> np.ndarray:
-        integers, scales, zero_points = self._fields(rows, self.groups[::BLOCK])
+        order = column_order(form)
+        integers, scales, zero_points = self._fields(
+            rows, (self.groups if order is None else self.groups[order])[::BLOCK]
+        )
+        integers = integers if order is None else integers.take(order, axis=1)
         fields = whole_blocks(integers).reshape(-1, BLOCK), scales.reshape(-1, 1), zero_points.reshape(-1, 1)
         return integer_blocks(*fields, form).reshape(len(integers), -1)
+
+
+def _fill_blocks(groups: np.ndarray) -> bool:
+    by_block = whole_blocks(groups[None]).reshape(-1, BLOCK)
+    return bool((by_block == by_block[:, :1]).all())
 
 
 def decode_layers(

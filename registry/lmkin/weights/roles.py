@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from lmkin.architecture import Architecture, Attention, Layer, ModuleNames
 from lmkin.errors import CheckpointError
 from lmkin.weights.encoding import Weights
 from lmkin.weights.experts import unstacked
-from lmkin.weights.tensor import LazyTensor, Reader, chosen_rows, joined
+from lmkin.weights.tensor import LazyTensor, Rows, chosen_rows, from_arrays, joined
 
 ByRole = dict[str, LazyTensor]
 """Keys such as `q.weight`."""
@@ -96,13 +95,12 @@ def _named(prefix: str, layers: list[Layer], tensors: ByRole) -> dict[str, LazyT
 def normalized(head: LazyTensor) -> LazyTensor:
     """In float32, which keeps the rounding for whoever chooses the dtype."""
 
-    def open_normalized(device: Any) -> Reader:
-        from torch.nn.functional import normalize
+    def values(rows: Rows) -> np.ndarray:
+        found = head.array(rows)
+        found /= np.maximum(np.sqrt(np.einsum("ij,ij->i", found, found, dtype=np.float64)), 1e-12)[:, None]
+        return found
 
-        read = head.open(device)
-        return lambda rows: normalize(read(rows).float())
-
-    return head.with_values(open_normalized, dtype="float32")
+    return from_arrays(head.label, head.shape, "float32", values)
 
 
 def shifted(norm: LazyTensor, amount: float) -> LazyTensor:
