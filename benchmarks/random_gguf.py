@@ -48,11 +48,11 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_chat_template(_TEMPLATE)
 
 
-def write_random_gguf(target: Path, shape: str, kind: str, layers: int | None = None) -> Path:
-    """A Llama of one of `SHAPES`, perhaps with fewer layers. A finished file is reused."""
+def write_random_gguf(target: Path, shape: str, kind: str) -> Path:
+    """A Llama of one of `SHAPES`. A finished file is reused."""
     if target.exists():
         return target
-    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    config = SHAPES[shape]
     layers, writer = config["num_hidden_layers"], gguf.GGUFWriter(staged := target.with_suffix(".part"), "llama")
     writer.add_block_count(layers)
     writer.add_context_length(8192)

@@ -29,6 +29,7 @@ from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.grouped import unpack_fields
 from tests import support
+from tests.lowbit.support import assert_same_logits
 from tests.packed.support import REFERENCES, copy_of, expected_of, folder_of, load, logits_of
 from tests.support import edit_json, read
 
@@ -100,21 +101,22 @@ def test_every_type_that_claims_to_hold_a_layer_does():
             assert error <= (2**-10 * abs(values).max() if form.has_minimum else 0)
 
 
-def test_scattered_groups_keep_their_4_bits_and_only_a_gguf_widens_them(tmp_path, caplog):
+def test_scattered_groups_keep_their_4_bits_and_only_a_gguf_widens_them(tmp_path, caplog, monkeypatch):
     folder, ids = folder_of("llama-gptq4-asym-desc-act"), list(range(5, 45))
     model, exact = lowbit.AutoModelForCausalLM.from_pretrained(folder), load(folder)
     matrix, values = model.get_submodule(LAYER).matrix, exact.get_submodule(LAYER).weight.expanded()
     assert (matrix.form.name, caplog.text) == ("asym_int4", "")
     assert abs(matrix.floats() - values).max() <= 2**-10 * abs(values).max()
     model.save_low_bit(tmp_path / "saved")
-    with torch.no_grad():
-        wanted = exact(torch.tensor([ids])).logits[0].numpy()
-    logits, widened = [], open_stepper(open_weights(resolve(folder)), "sym_int8")
-    by_rounded_inputs = (widened.step([Feed(widened.new_cache(), ids, len(ids))])[0] - wanted).std()
+    with torch.no_grad(), monkeypatch.context() as patch:
+        patch.setenv("LMKIN_INSTRUCTION_SET", "reference")
+        in_torch = model(torch.tensor([ids])).logits[0]
+    logits = []
     for source, asked in ((folder, None), (folder, "asym_int4"), (tmp_path / "saved", None)):
         engine = open_stepper(open_weights(resolve(source)), asked)
-        logits.append(engine.step([Feed(engine.new_cache(), ids, len(ids))])[0])
-        assert engine.low_bit == "asym_int4" and (logits[-1] - wanted).std() < 1.2 * by_rounded_inputs
+        logits.append(engine.step([Feed(engine.new_cache("float32"), ids, len(ids))])[0])
+        assert engine.low_bit == "asym_int4"
+    assert_same_logits(torch.from_numpy(logits[0]), in_torch)
     assert (logits[0] == logits[1]).all() and (logits[0] == logits[2]).all() and not caplog.text
     types = BlockTypes(open_weights(resolve(folder)), for_gguf=True)
     types.warn_of_rounding()
