@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lmkin import ToolCallFormat
 from lmkin.text.call_learning import as_call_format
 from lmkin.text.formats import ReplyFormat
-from lmkin.text.learning import learn_calls, learn_replies, up_to_end
+from lmkin.text.learning import TOOLS, learn_calls, learn_replies, up_to_end, without_empty_block
 from lmkin.text.reply_parts import Parts, ReplySorter, ToolCall
 from tests.text.support import READABLE, UNREADABLE, learned, read, template
 
@@ -55,8 +55,8 @@ def check_round_trip(samples, form, thought, words, arguments, widths):
     }
     words = words if not calls or (form.calls.after_text is not None and not form.has_channels) else ""
     message = {"role": "assistant", "content": words, "reasoning_content": thought, "tool_calls": calls}
-    text = up_to_end(form, samples.written(message))[0]
-    parts = read(form, text, schemas, widths)
+    text = up_to_end(form, samples.with_tools(TOOLS).written(message))[0]
+    parts = read(form, text if thought else without_empty_block(form, text), schemas, widths)
     assert (parts.reasoning, parts.text.strip()) == (thought or "", words), text
     found = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in parts.calls]
     assert json.dumps(found, sort_keys=True) == json.dumps(calls, sort_keys=True), text

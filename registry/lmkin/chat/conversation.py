@@ -222,7 +222,8 @@ def _exchange(question: dict[str, Any], parts: Parts) -> list[dict[str, Any]]:
     reply = {"role": "assistant", "content": ""} | message_fields(parts)
     if question.get("role") != "assistant":
         return [question, reply]
-    return [question | {key: (question.get(key) or "") + text for key, text in reply.items() if key != "role"}]
+    texts = (key for key in ("content", "reasoning_content") if key in reply)
+    return [question | reply | {key: (question.get(key) or "") + reply[key] for key in texts}]
 
 
 def _wrapped(module: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> TextModel:

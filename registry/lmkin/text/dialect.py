@@ -99,7 +99,7 @@ class Dialect:
     @cached_property
     def takes_reasoning(self) -> bool:
         """Some templates write it only before a call, or only with their switch on."""
-        on = dict.fromkeys(self.switches, True)
+        on: dict[str, Any] = dict.fromkeys(self.switches, True)
         if "ThoughtProbe" in self.probe(_USER, _THOUGHT, **on):
             return True
         mentions = re.search("reasoning|thinking", self.template) and self.call_style

@@ -31,7 +31,7 @@ _TYPES = ("string", "string", "integer", "number", "boolean", "array", "object")
 _PROPERTIES = {key: {"type": kind, "description": "A value"} for key, kind in zip(_ARGUMENTS, _TYPES, strict=True)}
 _PROPERTIES["list"] |= {"items": {"type": "string"}}  # type: ignore[dict-item]
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": []}
-_TOOLS = [
+TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A tool", "parameters": _SCHEMA}} for name in NAMES
 ]
 _ANSWER_TAGS = regex.compile("</?(answer|response)>")
@@ -43,6 +43,8 @@ _REFUSAL = (
 
 def learn_replies(samples: Samples) -> ReplyFormat:
     """All but calls."""
+    if not samples.written(REPLY):  # A template for tools may fail without any.
+        samples = samples.with_tools(TOOLS)
     before, found, tail = samples.written(REPLY).partition(ANSWER)
     reasoning = _reasoning(samples) or (samples.dialect.tags and _mentioned(samples.dialect.tags, samples.prompted))
     # Where it also closes the reasoning, it cannot end the reply.
@@ -62,10 +64,10 @@ def learn_calls(
 ) -> ReplyFormat:
     """`plain` with the first format of calls that the round trip proves, or else with the reason why none is."""
     try:
-        samples.dialect.adapt([], _TOOLS)
+        samples.dialect.adapt([], TOOLS)
     except UsageError as error:
         return replace(plain, refusal=str(error))
-    samples = samples.with_tools(_TOOLS)
+    samples = samples.with_tools(TOOLS)
     if samples.dialect.call_style is None:
         return replace(plain, refusal=_REFUSAL.format("it does not write an assistant's tool_calls"))
     form = replace(plain, ends=tuple(dict.fromkeys(filter(None, (*plain.ends, _end_of_calls(samples, plain))))))
@@ -116,7 +118,7 @@ def _reasoning(samples: Samples) -> tuple[str, str] | None:
     if not samples.dialect.takes_reasoning:
         return None
     thinking = samples.with_reasoning_on()
-    for source, message, goal in ((thinking, REPLY, ANSWER), (thinking.with_tools(_TOOLS), calling({}), NAMES[0])):
+    for source, message, goal in ((thinking, REPLY, ANSWER), (thinking.with_tools(TOOLS), calling({}), NAMES[0])):
         opener, found, rest = source.written({**message, "reasoning_content": THOUGHT}).partition(THOUGHT)
         if not found or goal not in rest:
             continue
