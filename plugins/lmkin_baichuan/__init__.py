@@ -67,7 +67,7 @@ def identify_tokenizer(tokenizer_class: str) -> str | None:
 
 @hookimpl
 def sample_config(model_type: str) -> dict[str, Any]:
-    return {"hidden_size": 5120} if "13b" in model_type else {}
+    return {"hidden_size": 5120, "num_hidden_layers": 40} if "13b" in model_type else {}
 
 
 @hookimpl
@@ -134,8 +134,8 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase:
 
 
 @hookimpl
-def export_mapping() -> ExportMapping:
-    return ExportMapping(stock_type="llama")
+def export_mapping(model_type: str) -> ExportMapping:
+    return ExportMapping(stock_type="llama", normalizes=not model_type.startswith("baichuan2"))
 
 
 def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:

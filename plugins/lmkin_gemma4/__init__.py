@@ -24,6 +24,7 @@ from lmkin.architecture import (
 from lmkin.errors import CheckpointError
 from lmkin_gemma4.gguf import export_mapping as export_mapping
 from lmkin_gemma4.gguf import export_targets as export_targets
+from lmkin_gemma4.gguf import gguf_splitters as gguf_splitters
 
 _MODELS = {
     "E2B": ("gemma4", 5.12),

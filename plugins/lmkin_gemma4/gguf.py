@@ -15,7 +15,21 @@ _NEAR_SIZES = ("attention.key_length_swa", "attention.value_length_swa", "rope.d
 
 @hookimpl
 def export_mapping() -> ExportMapping:
-    return ExportMapping(gguf_type="gemma4")
+    marks = (
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        '<|"|>',
+    )
+    return ExportMapping(gguf_type="gemma4", gguf_visible=marks)
+
+
+@hookimpl
+def gguf_splitters() -> dict[str, tuple[str, ...]]:
+    return {"gemma4": ("byte_fallback",)}
 
 
 @hookimpl

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
 from lmkin.architecture import Architecture, llama_style
 from lmkin.checkpoints.side_files import own_template
+from lmkin_llama2.gguf import gguf_splitters as gguf_splitters
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -168,16 +169,3 @@ def _gguf_refusal(network: Architecture) -> str | None:
     if network.experts and (network.mlp_bias or not network.experts.renormalized):
         return "llama.cpp's experts have no biases, and their chosen weights always add up to 1."
     return None
-
-
-@hookimpl
-def gguf_splitters() -> dict[str, tuple[str, ...]]:
-    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return {
-        # Export writes the last of the names for one rule.
-        **dict.fromkeys(("llama3", "llama-v3", "falcon3", "llama-bpe"), (words + rest, "ignore_merges")),
-        **dict.fromkeys(("smaug-bpe", "chatglm-bpe", "glm4", "dbrx"), (words + rest,)),
-        **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "smollm"), ("Digits", "ByteLevel")),
-        **dict.fromkeys(("phi-2", "mpt", "olmo", "gpt-2"), ("ByteLevel",)),
-    }

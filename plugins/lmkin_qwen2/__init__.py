@@ -139,4 +139,5 @@ def _mixture_refusal(network: Architecture) -> str | None:
 def gguf_splitters() -> dict[str, tuple[str, ...]]:
     words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return dict.fromkeys(("deepseek-r1-qwen", "qwen2"), (words + rest,))  # Export writes the last name.
+    names = ("megrez", "kormo", "stablelm2", "deepseek-r1-qwen", "qwen2")
+    return dict.fromkeys(names, (words + rest,))  # Export writes the last name.

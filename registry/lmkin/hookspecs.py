@@ -107,6 +107,10 @@ class ExportMapping:
     """Replacements in the chat template's source, for parts that only the family's own tokenizer understands."""
     gguf_spellings: Mapping[str, str] = field(default_factory=dict)
     """New names for control tokens that llama.cpp would otherwise find inside words."""
+    gguf_visible: Collection[str] = ()
+    """Control tokens that llama.cpp must print, since its server reads calls and reasoning from the text."""
+    normalizes: bool = False
+    """The published tokenizer changes text as llama.cpp cannot, so `lmkin info` says that GGUF needs consent."""
     refusal: str | None = None
     """Why no other tool computes this family."""
 
@@ -243,5 +247,6 @@ def export_targets() -> Iterable[ExportTarget] | None:
 def gguf_splitters() -> Mapping[str, Sequence[str]] | None:
     """llama.cpp's built-in ways to split text, by name: for each step of the pre-tokenizer, its pattern or type.
 
-    A last step `ignore_merges` says that it takes a word of the vocabulary whole.
+    A last step `ignore_merges` says that it takes a word of the vocabulary whole. The one step `byte_fallback` says
+    that it does not split, and that tokens are spelled as sentencepiece's are.
     """

@@ -7,12 +7,17 @@ from transformers import TokenizersBackend
 import lmkin
 from lmkin.host import dispatch
 from tests.export.llama_cpp import serve
+from tests.export.test_modern import field
+from tests.families.current import write_current
 from tests.families.modern import write_modern
+from tests.packed.support import rewritten
 from tests.support import ROOT, checkpoint, write_llama
 
 TEXTS = ("Hello, WORLD's camelCase 12345!", "  two  spaces\n\n\tand/\n你好 😀", "a<|end|>b <|end|> c", "x    y")
+TEXTS += ("नमस्ते e\u0301x，ΑΒγ 한국어です。 (a+b)*$c  ",)
 CORPUS = [(ROOT / "LICENSE").read_text(), *TEXTS * 20]
 SPLITTERS = {name: steps for known in dispatch.ask_all("gguf_splitters") for name, steps in known.items()}
+SEVERAL_STEPS = ("deepseek-llm", "deepseek-coder", "deepseek-v3", "viking")
 
 
 def with_tokenizer(folder, name, backend, **options):
@@ -27,21 +32,25 @@ def export(folder, **options):
 
 def assert_same_ids(folder, texts=TEXTS):
     tokenizer = lmkin.get_model_tokenizer(folder, load_model=False)[1]
-    with serve(export(folder)) as llama:
+    reopened = lmkin.get_model_tokenizer(file := export(folder), load_model=False)[1]
+    with serve(file) as llama:
         for text in texts:
             ids = tokenizer.encode(text, add_special_tokens=False)
-            assert llama.encode(text) == ids, text
+            assert llama.encode(text) == reopened.encode(text, add_special_tokens=False) == ids, text
             assert llama.call("/detokenize", tokens=ids)["content"] == text
 
 
-@pytest.mark.parametrize("splitter", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("splitter", ["llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "qwen35", *SEVERAL_STEPS])
 def test_byte_level_vocabularies(splitter, tmp_path):
-    pattern, *whole_words = SPLITTERS[splitter]
-    backend = Tokenizer(models.BPE(ignore_merges=bool(whole_words)))
+    steps = [step for step in SPLITTERS[splitter] if step != "ignore_merges"]
+    backend = Tokenizer(models.BPE(ignore_merges="ignore_merges" in SPLITTERS[splitter]))
     split = ("removed", True) if splitter == "dbrx" else ("isolated", False)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(pattern), *split),
+            *(
+                pre_tokenizers.Digits(True) if step == "Digits" else pre_tokenizers.Split(Regex(step), *split)
+                for step in steps
+            ),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -62,6 +71,59 @@ def test_gemmas_kind_with_runs_of_spaces_and_an_image_token_that_has_no_row(tmp_
     backend.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁▁", "\n\n")])
     backend.add_special_tokens(["<|end|>", "<image_soft_token>"])
     assert_same_ids(with_tokenizer(tmp_path / "model", "gemma3_text", backend))
+
+
+def test_gemma_4s_kind_which_goes_by_its_merges(tmp_path):
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁\nabc", "ab", "bc", "abc", "▁▁", "\n\n"]
+    merges = [("b", "c"), ("a", "b"), ("ab", "c"), ("▁", "▁"), ("\n", "\n")]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.add_special_tokens(["<|end|>", "<bos>", "<|channel>"])
+    folder = write_current(tmp_path / "model", "gemma4_dense")
+    TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>", bos_token="<bos>").save_pretrained(folder)
+    assert field(ours := export(folder), "token_type")[len(pieces) : len(pieces) + 3] == [3, 3, 4]
+    own = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges], "pre": None, "add_bos_token": None}
+    file = rewritten(ours, tmp_path / "theirs.gguf", keys={f"tokenizer.ggml.{key}": own[key] for key in own})
+    tokenizer = lmkin.get_model_tokenizer(file, load_model=False)[1]
+    with serve(file) as llama:
+        for text in ("abc  ab\n\nbc<|channel> c", *TEXTS):
+            assert tokenizer.encode(text) == llama.encode(text, add_special=True), text
+            assert tokenizer.decode(tokenizer.encode(text)[1:]) == text
+
+
+def with_a_space_before_the_first_word_only(folder, template, marks):
+    """As Mistral v0.3, Phi-3 and TinyLlama are with `legacy` off."""
+    tokenizer = lmkin.get_model_tokenizer(write_llama(folder, vocab_size=640), load_model=False)[1]
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.normalizer, backend.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_tokens(marks)
+    (folder / "tokenizer.model").unlink()
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    TokenizersBackend(tokenizer_object=backend, chat_template=template, **named).save_pretrained(folder)
+    return lmkin.get_model_tokenizer(folder, load_model=False)[1]
+
+
+def test_a_template_leaves_out_the_spaces_that_llama_cpp_adds(tmp_path):
+    template = (
+        "{{ bos_token }}{% for one in messages %}{% if one.role == 'user' %}[INST] {{ one.content }}[/INST]"
+        "{% else %}{{ ' ' + one.content + eos_token }}{% endif %}{% endfor %}\n"
+    )
+    marks = [AddedToken(text, special=True, normalized=False) for text in ("[INST]", "[/INST]")]
+    tokenizer = with_a_space_before_the_first_word_only(tmp_path / "model", template, marks)
+    messages = [{"role": role, "content": f"the {role}"} for role in ("user", "assistant", "user")]
+    reopened = lmkin.get_model_tokenizer(file := export(tmp_path / "model"), load_model=False)[1]
+    wanted, found = (one.apply_chat_template(messages)["input_ids"] for one in (tokenizer, reopened))
+    with serve(file) as llama:
+        assert llama.chat_ids(messages) == found == wanted
+        assert llama.encode("the word") == tokenizer.encode("the word", add_special_tokens=False)
+    assert "[INST] " not in (tmp_path / "Modelfile").read_text()
+
+
+def test_a_chat_that_no_file_spares_a_space_is_exported_as_it_is(tmp_path):
+    template = "{% for one in messages %}<|{{ one.role }}|>\n{{ one.content + eos_token }}\n{% endfor %}"
+    marks = [AddedToken("<|user|>", special=False, normalized=False, rstrip=True)]
+    with_a_space_before_the_first_word_only(tmp_path / "model", template, marks)
+    assert field(export(tmp_path / "model"), "tokenizer.chat_template") == template
 
 
 @pytest.mark.parametrize("flags", [{}, {"normalized": True}, {"lstrip": True}, {"single_word": True}])

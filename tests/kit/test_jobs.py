@@ -43,9 +43,11 @@ def test_what_is_said_of_a_name_holds_for_its_folder(variant, tmp_path):
             written = bool(lmkin.export_model(folder, tmp_path / to, to))
         except lmkin.LmkinError:
             written = False
-        needs_consent = to == "gguf" and accepting(folder)["allow_other_ids"] and getattr(named, to).works
-        assert ("--allow-other-ids" in getattr(found, to).detail) == needs_consent
-        assert (getattr(named, to).works and not needs_consent) == getattr(found, to).works == written
+        needs_consent = to == "gguf" and accepting(folder)["allow_other_ids"]
+        is_too_shallow = to == "gguf" and "13b" in variant  # The published ones have the 40 layers that it takes.
+        assert ("--allow-other-ids" in getattr(named, to).detail) == needs_consent
+        assert ("--allow-other-ids" in getattr(found, to).detail) == (needs_consent and not is_too_shallow)
+        assert (getattr(named, to).works and not is_too_shallow) == getattr(found, to).works == written
 
 
 def test_the_readmes_plugin_is_fast_and_exports(register, tmp_path, monkeypatch):

@@ -17,11 +17,11 @@ from lmkin.data.corpus import Corpus
 from lmkin.errors import UsageError
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.export.modelfile import Modelfile
-from lmkin.gguf.agreement import other_ids
+from lmkin.gguf.agreement import fit_templates, other_ids
 from lmkin.gguf.metadata import TITLE_KEY
 from lmkin.gguf.network import network_keys
 from lmkin.gguf.tensors import stored_shape
-from lmkin.gguf.vocabulary_writing import vocabulary_keys
+from lmkin.gguf.vocabulary_writing import template_keys, vocabulary_keys
 from lmkin.gguf.writer import TensorToWrite, file_size, general_keys, write_file
 from lmkin.host.gguf_folder import gguf_splitters
 from lmkin.host.resolve import resolve
@@ -50,19 +50,21 @@ class GgufExport:
                 "out, or export the float model."
             )
         title = (resolved.hub and resolved.model_id) or resolved.folder.name
-        rows, spellings = model.architecture.vocab_size, model.mapping.gguf_spellings
+        rows, mapping = model.architecture.vocab_size, model.mapping
         least = None if main else least_dtype(resolved.config)
         self._float_dtype = "float32" if least and least != "float16" else "float16"
         self._keys = general_keys(title, main.ggml_name if main else "F32" if self._float_dtype == "float32" else "F16")
         self._keys |= Provenance.of_a_copy(model.stored.checkpoint).metadata | {LEAST_DTYPE_KEY: least}
         self._keys |= network_keys(model.architecture, model.target, length)
-        self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, spellings, gguf_splitters(), model.name)
+        self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, mapping, gguf_splitters(), model.name)
         strips = model.target.strips_spaces(self._keys[TITLE_KEY])
         if not allow_other_ids and (texts := other_ids(model.tokenizer, self._keys, strips_spaces=strips)):
             raise UsageError(
                 f"llama.cpp would give other ids than {model.name} knows to {texts}, and no GGUF file can change that. "
                 "If you accept it, or will send it ids, pass --allow-other-ids (allow_other_ids=True)."
             )
+        fit_templates(model.tokenizer, self._keys, strips_spaces=strips)
+        self._keys |= template_keys(model.tokenizer, mapping.gguf_spellings)
         self._modelfile = Modelfile(model, target, length, overwrite=overwrite)
 
     def write_calibrated(self, corpus: Corpus | None, size: int | None) -> tuple[list[Path], Fidelity]:

@@ -27,7 +27,7 @@ class Vocabulary:
         self._kind, others = metadata.text(keys.KIND), Metadata(file, f"{keys.TEMPLATE_KEY}.")
         default = Metadata(file).text(keys.TEMPLATE_KEY, "")
         self._templates = {name: others.text(name) for name in others} | {"default": default} if default else {}
-        if self._kind not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL):
+        if self._kind not in (keys.SENTENCEPIECE, keys.BYTE_LEVEL) and keys.MERGES not in metadata:
             raise UsageError(f"{metadata.file} has a vocabulary of the kind {self._kind!r:.40}; lmkin reads only BPE.")
         self.tokens = tokens = metadata.texts(keys.TOKENS)
         if not 0 < len(tokens) <= rows:
@@ -79,7 +79,7 @@ class Vocabulary:
 
     def tokenizer_json(self, target: ExportTarget, splitters: Splitters) -> dict[str, Any]:
         strips_spaces = target.strips_spaces(Metadata(self._metadata.file).text(TITLE_KEY, ""))
-        parts = self._sentencepiece() if self._kind == keys.SENTENCEPIECE else self._byte_level(splitters)
+        parts = self._sentencepiece() if self._kind == keys.SENTENCEPIECE else self._with_merges(splitters)
         flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
         added = [
             {"id": index, "content": text, "special": kind != USER_DEFINED, **flags}
@@ -87,7 +87,7 @@ class Vocabulary:
             for index, (text, kind) in enumerate(zip(self.tokens, self._types, strict=False))
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
-        opens = self._kind == keys.SENTENCEPIECE or parts["model"]["ignore_merges"]
+        opens = parts["model"].get("byte_fallback") or parts["model"]["ignore_merges"]
         framing = self._framing(self._metadata.get(keys.ADDS_START, opens), self._metadata.get(keys.ADDS_END))
         return {"version": "1.0", "added_tokens": added, "post_processor": framing, **parts}
 
@@ -95,8 +95,10 @@ class Vocabulary:
         scores = self._metadata.numbers(keys.SCORES, len(self._types), 0.0)
         pieces = zip(self.tokens, self._types, scores, strict=False)
         merges = merges_in_order({text: -score for text, kind, score in pieces if kind in (NORMAL, USER_DEFINED)})
+        return self._as_pieces(merges, adds_space=bool(self._metadata.get(keys.ADDS_SPACE, True)))
+
+    def _as_pieces(self, merges: list[tuple[str, str]], *, adds_space: bool) -> dict[str, Any]:
         unknown = self.tokens[self.ids["unk"]] if "unk" in self.ids else None
-        adds_space = bool(self._metadata.get(keys.ADDS_SPACE, True))
         normalizers = [{"type": "Prepend", "prepend": SPACE}] * adds_space + [_replace(" ", SPACE)]
         decoders = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
@@ -106,21 +108,25 @@ class Vocabulary:
             "model": self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
         }
 
-    def _byte_level(self, known: Splitters) -> dict[str, Any]:
-        name, index = self._metadata.text(keys.SPLITTER, "default"), self._index
+    def _with_merges(self, known: Splitters) -> dict[str, Any]:
+        """Any other kind than the byte-level one is the name of its own rule."""
+        name = self._metadata.text(keys.SPLITTER, "default") if self._kind == keys.BYTE_LEVEL else self._kind
         if name not in known:
             raise UsageError(
                 f"{self._metadata.file} splits text by llama.cpp's rule {name!r:.40}, which no plugin knows, so its "
                 f"ids would be wrong. These are known: {', '.join(sorted(known))}."
             )
-        steps = known[name]
-        splits = [_splitter(step) for step in steps if step not in ("ByteLevel", WHOLE_WORDS)]
-        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        steps, index = known[name], self._index
         pairs = (merge.partition(" ") for merge in self._metadata.texts(keys.MERGES))
         merges = [
             (left, right) for left, _, right in pairs if left in index and right in index and left + right in index
         ]
+        if keys.AS_PIECES in steps:
+            return self._as_pieces(merges, adds_space=False)
+        splits = [_splitter(step) for step in steps if step not in ("ByteLevel", WHOLE_WORDS)]
+        as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         return {
+            "normalizer": {"type": "NFC"} if self._metadata.get(keys.COMPOSES) else None,
             "pre_tokenizer": {
                 "type": "Sequence",
                 "pretokenizers": [*splits, {**as_bytes, "use_regex": "ByteLevel" in steps}],

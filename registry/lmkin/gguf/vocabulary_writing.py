@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from lmkin.errors import UsageError
 from lmkin.gguf import vocabulary as keys
 from lmkin.gguf.vocabulary import BYTE, CONTROL, NORMAL, SPACE, UNUSED, USER_DEFINED, WHOLE_WORDS, Splitters
+from lmkin.hookspecs import ExportMapping
 
 
 def respelled(text: str, spellings: Mapping[str, str]) -> str:
@@ -35,9 +36,10 @@ def added_start_token(tokenizer: Any) -> int | None:
 
 
 def vocabulary_keys(
-    tokenizer: Any, rows: int, stop_ids: list[int], spellings: Mapping[str, str], splitters: Splitters, name: str
+    tokenizer: Any, rows: int, stop_ids: list[int], mapping: ExportMapping, splitters: Splitters, name: str
 ) -> dict[str, Any]:
-    """For an embedding with this many `rows`. `name` is the model's, for messages."""
+    """All but the templates, for an embedding with this many `rows`. `name` is the model's, for messages."""
+    spellings = mapping.gguf_spellings
     backend = getattr(tokenizer, "backend_tokenizer", None)
     saved = json.loads(backend.to_str()) if backend else {"model": {}}
     if saved["model"].get("type") != "BPE":
@@ -51,7 +53,7 @@ def vocabulary_keys(
     for index, token in added.items():
         # llama.cpp would print a user-defined token's mark for a space as it stands.
         if token.special or not (is_sentencepiece and SPACE in tokens[index]):
-            types[index] = CONTROL if token.special else USER_DEFINED
+            types[index] = CONTROL if token.special and token.content not in mapping.gguf_visible else USER_DEFINED
     start = added_start_token(tokenizer)
     found |= {
         keys.TOKENS: [spellings.get(text, text) for text in tokens],
@@ -63,10 +65,10 @@ def vocabulary_keys(
         keys.ID_KEYS["pad"]: tokenizer.pad_token_id,
         **dict(zip(keys.STOP_KEYS.values(), stop_ids, strict=False)),
     }
-    return {keys.PREFIX + key: value for key, value in found.items()} | _template_keys(tokenizer, spellings)
+    return {keys.PREFIX + key: value for key, value in found.items()}
 
 
-def _template_keys(tokenizer: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
+def template_keys(tokenizer: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
     stored = tokenizer.chat_template
     templates = stored if isinstance(stored, Mapping) else {"default": stored or ""}
     names = {name: re.sub(r"\W", "_", name, flags=re.ASCII) for name in templates if name != "default"}
@@ -123,6 +125,8 @@ def _byte_level(saved: dict[str, Any], splitters: Splitters, name: str) -> dict[
     for step in _steps(saved["pre_tokenizer"]):
         if step["type"] == "Split" and (step["behavior"] != "Removed" or step["invert"]):
             rules.append(step["pattern"].get("Regex"))
+        elif step["type"] == "Digits" and not step["individual_digits"]:
+            rules.append(r"\p{N}+")
         elif step["type"] != "Split" and (step.get("use_regex", True) or step.get("add_prefix_space")):
             rules.append(step["type"] + (" with a prefix space" if step.get("add_prefix_space") else ""))
     by_steps = {tuple(steps): splitter for splitter, steps in splitters.items()}
@@ -132,4 +136,5 @@ def _byte_level(saved: dict[str, Any], splitters: Splitters, name: str) -> dict[
         raise UsageError(f"llama.cpp would give other ids: it has no rule that splits text as {name} does ({rules}).")
     # The loader wants at least one merge. Two bytes that never occur in UTF-8 make one that never applies.
     merges = [" ".join(pair) for pair in saved["model"]["merges"]] or ["ÿ ÿ"]
-    return {keys.KIND: keys.BYTE_LEVEL, keys.SPLITTER: splitter, keys.MERGES: merges}
+    composes = any(step["type"] == "NFC" for step in _steps(saved["normalizer"])) or None
+    return {keys.KIND: keys.BYTE_LEVEL, keys.SPLITTER: splitter, keys.MERGES: merges, keys.COMPOSES: composes}

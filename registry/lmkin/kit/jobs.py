@@ -82,9 +82,12 @@ def _jobs(entry: dispatch.Entry, architecture: Architecture, config: dict[str, o
         if to == "transformers" and is_stock(entry):
             return Verdict(True, str(config.get("model_type")))
         try:
-            return Verdict(True, choose_target(architecture, mapping, to, entry.name).name)
+            target = choose_target(architecture, mapping, to, entry.name)
         except LmkinError as error:
             return Verdict(False, str(error))
+        if to == "gguf" and mapping.normalizes:
+            return Verdict(False, "llama.cpp cannot normalise text as it does. To accept that, pass --allow-other-ids.")
+        return Verdict(True, target.name)
 
     lacking = why_not_covered(architecture)
     return Jobs(Verdict(not lacking, lacking), export("gguf"), export("transformers"))
