@@ -25,7 +25,8 @@ def cell(works: dict[str, bool]) -> str:
     words = {name: set(name.split("-")) for name in works}
     for wanted, opening in ((False, "not "), (True, "only ")):
         these, others = ([words[name] for name in works if works[name] is side] for side in (wanted, not wanted))
-        if len(lacking) > 1 and (telling := set.intersection(*these).difference(*others)):
+        telling = set.intersection(*these).difference(*others) if len(lacking) > 1 else set()
+        if telling := {word for word in telling if not all(word in name for name in works)}:
             return f"{opening}`{min(telling)}`"
     return "not " + ", ".join(f"`{name}`" for name in lacking)
 

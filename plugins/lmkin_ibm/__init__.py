@@ -17,6 +17,7 @@ from lmkin.architecture import (
     size,
 )
 from lmkin.errors import CheckpointError
+from lmkin_ibm.gguf import export_mapping as export_mapping
 from lmkin_ibm.gguf import export_targets as export_targets
 
 _THIRD = {"3.1-1b-a400m": ("granitemoe", 1.33), "3.1-3b-a800m": ("granitemoe", 3.3)}

@@ -1,10 +1,11 @@
 """Granite in llama.cpp: its Llama with four scales."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from lmkin import ExportTarget, hookimpl
-from lmkin.architecture import Architecture
+from lmkin import ExportMapping, ExportTarget, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture
 
 _SCALES = {
     "embedding_scale": "embedding_multiplier",
@@ -12,8 +13,13 @@ _SCALES = {
     "attention.scale": "attention_multiplier",
     "logit_scale": "logits_scaling",
 }
-_TURNS = "rope.scaling.finetuned"
+_TURNS, _TURNS_BY_BLOCK = "rope.scaling.finetuned", "attention.rope_pattern"
 _CLASSES = ("Granite", "GraniteMoe", "GraniteMoeShared", "GraniteMoeHybrid")
+
+
+@hookimpl
+def export_mapping(model_type: str) -> ExportMapping | None:
+    return ExportMapping(gguf_type="granite_swa") if model_type.endswith("swa") else None
 
 
 @hookimpl
@@ -32,18 +38,27 @@ def export_targets() -> list[ExportTarget]:
             general=True,
         )
 
-    # Only the first can do without positions, so it takes such mixtures too.
-    return [target("granite", (), ("mlp_bias", "no_positions", "experts")), target("granitemoe", ("experts",), ())]
+    # Unlike granitemoe, these can do without positions.
+    any_kind = ("mlp_bias", "no_positions", "experts")
+    sliding = target("granite_swa", ("sinks", "windows"), (*any_kind, "unlike_blocks"))
+    names = replace(GGUF_NAMES, shared_gate_up=GGUF_NAMES.shared_gate_up[1:])
+    return [
+        target("granite", (), any_kind),
+        target("granitemoe", ("experts",), ()),
+        replace(sliding, names=names, window_period=4, general=False),
+    ]
 
 
 def _settings(network: Architecture) -> dict[str, Any]:
     attention = network.attentions[0].score_scale
     scales = (network.embedding_scale, network.residual_scale, attention, 1 / network.logit_scale)
-    return dict(zip(_SCALES, map(float, scales), strict=True)) | {_TURNS: bool(network.rotaries)}
+    turns = [bool(one.positions) for one in network.attentions.values()]
+    positions = {_TURNS_BY_BLOCK: turns} if network.attentions[0].sinks else {_TURNS: turns[0]}
+    return {**dict(zip(_SCALES, map(float, scales), strict=True)), **positions}
 
 
 def _refusal(network: Architecture) -> str | None:
-    if len({one.positions for one in network.attentions.values()}) > 1:
+    if not network.attentions[0].sinks and len({one.positions for one in network.attentions.values()}) > 1:
         return "llama.cpp's Granite has the same positions in every block."
     if any("mlp_bias" in one.features(network) or not one.experts.renormalized for one in network.mixtures.values()):
         return "llama.cpp's experts have no biases, and their chosen weights always add up to 1."
@@ -51,7 +66,7 @@ def _refusal(network: Architecture) -> str | None:
 
 
 def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """As the simplest of transformers' four classes that computes it."""
+    """As the simplest of transformers' classes that computes it."""
     usual = {"attention_multiplier": config["head_dim"] ** -0.5}
     config |= {own: metadata.get(key) or usual.get(own, 1.0) for key, own in _SCALES.items()}
     if config.pop("qkv_bias", False):
@@ -61,6 +76,11 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
     title = _CLASSES[has_experts + bool(shared)]
     if shared:
         config["shared_intermediate_size"] = shared
+    if config["model_type"] == "granite_swa":
+        turns = metadata.get(_TURNS_BY_BLOCK, [True] * config["num_hidden_layers"])
+        config["layer_rope_theta"] = [config["rope_theta"] if one else 0 for one in turns]
+        title = _CLASSES[has_experts]
+        return config | {"model_type": f"{title.lower()}_swa", "architectures": [f"{title}SWAForCausalLM"]}
     if not metadata.get(_TURNS, True):
         title, kinds = _CLASSES[-1], ["attention"] * config["num_hidden_layers"]
         config |= {"position_embedding_type": "nope", "layer_types": kinds, "mamba_n_heads": 1}

@@ -21,7 +21,7 @@ SEVERAL_STEPS = ("deepseek-llm", "deepseek-coder", "deepseek-v3", "viking")
 
 
 def with_tokenizer(folder, name, backend, **options):
-    write_modern(folder, name, vocab_size=800)
+    write_modern(folder, name, vocab_size=800, eos_token_id=None, pad_token_id=None)
     TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>", **options).save_pretrained(folder)
     return folder
 
@@ -81,7 +81,8 @@ def test_gemma_4s_kind_which_goes_by_its_merges(tmp_path):
     backend.add_special_tokens(["<|end|>", "<bos>", "<|channel>"])
     folder = write_current(tmp_path / "model", "gemma4_dense")
     TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>", bos_token="<bos>").save_pretrained(folder)
-    assert field(ours := export(folder), "token_type")[len(pieces) : len(pieces) + 3] == [3, 3, 4]
+    ours = export(folder)
+    assert field(ours, "token_type")[len(pieces) : len(pieces) + 3] == [3, 3, 4]
     own = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges], "pre": None, "add_bos_token": None}
     file = rewritten(ours, tmp_path / "theirs.gguf", keys={f"tokenizer.ggml.{key}": own[key] for key in own})
     tokenizer = lmkin.get_model_tokenizer(file, load_model=False)[1]
