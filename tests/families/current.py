@@ -161,6 +161,92 @@ _CALMING = {
 }
 
 
+# Settings that no published model has, and further model types, as `write_current` takes them.
+VARIANTS = [
+    (
+        "qwen3_5_text",
+        {"attention_bias": True}
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000.0,
+                "partial_rotary_factor": 0.25,
+                "mrope_interleaved": True,
+                "factor": 4.0,
+                "original_max_position_embeddings": 32,
+            }
+        }
+        | {"linear_key_head_dim": 16, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 2},
+    ),
+    (
+        "qwen3_5_text",
+        {"rope_parameters": None, "layer_types": None, "full_attention_interval": 2}
+        | {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2},
+    ),
+    ("qwen3_next", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    (
+        "gemma4_small",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
+        | {"rope_parameters": None, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        | {"moe_intermediate_size": 32},
+    ),
+    (
+        "gemma4_unified",
+        {"layer_types": None, "num_hidden_layers": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"attention_k_eq_v": False, "final_logit_softcapping": None},
+    ),
+    (
+        "gpt_oss",
+        {"rope_scaling": None, "layer_types": None, "swiglu_limit": 1.0, "swiglu_alpha": 1.2}
+        | {"attention_bias": False},
+    ),
+    (
+        "granitemoe",
+        {"model_type": "granitemoeshared", "shared_intermediate_size": 32, "architectures": None}
+        | {"attention_bias": True, "hidden_act": "gelu"},
+    ),
+    ("granite4", {"position_embedding_type": None}),
+    (
+        "lfm2",
+        {"conv_bias": True, "layer_types": None, "full_attn_idxs": [0], "block_auto_adjust_ff_dim": False}
+        | {"tie_embedding": False, "conv_L_cache": 4},
+    ),
+    ("lfm2_moe", {"routed_scaling_factor": 2.5, "norm_topk_prob": False, "use_expert_bias": False}),
+    (
+        "smollm3",
+        {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8}
+        | {"mlp_bias": True},
+    ),
+    ("olmo3", {"rope_theta": 100.0, "attention_bias": True}),
+    (
+        "olmo2",
+        {"model_type": "ministral", "architectures": None, "head_dim": 16, "sliding_window": 8}
+        | {"layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    (
+        "ministral3",
+        {"sliding_window": 8}
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 32,
+                "rope_theta": 1000.0,
+                "mscale": 0.7,
+                "mscale_all_dim": 1.3,
+                "llama_4_scaling_beta": 0.1,
+            }
+        },
+    ),
+    (
+        "granite",
+        {"model_type": "granite_swa", "architectures": None, "sliding_window": 8, "layer_rope_theta": [0, 50.0]},
+    ),
+    (
+        "granitemoe",
+        {"model_type": "granitemoe_swa", "architectures": None, "sliding_window": 8} | {"shared_intermediate_size": 32},
+    ),
+]
 # No plugin describes this one, and transformers transposes its stacks as it loads them.
 UNDESCRIBED = _wrapper(
     "qwen3_vl_moe",

@@ -18,7 +18,7 @@ from lmkin.modeling.description_check import why_untrusted
 from lmkin.testing import write_tiny_checkpoint
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
-from tests.families.current import CONFIGS, UNDESCRIBED, stock_model, write_current, write_mxfp4
+from tests.families.current import CONFIGS, UNDESCRIBED, VARIANTS, stock_model, write_current, write_mxfp4
 from tests.generation.support import TEMPLATE
 from tests.support import edit_json
 
@@ -74,6 +74,12 @@ def test_the_description_has_a_place_for_every_tensor_in_both_spellings(name, pu
     assert resolve(tmp_path).description == resolved.architecture
 
 
+@pytest.mark.parametrize(("name", "changes"), VARIANTS)
+def test_the_description_follows_other_settings(name, changes, tmp_path):
+    resolved = resolve(write_current(tmp_path, name, **changes))
+    DecoderWeights(open_weights(resolved), resolved.architecture)
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_it_loads_chats_and_is_measured_as_its_class(name, published, tmp_path):
     stock, (model, tokenizer, _) = stock_model(published(name)), lmkin.get_model_tokenizer(published(name))
@@ -105,6 +111,22 @@ def test_a_low_bit_folder_holds_the_experts_in_blocks_and_opens_in_both_librarie
     assert worst_error(found, logits(stock_model(published(name)))) < 0.08
     (exported,) = lmkin.export_model(saved, tmp_path / "stock", "transformers")
     assert worst_error(found, logits(stock_model(exported))) < 0.08
+
+
+@pytest.mark.parametrize("name", ["gemma4_small", "gpt_oss"])
+def test_calibration_comes_closer_than_plain_rounding(name, published, tmp_path):
+    (text := tmp_path / "text.txt").write_text("".join(map(chr, (IDS[0] % 90 + 33).tolist())) * 8)
+    ids = lmkin.get_model_tokenizer(published(name), load_model=False)[1](text.read_text()[:48], return_tensors="pt")
+    errors = []
+    for options in ({"calibration_data": text}, {}):
+        saved = lmkin.quantize(published(name), tmp_path / "low", low_bit="sym_int4", overwrite=True, **options).folder
+        with torch.no_grad():
+            found, wanted = (
+                one(ids["input_ids"]).logits
+                for one in (lowbit.AutoModelForCausalLM.load_low_bit(saved), stock_model(published(name)))
+            )
+        errors.append(float((found - wanted).norm()))
+    assert errors[0] < errors[1]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
