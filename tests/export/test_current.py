@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import lmkin
 from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import HELD_FORMATS
+from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.ggml_types import ggml_matrix
 from lmkin.weights.tensor import chosen_columns
@@ -120,8 +121,12 @@ def test_k_blocks_that_span_two_heads_of_the_delta_rule(tmp_path):
     wide = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     folder = write_current(tmp_path / "model", "qwen3_5_text", **wide)
     run_llama_cpp("llama-quantize", "--tensor-type", "ssm_out=q6_k", export(folder), tmp_path / "k.gguf", "Q8_0", 1)
-    assert blocks_of(tmp_path / "k.gguf")["blk.0.ssm_out.weight"].tensor_type.name == "Q6_K"
+    held = open_weights(resolve(tmp_path / "k.gguf")).tensors["model.layers.0.linear_attn.out_proj.weight"]
+    assert held.form.ggml_name == "Q6_K"
+    assert np.array_equal(dequantize(held.exact_blocks(held.form, None), held.form), held.array())
     assert_opens_with(tmp_path / "k.gguf", stock_model(folder)(IDS).logits[0], 0.1)
+    again = lmkin.export_model(tmp_path / "k.gguf", tmp_path / "again.gguf", "gguf")[0]
+    assert np.array_equal(*(blocks_of(one)["blk.0.ssm_out.weight"].data for one in (again, tmp_path / "k.gguf")))
 
 
 @given(st.sampled_from([1, 16, 32, 64]), st.randoms(use_true_random=False))
@@ -132,9 +137,19 @@ def test_columns_move_with_their_blocks_or_without_them(run, random):
     order = np.arange(128).reshape(-1, run)[random.sample(range(128 // run), 128 // run)].flatten()
     moved, wanted = chosen_columns(matrix, order), matrix.array()[:, order]
     assert np.array_equal(moved.array(), wanted) and torch.equal(moved.floats(), torch.from_numpy(wanted))
-    assert (exact := moved.exact_blocks(form, None)) is not None or run < 32
-    assert (moved.form == form) == (exact is not None)
-    assert exact is None or np.array_equal(gguf.dequantize(exact, gguf.GGMLQuantizationType.Q4_0), wanted)
+    assert np.array_equal(dequantize(moved.exact_blocks(moved.form, None), moved.form), wanted)
+    assert moved.form.in_order == form and (run < 32 or not moved.form.order)
+    assert np.array_equal(chosen_columns(moved, order.argsort()).exact_blocks(form, None), blocks)
+
+
+@pytest.mark.parametrize(("name", "title"), [("granite", "Granite"), ("granitemoe", "GraniteMoe")])
+def test_granite_with_windows_and_sinks_comes_back(name, title, tmp_path):
+    """The tests' llama.cpp is older than this architecture."""
+    own = {"model_type": f"{name}_swa", "architectures": [f"{title}SWAForCausalLM"], "shared_intermediate_size": 64}
+    folder = write_current(tmp_path / "m", name, decisive=True, sliding_window=16, layer_rope_theta=[0, 1e4], **own)
+    file = export(folder)
+    assert field(file, "sliding_window_pattern") == [False, True]
+    assert_opens_with(file, stock_model(folder)(IDS).logits[0])
 
 
 def test_a_llama_mixture_with_biases_opens(tmp_path):

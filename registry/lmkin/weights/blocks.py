@@ -32,15 +32,17 @@ def join_fields(header: np.ndarray, integers: np.ndarray, form: BlockFormat) -> 
 
 def dequantize(blocks: np.ndarray, form: BlockFormat) -> np.ndarray:
     """Uint8 `[rows, bytes]` to float32, with all the columns that the blocks hold."""
-    if not form.is_plain:
-        return gguf_values(blocks, form.ggml_name)
+    values = _plain_values(blocks, form) if form.is_plain else gguf_values(blocks, form.ggml_name)
+    return values[:, np.argsort(order)] if (order := column_order(form)) is not None else values
+
+
+def _plain_values(blocks: np.ndarray, form: BlockFormat) -> np.ndarray:
     header, integers = split_fields(blocks.reshape(-1, form.block_bytes), form)
     steps = np.array(form.levels, np.float32)[integers] if form.levels else integers.astype(np.float32)
     values = (steps - form.zero_point) * header[:, :1].astype(np.float32)
     if form.has_minimum:
         values += header[:, 1:]
-    values = values.reshape(len(blocks), blocks.shape[1] // form.block_bytes * BLOCK)
-    return values[:, np.argsort(order)] if (order := column_order(form)) is not None else values
+    return values.reshape(len(blocks), blocks.shape[1] // form.block_bytes * BLOCK)
 
 
 def gguf_values(blocks: np.ndarray, ggml_name: str) -> np.ndarray:

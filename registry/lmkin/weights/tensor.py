@@ -15,8 +15,8 @@ from lmkin.checkpoints.reader import Checkpoint, mapped_rows, row_chunks
 from lmkin.checkpoints.tensor_info import FLOAT_DTYPES
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat
-from lmkin.weights.blocks import dequantize, scales_are_finite
-from lmkin.weights.packing import WIDEST, Packing, shared_packing
+from lmkin.weights.blocks import column_order, dequantize, scales_are_finite
+from lmkin.weights.packing import Packing, shared_packing
 
 if TYPE_CHECKING:
     import torch
@@ -200,18 +200,24 @@ def chosen_rows(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
 
 
 def chosen_columns(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
-    """The columns in this order. Blocks are kept if they move whole, and else give way to 8 bits."""
-    if np.array_equal(order, np.arange(tensor.shape[1])):
+    """The columns in this order. Blocks are never opened: they move whole, or stay and name their new inputs."""
+    if np.array_equal(order, columns := np.arange(tensor.shape[1])):
         return tensor
 
     def moves_whole(form: BlockFormat) -> bool:
-        size = form.block_size
-        whole = order[::size, None] // size * size + np.arange(size)
+        whole = order[:: form.block_size, None] // form.block_size * form.block_size + np.arange(form.block_size)
         return not form.order and np.array_equal(whole.flatten(), order)
+
+    def renamed(form: BlockFormat, inputs: np.ndarray) -> BlockFormat:
+        inputs = inputs if (own := column_order(form)) is None else inputs[own]
+        return replace(form, order=b"" if np.array_equal(inputs, columns) else inputs.astype(np.uint32).tobytes())
+
+    def moved(form: BlockFormat) -> BlockFormat:
+        return form if moves_whole(form) else renamed(form, order.argsort())
 
     def blocks(form: BlockFormat, rows: Rows) -> np.ndarray | None:
         if not moves_whole(form) or (found := tensor.exact_blocks(form, rows)) is None:
-            return None
+            return tensor.exact_blocks(renamed(form, order), rows)
         places = order[:: form.block_size] // form.block_size
         return found.reshape(len(found), -1, form.block_bytes).take(places, axis=1).reshape(len(found), -1)
 
@@ -219,14 +225,13 @@ def chosen_columns(tensor: LazyTensor, order: np.ndarray) -> LazyTensor:
         read = tensor.open(device)
         return lambda rows: read(rows)[:, order].contiguous()
 
-    packing, form = tensor.packing, tensor.form
     return replace(
         tensor,
         open=open_moved,
         exact_blocks=blocks,
         read_array=tensor.read_array and (lambda rows: tensor.narrow_array(rows).take(order, axis=1)),
-        form=form if form is None or moves_whole(form) else WIDEST,
-        packing=packing and replace(packing, holders=tuple(filter(moves_whole, packing.holders))),
+        form=tensor.form and moved(tensor.form),
+        packing=tensor.packing and replace(tensor.packing, holders=tuple(map(moved, tensor.packing.holders))),
     )
 
 
