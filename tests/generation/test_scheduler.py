@@ -294,6 +294,9 @@ class Form:
     def allowed(self, size):
         return np.isin(range(size), self.left[0])
 
+    def ending(self):
+        return None
+
     def likely(self):
         return []
 

@@ -191,6 +191,7 @@ def doubling(count):
         ({"type": "text"}, "type"),
         ({"properties": {"a": "string"}}, "#/properties/a"),
         ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "'properties'"),
+        ({"prefixItems": [{"properties": dict.fromkeys(map(str, range(1000)), True)}] * 6}, "'properties'"),
         ({"enum": ["a" * 2**19]}, "characters"),
         ({"const": "\ud800"}, "not JSON"),
         (nested(40), "'items'.*nested"),

@@ -169,6 +169,13 @@ def test_arguments_come_in_the_models_order_and_only_once(name):
     assert reply.parts.calls[0].arguments.count('"days": ') == 1 and validate(reply.parts.calls[0].arguments, TRIP)
 
 
+@pytest.mark.parametrize("must_call", [(), ["trip"]])
+def test_a_model_that_wants_to_talk_after_its_call_is_not_pressed_into_another(must_call):
+    model = model_for("json in tags")
+    text = written(model, GOOD).removesuffix("<|close|>") + "\nDone."
+    assert all(calls_of(wanting(model, text, seed=seed, must_call=must_call)) == [("trip", GOOD)] for seed in range(4))
+
+
 def test_a_call_that_the_grammar_did_not_see_coming_is_checked_afterwards():
     model, text = model_for("bare json"), '{"parameters": {"days": %d, "city": "a"}, "name": "trip"}<|close|>'
     assert calls_of(wanting(model, text % 2)) == [("trip", {"days": 2, "city": "a"})]
@@ -181,7 +188,9 @@ def test_only_a_strict_tool_is_refused_for_its_parameters():
     assert calls_of(
         wanting(model, written(model, {"a": "b"}, name="f"), tools=[tool("f", odd, False)], must_call=["f"])
     )
+    unions = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(30)} | {"30": {"type": "null"}}
     for asked, message in (
+        ({"tools": [tool("f", {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": unions})]}, "multiply"),
         ({"tools": [tool("f", odd)]}, "In the tool 'f': the schema's 'uniqueItems' at #/properties/a"),
         ({"tools": [tool("f", {"properties": {"a": {"type": "string", "pattern": "(?=a)"}}})]}, "'pattern'"),
         ({"tools": [tool("f", {"patternProperties": {"a": {}}})]}, "'patternProperties'"),

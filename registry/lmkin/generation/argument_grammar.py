@@ -87,6 +87,7 @@ class Arguments:
         if (node := self._schema.resolved(node)) is False:
             return
         node = {} if node is True else node
+        self._lark.count(100)
         if key := next((key for key in ("anyOf", "allOf", "oneOf", "$ref") if key in node), None):
             options = [{key: node[key]}] if key == "$ref" else node[key]
             if key == "oneOf" or (key == "allOf" and len(options) > 1) or depth > MAX_DEPTH:

@@ -40,7 +40,8 @@ class GrammarConstraint:
             raise
         except UsageError as error:
             raise RequestError(str(error), about) from None
-        self._stop_ids = [token for token in stop_ids if 0 <= token < model.vocabulary]
+        self._stop_ids = sorted(token for token in stop_ids if 0 <= token < model.vocabulary)
+        self._is_bound = request.is_bound
         self._forced: list[int] | None = None
         self._tail, self._functions = b"", request.functions
         self.is_met = False
@@ -60,6 +61,10 @@ class GrammarConstraint:
             self._shorten_number(mask)
         mask[self._stop_ids] = self._matcher.is_accepting()
         return mask
+
+    def ending(self) -> int | None:
+        is_whole = self._matcher.is_accepting() and (self._is_bound or self._matcher.get_captures())
+        return self._stop_ids[0] if is_whole and self._stop_ids else None
 
     def likely(self) -> Sequence[int]:
         """Bytes that must come are no forced token where a longer one could begin with them. Mostly it does not."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from lmkin.errors import UsageError
 from lmkin.generation.argument_grammar import Arguments, first_mark
@@ -17,6 +17,7 @@ from lmkin.text.formats import ARGUMENTS, ID, NAME, SLOTS, CallFormat, ReplyForm
 
 LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 
+_BYTES = LLTokenizer("byte")
 _SPACE = '(" " | "\\n"){0,2}'
 _ANY_SPACE = r"/\s*/"
 _ID = "/[A-Za-z0-9_-]{1,32}/?"
@@ -49,6 +50,8 @@ def complaint(error: str) -> str:
     cause = re.split(r"\n\s*\d+ \||<non-verbose", error.rpartition("failed to compile JSON schema: ")[2])[0]
     cause = " ".join(re.sub(r"(?m)^\s*\^+$|\. Enable 'coerce_one_of'.*", "", cause).split())
     cause = cause if len(cause) < 240 else f"{cause[:100]} ... {cause[-120:]}"
+    if "symbols.len()" in cause:
+        return "The schema has more 'properties' and alternatives than can be enforced."
     if "oneOf" in cause:
         return "The schema's 'oneOf' cannot be enforced, since a value might fit two of its parts. Use 'anyOf'."
     blamed = next((f"'s {keyword}" * bool(keyword) for sign, keyword in _BLAMED.items() if re.search(sign, cause)), "")
@@ -168,9 +171,9 @@ class _Grammar:
 
 
 def _check(grammar: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    if failed:
-        raise UsageError(complaint(messages[0]))
+    """`validate_grammar` would keep other threads waiting."""
+    if error := LLMatcher(_BYTES, grammar, log_level=0, limits=LIMITS).get_error():
+        raise UsageError(complaint(error))
 
 
 @contextmanager

@@ -3,17 +3,28 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from lmkin.errors import UsageError
+
+_MAX_SIZE = 2**22
 ANY_TEXT = "/(?s:.*)/"
 
 
 class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._size = 0
 
     def rule(self, body: str = "", *, kind: str = "") -> str:
         """The name of a new rule. Without a body, `define` must follow. A lazy one is a lexeme that ends early."""
+        self.count(len(body))
         self._lines.append(f"r{len(self._lines)}{kind and f'[{kind}]'}: {body}")
         return f"r{len(self._lines) - 1}"
+
+    def count(self, size: int) -> None:
+        """Parts that refer to each other can multiply out, though the schema is small."""
+        self._size += size
+        if self._size > _MAX_SIZE:
+            raise UsageError("The schema's 'anyOf' and '$ref' multiply out to more than can be enforced.")
 
     def lexeme(self, body: str) -> str:
         self._lines.append(f"R{len(self._lines)}: {body}")

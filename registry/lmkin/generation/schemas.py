@@ -19,6 +19,7 @@ MAX_CHARACTERS = 2**19
 MAX_DEPTH = 32
 MAX_MEMBERS = 1000
 """Of an object's properties, of alternatives, and of the definitions that are referred to."""
+MAX_PROPERTIES = 5000
 MAX_ITEMS = 10_000
 _MAX_MULTIPLIED = 100_000
 _DIGITS = 15
@@ -83,6 +84,8 @@ class Schema:
         while len(self._definitions) < len(self._places):
             place = list(self._places)[len(self._definitions)]
             self._definitions.append(self._narrowed(self._at(place), place, 0, False))
+        if sum(len(node.get("properties", ())) for node in self._nodes) > MAX_PROPERTIES:
+            _refuse("properties", "#", f"there are more than {MAX_PROPERTIES:,} in all")
         for node in self._nodes:
             if "oneOf" in node and "anyOf" not in node and self._are_tagged(node["oneOf"]):
                 node["anyOf"] = node.pop("oneOf")
