@@ -294,7 +294,7 @@ class Form:
     def allowed(self, size):
         return np.isin(range(size), self.left[0])
 
-    def ending(self):
+    def ending(self, logits):
         return None
 
     def likely(self):

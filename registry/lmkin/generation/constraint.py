@@ -41,7 +41,7 @@ class GrammarConstraint:
         except UsageError as error:
             raise RequestError(str(error), about) from None
         self._stop_ids = sorted(token for token in stop_ids if 0 <= token < model.vocabulary)
-        self._is_bound = request.is_bound
+        self._is_bound, self._call_head = request.is_bound, form.calls.call.encode() if form.calls else b""
         self._forced: list[int] | None = None
         self._tail, self._functions = b"", request.functions
         self.is_met = False
@@ -62,9 +62,14 @@ class GrammarConstraint:
         mask[self._stop_ids] = self._matcher.is_accepting()
         return mask
 
-    def ending(self) -> int | None:
-        is_whole = self._matcher.is_accepting() and (self._is_bound or self._matcher.get_captures())
-        return self._stop_ids[0] if is_whole and self._stop_ids else None
+    def ending(self, logits: np.ndarray) -> int | None:
+        """Or else it would be pressed into call after call. One that only skips a marker does want another."""
+        if not (self._stop_ids and self._matcher.is_accepting() and (self._is_bound or self._matcher.get_captures())):
+            return None
+        wanted = min(int(logits.argmax()), self._vocabulary.eos_token_id)
+        text = self._vocabulary.tokens[wanted].strip()
+        begins_call = bool(text) and not text[:1].isalnum() and text in self._call_head
+        return None if begins_call or self.allowed(len(logits))[int(logits.argmax())] else self._stop_ids[0]
 
     def likely(self) -> Sequence[int]:
         """Bytes that must come are no forced token where a longer one could begin with them. Mostly it does not."""

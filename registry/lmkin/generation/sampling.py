@@ -75,8 +75,8 @@ class Constraint(Protocol):
     def allowed(self, size: int) -> np.ndarray:
         """A mask for that many logits, where nothing is forced."""
 
-    def ending(self) -> int | None:
-        """The stop token, where the reply is whole and could only go on with more of the same."""
+    def ending(self, logits: np.ndarray) -> int | None:
+        """The stop token, if the reply is whole and the model wants to go on with what it may not."""
 
     def likely(self) -> Sequence[int]:
         """A draft of what comes next."""
@@ -105,9 +105,7 @@ class Sampler:
         """The next token, which from now on counts as part of the reply."""
         if (token := self.take_forced()) is not None:
             return token
-        ending = self._constraint.ending() if self._constraint else None
-        # A model that wants to go on with something else is done. Otherwise it would be pressed into call after call.
-        if ending is not None and self._constraint and not self._constraint.allowed(len(logits))[_likeliest(logits)]:
+        if self._constraint and (ending := self._constraint.ending(logits)) is not None:
             return self._add(ending)
         if self._random is None:
             adjusted, allowed = self._adjusted(logits), self._allowed(logits)
