@@ -31,7 +31,7 @@ class CacheFolder:
         self._path, self._limit = real_path(Path(place) if os.fspath(place) else ""), limit
         self._room, self._has_failed = 0, False
         """What may be written before the folder is measured again."""
-        with explained(place):
+        with explained(os.fspath(place)):
             if self._path.exists() and not self._path.is_dir():
                 raise UsageError(f"The prompt cache {place} must be a folder, and this is a file.")
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ class CacheFolder:
         if self.touch(name, now) and self.read(name, known := np.empty(_CHECKSUM_BYTES, np.uint8)):
             return known.tobytes()
         with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, xxh3_128).digest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(stream, xxh3_128).digest()
         if now - status.st_ctime_ns > _SETTLED_NANOSECONDS:
             self.write(name, [np.frombuffer(digest, np.uint8)], now)
         return digest

@@ -152,7 +152,7 @@ class Schema:
             elif not isinstance(value, Mapping if key in _MAPS else list | tuple) or len(value) > MAX_MEMBERS:
                 _refuse(key, place, f"it must be {'an object' if key in _MAPS else 'a list'} of up to {MAX_MEMBERS:,}")
             else:
-                members = value.items() if key in _MAPS else enumerate(value)
+                members = value.items() if isinstance(value, Mapping) else enumerate(value)
                 parts = {n: self._narrowed(one, f"{place}/{key}/{n}", depth + 1, has_own_base) for n, one in members}
                 node[key] = parts if key in _MAPS else list(parts.values())
         _narrow_counts(node, place)
