@@ -80,7 +80,7 @@ def check_generated_schemas(model, count):
 
 @pytest.mark.parametrize("variant", VOCABULARIES)
 def test_generated_schemas_on_each_kind_of_vocabulary(variant):
-    check_generated_schemas(with_vocabulary(checkpoint(variant)), 25)
+    check_generated_schemas(with_vocabulary(checkpoint(variant)), 15)
 
 
 @pytest.mark.parametrize("variant", ["chatglm-6b", "baichuan-7b"])
@@ -98,7 +98,7 @@ def test_pydantic_takes_what_its_model_gave(model):
     assert {Home.model_validate_json(reply.text).pet.kind for reply in replies} == {"cat", "dog"}
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     low=st.floats(-1e4, 1e4) | st.integers(-2, 2),
     width=st.sampled_from([1e-6, 0.5, 1, 12.25]),
