@@ -2,13 +2,7 @@
 
 from pathlib import Path
 
-# Each method's colour and marker. lmkin's GGUF files are left out, since they would hide its folders.
-_STYLES = {
-    "lmkin, calibrated": ("#1f6f8b", "o"),
-    "lmkin": ("#8fc1d4", "o"),
-    "llama.cpp, importance matrix": ("#555555", "s"),
-    "llama.cpp": ("#b0b0b0", "s"),
-}
+_STYLES = {"lmkin": ("#1f6f8b", "o", "lmkin --size"), "llama.cpp": ("#555555", "s", "llama-quantize --imatrix")}
 
 
 def draw(results: dict[str, dict[str, dict[str, float]]], model: str, target: Path) -> None:
@@ -17,17 +11,15 @@ def draw(results: dict[str, dict[str, dict[str, float]]], model: str, target: Pa
 
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
-    for method, (colour, marker) in _STYLES.items():
-        points = {name: (row["megabytes"], row["kl"]) for name, row in results.get(method, {}).items()}
-        if points:
-            axes.scatter(*zip(*points.values(), strict=True), color=colour, marker=marker, label=method)
-        for name, point in points.items():
-            side = {"xytext": (7, 0), "ha": "left"} if marker == "o" else {"xytext": (-7, 0), "ha": "right"}
-            axes.annotate(name, point, textcoords="offset points", va="center", fontsize=8, **side)
+    for side, (colour, marker, label) in _STYLES.items():
+        points = {name: (row["megabytes"], row["kl"]) for name, row in results.get(side, {}).items()}
+        axes.plot(*zip(*sorted(points.values()), strict=True), color=colour, marker=marker, label=label)
+        for name, point in points.items() if side == "llama.cpp" else ():
+            axes.annotate(name, point, xytext=(7, 4), textcoords="offset points", fontsize=8)
     axes.set(title=f"{model}: lower is better", xlabel="MB", ylabel="KL from the float model", yscale="log")
     axes.margins(0.12, 0.08)
     low, high = axes.get_ylim()
-    ticks = [tick for tick in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3) if low <= tick <= high]
+    ticks = [tick for tick in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3) if low <= tick <= high]
     axes.set_yticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)

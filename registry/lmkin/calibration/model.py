@@ -148,11 +148,15 @@ class _Calibration:
         """The option that each group takes, and last the head's blind share."""
         if not budget.has_choice:
             return np.zeros(len(budget.options) + 1)
+        losses, blind_share = self._measure(budget, ids, progress)
+        return np.array([*map(budget.spend(losses).get, budget.options), blind_share])
+
+    def _measure(self, budget: Budget, ids: Tensor, progress: Progress) -> tuple[dict[str, list[float]], float]:
         progress.begin("Measuring what each tensor loses in each type")
         work, probe = self._work, Probe(self._model, self._work.traffic)
         probe.run(ids, lambda tokens: progress.advance(2.5 * tokens * work.per_token))
-        chosen = budget.spend(probe.losses(budget.options, lambda one: progress.advance(sum(map(work.measuring, one)))))
-        return np.array([*map(chosen.get, budget.options), probe.blind_share(self._head) if self._head else 0])
+        losses = probe.losses(budget.options, lambda group: progress.advance(sum(map(work.measuring, group))))
+        return losses, probe.blind_share(self._head) if self._head else 0.0
 
     def _compare(self, ids: Tensor) -> Fidelity:
         def log_chances(batch: Tensor) -> Tensor:
