@@ -1,4 +1,4 @@
-"""Time and peak memory of `lmkin quantize --calibrate`, on random weights of a real model's shape.
+"""Time and peak memory of `lmkin quantize` with no flags, on random weights of a real model's shape.
 
     python -m benchmarks.calibrate --shape 1.1b
     python -m benchmarks.calibrate --shape 1.1b --layers 1 2     # and the whole model's time, by extrapolation
@@ -17,13 +17,13 @@ from benchmarks.common import SHAPES, describe_machine, measure, write_random_ch
 TOKENIZER = Path(__file__).parent.parent / "tests/data/families/chatglm2-6b/checkpoint/tokenizer.model"
 
 
-def run(shape: str, layers: int, low_bit: str) -> float:
+def run(shape: str, layers: int, flags: list[str]) -> float:
     SHAPES["cut"] = SHAPES[shape] | {"num_hidden_layers": layers}
     with tempfile.TemporaryDirectory() as work:
         source, out = write_random_checkpoint(Path(work) / "float", "cut"), Path(work) / "out"
         shutil.copyfile(TOKENIZER, source / "tokenizer.model")
         (source / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
-        done = measure([sys.executable, "-m", "lmkin", "quantize", source, out, "--low-bit", low_bit, "--calibrate"])
+        done = measure([sys.executable, "-m", "lmkin", "quantize", source, out, *flags])
         packed = sum(file.stat().st_size for file in out.glob("*.safetensors")) / 2**30
     print(f"| {shape} | {layers} | {done.seconds:.0f} | {packed:.2f} | {done.peak_gib - packed:.2f} |", flush=True)
     return done.seconds
@@ -33,12 +33,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="1.1b")
     parser.add_argument("--layers", type=int, nargs="+", help="keep only this many blocks; one run for each number")
-    parser.add_argument("--low-bit", default="iq4_nl")
+    parser.add_argument("--low-bit", help="calibrate this type instead, which earlier releases can do too")
     options = parser.parse_args()
+    flags = ["--low-bit", options.low_bit, "--calibrate"] if options.low_bit else []
     whole = SHAPES[options.shape]["num_hidden_layers"]
     print(describe_machine("transformers"))
     print("| Shape | Blocks | Seconds | Packed GiB | Peak GiB beyond that |\n" + "|---" * 5 + "|")
-    seconds = {layers: run(options.shape, layers, options.low_bit) for layers in options.layers or [whole]}
+    seconds = {layers: run(options.shape, layers, flags) for layers in options.layers or [whole]}
     if (few := min(seconds)) < (many := max(seconds)) < whole:
         each = (seconds[many] - seconds[few]) / (many - few)
         print(
