@@ -52,7 +52,9 @@ class Judge:
         """With the number of `tokens` measured."""
         model, reference = InLlamaCpp(file), self
         found = {kind: score(some, model, reference, None) for kind, some in self._sequences.items()}
-        return {kind: one["kl"] for kind, one in found.items()} | {"tokens": sum(one["tokens"] for one in found.values())}
+        return {kind: one["kl"] for kind, one in found.items()} | {
+            "tokens": sum(one["tokens"] for one in found.values())
+        }
 
 
 class InLlamaCpp:

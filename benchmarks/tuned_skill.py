@@ -19,7 +19,11 @@ from lmkin.engine.native import default_threads
 
 NAMES = ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
 CITIES = ("Oslo", "Lima", "Cairo", "Kyoto", "Perth", "Quito", "Riga", "Tunis")
-SENTENCES = ("{name} is {age} and lives in {city}.", "{name}, {age}, moved to {city}.", "In {city} I met {name}, {age}.")
+SENTENCES = (
+    "{name} is {age} and lives in {city}.",
+    "{name}, {age}, moved to {city}.",
+    "In {city} I met {name}, {age}.",
+)
 TAUGHT, ASKED = 80, 20
 
 

@@ -15,9 +15,9 @@ _LADDERS = (
 _MOST_STEPS = 2**16
 
 
-def types_for(columns: int, narrowest: BlockFormat | None = None) -> list[BlockFormat]:
-    """What a matrix of this width may take. A type of 32 values as the `narrowest` keeps to such types."""
-    is_plain = columns % 256 or (narrowest and narrowest.is_plain)
+def types_for(run: int, narrowest: BlockFormat | None = None) -> list[BlockFormat]:
+    """For a matrix whose columns stay together in runs of this many. A plain `narrowest` keeps to plain types."""
+    is_plain = run % 256 or (narrowest and narrowest.is_plain)
     forms = [HELD_FORMATS[name] for name in _LADDERS[bool(is_plain)]]
     if narrowest is None:
         return forms

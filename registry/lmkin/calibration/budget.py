@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lmkin.architecture import Architecture, GatedDelta
 from lmkin.calibration.allocation import allocate, types_for
 from lmkin.engine.matrix import Arena, TiledMatrix
 from lmkin.errors import UsageError
@@ -30,8 +31,16 @@ class Budget:
     The members of a group, such as a layer's experts, share a type.
     """
 
-    def __init__(self, model: Any, sources: list[Source], named: BlockFormat | None, limit: SizeLimit | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        sources: list[Source],
+        named: BlockFormat | None,
+        limit: SizeLimit | None,
+        network: Architecture | None,
+    ) -> None:
         self._model, self._sources, self._named, self._limit = model, sources, named, limit
+        self._runs = dict(_column_runs(network)) if network else {}
         self._groups: dict[str, list[Source]] = defaultdict(list)
         for source in sources:
             self._groups[source.group].append(source)
@@ -77,10 +86,17 @@ class Budget:
         if source.is_exact:
             return [plain]
         narrowest = self._named and min(type_in(self._named, columns), plain, key=lambda form: form.bits_per_weight)
-        return types_for(columns, narrowest)
+        return types_for(self._runs.get(source.group, columns), narrowest)
 
     def _price(self, name: str, form: BlockFormat) -> int:
         return sum(source.matrix.rows * form.row_bytes(source.matrix.columns) for source in self._groups[name])
+
+
+def _column_runs(network: Architecture) -> Iterator[tuple[str, int]]:
+    """A GGUF file has a recurrence's heads in another order, and blocks must move whole."""
+    for index, block in enumerate(network.blocks):
+        if isinstance(delta := block.mixer, GatedDelta) and delta.value_heads > delta.key_heads:
+            yield network.block_prefix(index) + network.names.delta_out, delta.value_dim
 
 
 def retype(forms: Mapping[Source, BlockFormat]) -> None:

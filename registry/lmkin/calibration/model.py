@@ -77,7 +77,7 @@ def load_calibrated(
         raise _not_causal(f"is a {type(model).__name__}")
     if not sources:
         raise CannotCalibrate("No layer of this model is rounded, so there is nothing to calibrate.")
-    budget = Budget(model, sources, low_bit, limit)
+    budget = Budget(model, sources, low_bit, limit, resolved.architecture)
     try:
         tokenizer = load_tokenizer(resolved)
     except LmkinError as error:
