@@ -13,6 +13,7 @@ from lmkin import lowbit
 from lmkin.architecture import llama_style
 from lmkin.host import dispatch
 from lmkin.host.resolve import resolve
+from lmkin.kit.jobs import jobs_for_config
 from lmkin.modeling.classes import stock_class
 from lmkin.modeling.description_check import why_untrusted
 from tests.families.current import CONFIGS, write_current
@@ -37,6 +38,7 @@ def test_a_real_config_is_described_with_the_size_that_its_class_has(name, tmp_p
         state = stock_class(config)(config).state_dict(keep_vars=True)
     used = {id(one): one.shape for key, one in state.items() if not network.names.is_unused(key)}
     assert network.parameter_count() == sum(map(math.prod, used.values()))
+    assert jobs_for_config(resolved).gguf.works
     if published := resolved.entry.spec.parameters:  # It counts the towers and the head for several tokens too.
         assert (0.85 if network.names.unused else 0.995) < network.parameter_count() / published < 1.005
 
