@@ -19,6 +19,7 @@ from lmkin.architecture import (
     read_rotary,
     require,
     size,
+    unwrapped,
     wrapped,
 )
 from lmkin.errors import CheckpointError
@@ -79,7 +80,9 @@ def sample_config(model_type: str) -> dict[str, Any]:
 @hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     kind = config["model_type"]
-    return _text(config, kind) if kind.endswith("_text") else wrapped(config, lambda text: _text(text, kind), *_TOWERS)
+    if kind.endswith("_text"):
+        return unwrapped(_text(config, kind))
+    return wrapped(config, lambda text: _text(text, kind), *_TOWERS)
 
 
 def _text(config: Mapping[str, Any], kind: str) -> Architecture:

@@ -14,6 +14,7 @@ from lmkin.architecture import (
     read_rotary,
     require,
     size,
+    unwrapped,
     without_rotary_keys,
     wrapped,
 )
@@ -90,7 +91,7 @@ def sample_config(model_type: str) -> dict[str, Any]:
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "mistral3":
         return wrapped(config, _text, "vision_tower", "multi_modal_projector")
-    return _text(config)
+    return unwrapped(_text(config)) if config["model_type"] == "ministral3" else _text(config)
 
 
 def _text(config: Mapping[str, Any]) -> Architecture:

@@ -17,6 +17,7 @@ from lmkin.architecture import (
     llama_style,
     require,
     size,
+    unwrapped,
     without_rotary_keys,
     wrapped,
 )
@@ -76,8 +77,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
         return _text({**own, **config}, _NEXT_NAMES, has_experts=True)
     if not kind.endswith("_text"):
         return wrapped(config, lambda text: _three_five(text, _NAMES, kind), "visual")
-    # A text model that was loaded from a wrapper is saved under the wrapper's names.
-    return _three_five(config, replace(_NAMES, aliases=((r"^model\.language_model\.", "model."),)), kind)
+    return unwrapped(_three_five(config, _NAMES, kind))
 
 
 def _three_five(config: Mapping[str, Any], names: ModuleNames, kind: str) -> Architecture:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 import lmkin
 from lmkin.host.resolve import resolve
@@ -86,6 +87,16 @@ def test_every_row_comes_back_to_its_place_where_an_adapter_expects_it(name, exp
     assert back.keys() <= source.keys()
     for key, tensor in back.items():
         np.testing.assert_allclose(tensor.array(), source[key].array(), rtol=1e-3, atol=1e-6, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_small", "ministral3"])
+def test_an_adapter_of_the_wrapper_fits_the_file(name, exported, tmp_path):
+    folder, file, _ = exported(name)
+    targets = r".*language_model.*\.(q_proj|down_proj|out_proj|in_proj_z)"
+    live = get_peft_model(stock_model(folder), LoraConfig(r=4, init_lora_weights=False, target_modules=targets))
+    live.save_pretrained(tmp_path / "adapter")
+    lmkin.merge_adapter(file, tmp_path / "adapter", tmp_path / "merged")
+    assert_opens_with(tmp_path / "merged", live(input_ids=IDS).logits[0].detach(), 0.01)
 
 
 def blocks_of(file):

@@ -12,6 +12,7 @@ from lmkin.architecture.configs import (
     read_rotary,
     require,
     size,
+    unwrapped,
     without_rotary_keys,
     wrapped,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "read_rotary",
     "require",
     "size",
+    "unwrapped",
     "without_rotary_keys",
     "wrapped",
 ]

@@ -148,6 +148,12 @@ def wrapped(
     return replace(inner, names=replace(names, **moved, aliases=(*older, alone, *names.aliases), unused=unused))
 
 
+def unwrapped(network: Architecture) -> Architecture:
+    """A wrapper's text model by itself, as a GGUF file has it. Files and adapters may keep the wrapper's names."""
+    inside = (r"^(model\.language_model|language_model\.model)\.", "model.")
+    return replace(network, names=replace(network.names, aliases=(inside, *network.names.aliases)))
+
+
 def unknown_mixer(config: Mapping[str, Any]) -> str | None:
     """The kind of mixer that a config shows, if it is a well-known one that lmkin has no part for."""
     config = text if isinstance(text := config.get("text_config"), dict) else config
