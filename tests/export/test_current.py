@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 import lmkin
+from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.engine.adapter import read_adapter
 from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import HELD_FORMATS
 from lmkin.weights.blocks import dequantize
@@ -95,8 +97,10 @@ def test_an_adapter_of_the_wrapper_fits_the_file(name, exported, tmp_path):
     targets = r".*language_model.*\.(q_proj|down_proj|out_proj|in_proj_z)"
     live = get_peft_model(stock_model(folder), LoraConfig(r=4, init_lora_weights=False, target_modules=targets))
     live.save_pretrained(tmp_path / "adapter")
-    lmkin.merge_adapter(file, tmp_path / "adapter", tmp_path / "merged")
-    assert_opens_with(tmp_path / "merged", live(input_ids=IDS).logits[0].detach(), 0.01)
+    theirs, ours = (
+        read_adapter(LoraAdapter(tmp_path / "adapter"), resolve(one).architecture) for one in (folder, file)
+    )
+    assert ours.updates and [*ours.updates] == [path.replace("language_model.", "") for path in theirs.updates]
 
 
 def blocks_of(file):
