@@ -94,6 +94,12 @@ size_t read_count(Fields *fields, const char *name) { return read_number(fields,
 bool read_flag(Fields *fields, const char *name) { return read_number(fields, name); }
 size_t read_choice(Fields *fields, const char *name, const char *const *choices) { return read_number(fields, name); }
 const float *read_floats(Fields *fields, const char *name, size_t count) { return NULL; }
+bool has_layer(Fields *fields, const char *role) { return false; }
+
+const float *read_vector(Fields *fields, const char *role, size_t count, bool needed) {
+    return needed ? random_floats(count, 0.5f, strcmp(role, "delta_decay") ? 0.25f : -3) : NULL;
+}
+
 Norm read_norm(Fields *fields, const char *role, size_t size) { return (Norm){0}; }
 void *keep(Fields *fields, size_t count, size_t size) { return calloc(count, size); }
 
@@ -122,8 +128,8 @@ int main(void) {
     puts(kernels->name);
     check_formats();
 
-    Part parts[4];
-    Decoder decoder = {HIDDEN, 4, 1, .residual_scale = 1, .parts = parts, .rotaries = &(Rotary){HEAD, false, 1}};
+    Part parts[6];
+    Decoder decoder = {HIDDEN, 6, 1, .residual_scale = 1, .parts = parts, .rotaries = &(Rotary){HEAD, false, 1}};
     for (size_t index = 0; index < 2; index++) {
         Fields fields[] = {{"num_heads", 3},         {"num_kv_heads", 1}, {"head_dim", HEAD},
                            {"window", 20 * index},   {"rotary", 1},       {"score_scale", 0.5f},
@@ -131,19 +137,30 @@ int main(void) {
         parts[2 * index] = random_part(&decoder, "attention", fields, 2 * index);
         parts[2 * index + 1] = random_part(&decoder, "mlp", fields, 0);
     }
+    Fields recurrent[] = {{"key_heads", 1}, {"value_heads", 2}, {"key_dim", HEAD}, {"value_dim", HEAD},
+                          {"taps", 3},      {"channels", MLP},  {NULL}};
+    parts[4] = random_part(&decoder, "gated_delta", recurrent, 5);
+    parts[5] = random_part(&decoder, "short_conv", recurrent, 8);
     decoder.final_norm = random_norm(), decoder.head = in_blocks(VOCABULARY, HIDDEN, 0);
     Update updates[2] = {0};
     updates[1].a = in_floats(RANK, HIDDEN), updates[1].b = in_floats(5 * HEAD, RANK), updates[1].scale = 2;
 
     /* The same tokens all at once, then one by one, for each type of cache. */
-    static float hidden[TOKENS][HIDDEN], logits[TOKENS][VOCABULARY], memory[4][CAPACITY * HEAD];
+    static float hidden[TOKENS][HIDDEN], logits[TOKENS][VOCABULARY], memory[4][CAPACITY * HEAD], states[2][2][4096];
     float *embeddings = random_floats(TOKENS * HIDDEN, 1, 0), *angles = random_floats(TOKENS * HEAD / 2, 4, 0);
     for (size_t run = 0; run < 6; run++) {
-        Buffer buffers[4];
+        Buffer buffers[11] = {[4] = {(uint8_t *)&(uint32_t){0}, 4}};
+        memset(states, 0, sizeof states);
         for (size_t index = 0; index < 4; index++)
             buffers[index] = (Buffer){(uint8_t *)memory[index], CAPACITY * HEAD * float_bytes(run / 2)};
         memcpy(hidden, embeddings, sizeof hidden);
         for (size_t past = 0, count = run % 2 ? 1 : TOKENS; past < TOKENS; past += count) {
+            uint32_t marks[] = {past, past, past + count};
+            for (size_t part = 0; part < 2; part++) {
+                buffers[5 + 3 * part] = (Buffer){(uint8_t *)marks, sizeof marks};
+                for (size_t after = 0; after < 2; after++)
+                    buffers[6 + 3 * part + after] = (Buffer){(uint8_t *)states[part][(past + after) % 2], sizeof **states};
+            }
             Sequence sequence = {past, count, count, run / 2, buffers, NULL, &(Adapter){RANK, updates}};
             Positions positions = {angles + past * HEAD / 2};
             Step step = {&sequence, 1, count, count, hidden[past], &positions, .logits = logits[past]};

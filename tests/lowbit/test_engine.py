@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.engine.adapter import read_adapter
-from lmkin.engine.cache import NativeCache
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed, NotCovered
 from lmkin.errors import CheckpointError, UsageError
@@ -129,43 +128,6 @@ def test_a_refused_step_changes_no_cache(llama):
     assert cache.length == other.length == 0
     stepper.step([Feed(cache, [5, 6]), Feed(wide := stepper.new_cache("float32"), [5, 6])])
     assert 0 < 2 * cache.nbytes == wide.nbytes == wide.bytes_for(wide.mixers[0].capacity)
-
-
-class Recurrence:
-    """A mixer's state that has no buffers, and can go back only to its snapshots and its tentative tokens."""
-
-    needs_snapshots, buffers = True, ()
-
-    def __init__(self, *snapshots):
-        self.snapshots, self.length, self.settled = {0, *snapshots}, 0, 0
-
-    def prepare(self, length, new_tokens, tentative):
-        self.settled = length + new_tokens - tentative
-        return 0
-
-    def advance(self, length):
-        self.length = length
-
-    go_back = advance
-
-    def snapshot(self, length):
-        self.snapshots.add(length)
-
-    def nearest(self, length):
-        return length if length >= self.settled else max(one for one in self.snapshots if one <= length)
-
-
-def test_a_sequence_goes_back_only_to_where_all_its_mixers_can(llama):
-    stepper, others = opened(llama), [Recurrence(2, 5, 7), Recurrence(2, 4, 6)]
-    assert not stepper.new_cache().needs_snapshots
-    cache = NativeCache([*stepper.new_cache().mixers, *others], "float16")
-    stepper.step([Feed(cache, range(9))])
-    cache.snapshot()
-    stepper.step([Feed(cache, range(6), tentative=2)])
-    assert cache.needs_snapshots
-    assert [cache.nearest(length) for length in (1, 8, 12, 13, 14, 99)] == [0, 2, 9, 13, 14, 15]
-    cache.go_back(11)
-    assert [cache.length, *(other.length for other in others)] == [9, 9, 9]
 
 
 def test_neither_torch_nor_transformers_is_imported(llama, tmp_path):

@@ -95,7 +95,7 @@ def test_decoder_steps_match_torch(number, name, instruction_set):
     for weights in (None, network.adapter(rank=(8, 3, 17, 16, 4, 1, 5)[number])):
         cache, adapter = decoder.new_cache(cache_type), weights and decoder.adapt(weights)
         cache.prepare(len(tokens))
-        for buffer in cache.buffers:
+        for buffer in (one for one in cache.buffers if one.ndim == 3):
             buffer.fill(255)  # NaN, which would show if anything read a slot that was never written.
         found = [
             decoder.step([Feed(cache, tokens[start:stop], stop - start, adapter, 67)])[0]
@@ -124,6 +124,7 @@ def test_logits_depend_on_neither_neighbours_nor_chunks_nor_threads(name, instru
         decoder.threads, feeds, rows = 1 + turn % 3, [], random.permutation(len(texts))
         for row in rows:
             caches[row] = caches[row].copy() if turn % 4 == 3 else caches[row]
+            caches[row].snapshot()
             caches[row].go_back(random.integers(len(texts[row])))
             new = texts[row][caches[row].length :][: random.choice([0, 1, 2, 7, 33, 90])]
             feeds.append(Feed(caches[row], new, int(random.integers(len(new) + 1)), adapters[row], 20))

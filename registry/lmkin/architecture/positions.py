@@ -107,6 +107,17 @@ class Rotary(Record):
             frequencies[self.turning_pairs :] = 0
         return frequencies
 
+    def query_scales(self, positions: np.ndarray) -> np.ndarray:
+        """What `logn_length` and `query_growth` multiply the queries at these 0-based positions by, in float32."""
+        import numpy as np
+
+        scales = np.ones(positions.shape)
+        if self.logn_length:
+            scales *= np.maximum(np.log1p(positions) / math.log(self.logn_length), 1)
+        if self.query_growth:
+            scales *= 1 + self.query_growth.beta * np.log1p(positions // self.query_growth.length)
+        return scales.astype(np.float32)
+
     def slowdowns(self, length: int = 0) -> np.ndarray:
         """What `llama3`, `yarn` or `long_rope` divides each pair's frequency by."""
         import numpy as np

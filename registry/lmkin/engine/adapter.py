@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lmkin.adapters.lora_config import REBUILT_STARTS
-from lmkin.adapters.peft_adapter import LoraAdapter
+from lmkin.adapters.peft_adapter import LoraAdapter, LoraModule
 from lmkin.architecture import Architecture
 from lmkin.engine import native
 from lmkin.engine.matrix import Arena, FloatMatrix, multiply, owned_floats
 from lmkin.engine.network import adapter_places
 from lmkin.engine.step import NotCovered
 from lmkin.errors import CheckpointError
+from lmkin.weights.experts import STACKS
 from lmkin.weights.tensor import LazyTensor, widened
 
 
@@ -92,7 +93,7 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     unusual = {
         "is a DoRA": config.use_dora,
         "has biases": config.lora_bias,
-        "changes parameters outside linear layers": config.target_parameters,
+        "changes parameters other than experts": not all(one.endswith(STACKS) for one in config.target_parameters),
         "repeats layers": config.replication,
         "is block-diagonal": config.blocks != 1,
         "was trained on a changed base": config.start in REBUILT_STARTS,
@@ -100,9 +101,14 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     }
     if reason := next((reason for reason, holds in unusual.items() if holds), None):
         raise NotCovered(f"the adapter {reason}")
-    weights, places = AdapterWeights(), adapter_places(architecture)
+    weights, stacks = AdapterWeights(), 0
+    places = dict.fromkeys(path for path, layer in architecture.layers() if layer.is_linear and not layer.in_mixture)
     for module in adapter.modules.values():
         if names.is_unused(path := names.spelled(module.path)):
+            continue
+        if config.target_parameters and path not in places:
+            weights.updates |= _expert_updates(adapter, module, architecture)
+            stacks += 1
             continue
         if path not in places or not config.may_target(module.path) or module.tensors.keys() - {"A", "B"}:
             raise NotCovered(f"the adapter changes {path}")
@@ -112,11 +118,44 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
         a = _matrix(adapter, f"{path}.lora_A", module.tensors.get("A"), (rank, columns))
         b = _matrix(adapter, f"{path}.lora_B", module.tensors.get("B"), (rows, rank))
         weights.updates[path] = Update(a, b, scale)
+    if stacks != len(config.target_parameters) * len(architecture.mixtures) or (
+        config.target_parameters and not stacks
+    ):
+        raise NotCovered("the adapter changes only some blocks' experts")
     if absent := [path for path in places if path not in weights.updates and config.surely_targets(path)]:
         raise _misfit(adapter, f"those of {absent[0]} are missing")
     weights.token_rows = _token_rows(adapter, architecture)
     _check_head(weights, architecture)
     return weights.on_huge_pages()
+
+
+def _expert_updates(adapter: LoraAdapter, module: LoraModule, architecture: Architecture) -> dict[str, Update]:
+    """peft wraps the experts' module once for each stack, the last stack outermost. A has each expert's rows in turn,
+    and B's columns alternate between the experts."""
+    names, config, path = architecture.names, adapter.config, architecture.names.spelled(module.path)
+    index = next((index for index in architecture.mixtures if path.startswith(architecture.block_prefix(index))), None)
+    targets = tuple(f".{target}" for target in config.target_parameters)
+    stacks = [stack for stack in reversed(STACKS) if f".{module.path}.{stack}".endswith(targets)]
+    if index is None or module.depth >= len(stacks) or module.tensors.keys() != {"A", "B"}:
+        raise NotCovered(f"the adapter changes {path}")
+    mixture, stack = architecture.mixtures[index], stacks[module.depth]
+    layers, count = {layer.role: layer for layer in architecture.part_layers(mixture)}, mixture.experts.count
+    if not {"gate.0", "up.0"} <= layers.keys():
+        raise NotCovered(f"the adapter changes {path}")
+    roles = ("gate", "up") if stack == STACKS[0] else ("down",)
+    first, (rank, scale) = layers[f"{roles[0]}.0"], config.rank_and_scale(f"{module.path}.{stack}")
+    a = _matrix(adapter, f"{path}.{stack}.lora_A", module.tensors["A"], (count * rank, first.columns or 0)).data
+    b = _matrix(adapter, f"{path}.{stack}.lora_B", module.tensors["B"], (len(roles) * first.rows, count * rank)).data
+    if names.expert_files == "transposed stacks":
+        b = b.reshape(first.rows, len(roles), rank, count).swapaxes(0, 1)
+    a, b = a.reshape(count, rank, -1), b.reshape(len(roles), first.rows, rank, count).transpose(3, 0, 1, 2).copy()
+    return {
+        architecture.block_prefix(index) + layers[f"{role}.{expert}"].path: Update(
+            FloatMatrix(a[expert]), FloatMatrix(b[expert, number]), scale
+        )
+        for expert in range(count)
+        for number, role in enumerate(roles)
+    }
 
 
 def _check_head(weights: AdapterWeights, architecture: Architecture) -> None:

@@ -5,9 +5,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from lmkin.architecture import Architecture
+from lmkin.architecture import Architecture, Attention
 from lmkin.checkpoints.tensor_info import parse_dtype
 from lmkin.engine.pages import KeyValuePages
+from lmkin.engine.recurrence import Recurrence
+from lmkin.engine.window import WindowPages
 from lmkin.errors import UsageError
 
 
@@ -18,8 +20,13 @@ class MixerState(Protocol):
     """
 
     needs_snapshots: bool
-    buffers: tuple[np.ndarray, ...]
-    """All its memory, as its file in csrc/parts reads and writes it."""
+
+    @property
+    def buffers(self) -> tuple[np.ndarray, ...]:
+        """After `prepare`, what its file in csrc/parts reads and writes."""
+
+    @property
+    def nbytes(self) -> int: ...
 
     def bytes_for(self, length: int) -> int: ...
 
@@ -41,7 +48,7 @@ class MixerState(Protocol):
 
     def copy(self, length: int) -> Self: ...
 
-    def contents(self, span: range | None) -> Sequence[np.ndarray]:
+    def contents(self, span: range | None, length: int) -> Sequence[np.ndarray]:
         """Views of its bytes, by which a state goes to disk and comes back.
 
         A state that keeps every token gives those of a `span` of whole pages, which lie along the last axis but one.
@@ -52,8 +59,18 @@ class MixerState(Protocol):
         """A new state of this length, whose `contents` the caller fills."""
 
 
-_STATES: dict[str, Callable[[Any, str], MixerState]] = {"attention": KeyValuePages}
-"""For each kind of mixer, its empty state, given the mixer and the name of a dtype."""
+def _attention_state(mixer: Attention, dtype: str, context: int) -> MixerState | None:
+    if mixer.keys_from is not None:
+        return None
+    return WindowPages(mixer, dtype, context) if mixer.window else KeyValuePages(mixer, dtype)
+
+
+_STATES: dict[str, Callable[[Any, str, int], MixerState | None]] = {
+    "attention": _attention_state,
+    "gated_delta": lambda mixer, *_: Recurrence.of_delta(mixer),
+    "short_conv": lambda mixer, *_: Recurrence.of_conv(mixer),
+}
+"""For each kind of mixer, its empty state, given the mixer, the name of a dtype and the context's length."""
 
 
 class NativeCache:
@@ -69,23 +86,26 @@ class NativeCache:
     @classmethod
     def empty(cls, architecture: Architecture, dtype: str) -> Self:
         dtype = parse_dtype(dtype) or "float16"
-        return cls([_STATES[block.mixer.kind](block.mixer, dtype) for block in architecture.blocks], dtype)
+        mixers = (block.mixer for block in architecture.blocks)
+        states = (_STATES[mixer.kind](mixer, dtype, architecture.max_positions) for mixer in mixers)
+        return cls([state for state in states if state], dtype)
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for mixer in self.mixers for buffer in mixer.buffers)
+        return sum(mixer.nbytes for mixer in self.mixers)
 
     def bytes_for(self, length: int) -> int:
         return sum(mixer.bytes_for(length) for mixer in self.mixers)
 
     def prepare(self, new_tokens: int, tentative: int = 0) -> None:
-        if self.length + new_tokens > self._room:
+        if new_tokens and self.length + new_tokens > self._room:
             self._room = min(mixer.prepare(self.length, new_tokens, tentative) for mixer in self.mixers)
             self.buffers = tuple(buffer for mixer in self.mixers for buffer in mixer.buffers)
 
     def advance(self, new_tokens: int) -> None:
         self.length += new_tokens
-        if self.length > self._room:
+        if new_tokens and self.length > self._room:
+            self.buffers = ()
             for mixer in self.mixers:
                 mixer.advance(self.length)
 
@@ -103,7 +123,7 @@ class NativeCache:
     def go_back(self, length: int) -> None:
         if length < 0:
             raise UsageError(f"A cache cannot go back to {length} tokens.")
-        self.length = self.nearest(length)
+        self.length, self._room = self.nearest(length), 0
         for mixer in self.mixers:
             mixer.go_back(self.length)
 
@@ -111,7 +131,7 @@ class NativeCache:
         return type(self)([mixer.copy(self.length) for mixer in self.mixers], self.dtype, self.length)
 
     def dump(self, span: range | None) -> list[np.ndarray]:
-        return [part for mixer in self.mixers for part in mixer.contents(span)]
+        return [part for mixer in self.mixers for part in mixer.contents(span, self.length)]
 
     def blank(self, tokens: Sequence[int]) -> Self:
         return type(self)([mixer.blank(len(tokens)) for mixer in self.mixers], self.dtype, len(tokens))

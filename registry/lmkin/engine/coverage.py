@@ -3,23 +3,33 @@
 from lmkin.architecture import Architecture
 from lmkin.architecture.decoder import TRAINING_ONLY
 
-_MLP = ("mlp_size", "activation", "ungated_mlp")
+_MLP = ("mlp_size", "activation", "ungated_mlp", "glu_limit", "glu_slope")
 PART_FIELDS = {
     "attention": (
-        *("num_heads", "num_kv_heads", "head_dim", "window", "rotary", "slopes"),
-        *("grouped_qkv", "score_scale", "attention_softcap"),
+        *("num_heads", "num_kv_heads", "head_dim", "window", "rotary", "slopes", "grouped_qkv", "score_scale"),
+        *("attention_softcap", "whole_qk_norms", "gated_output", "value_norm", "keys_as_values", "keys_from"),
     ),
     "mlp": _MLP,
-    "experts": ("experts.count", "experts.chosen", "experts.renormalized", *(f"mlp.{name}" for name in _MLP)),
+    "experts": (
+        *(f"experts.{name}" for name in ("count", "chosen", "renormalized", "sigmoid_router", "routed_scale")),
+        *(f"{mlp}.{name}" for mlp in ("mlp", "shared_expert") for name in _MLP),
+    ),
+    "gated_delta": ("key_heads", "value_heads", "key_dim", "value_dim", "taps"),
+    "short_conv": ("channels", "taps"),
+    "layer_input": ("size", "activation"),
 }
 """For each kind of part, the attributes that its file in csrc/parts reads. It gets its layers too, by role."""
 
 _FEATURES = (
-    *("alibi", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length", "llama3", "yarn"),
-    *("long_rope", "dynamic", "amplitude", "own_head_dim", "qkv_bias", "out_bias", "mlp_bias", "head_bias"),
-    *("layer_norm", "offset_norms", "qk_norms", "post_norms", "grouped_qkv", "attention_scale", "attention_softcap"),
-    *("windows", "window_positions", "activation", "ungated_mlp", "embedding_scale", "residual_scale"),
-    *("logit_scale", "logit_softcap", "tied_head", "normalized_head", "packed_bits", "own_blocks"),
+    *PART_FIELDS,
+    *(name.rpartition(".")[2] for names in PART_FIELDS.values() for name in names),
+    *("alibi", "no_positions", "interleaved", "partial_rotary", "position_divisor", "ntk_length", "logn_length"),
+    *("llama3", "yarn", "smooth_yarn", "long_rope", "dynamic", "amplitude", "turning_pairs", "query_growth"),
+    *("own_head_dim", "qkv_bias", "out_bias", "mlp_bias", "head_bias", "router_bias", "conv_bias", "sinks"),
+    *("layer_norm", "offset_norms", "qk_norms", "post_norms", "no_pre_norms", "own_norms", "attention_scale"),
+    *("windows", "window_positions", "choice_bias", "expert_scales", "shared_expert", "shared_router"),
+    *("embedding_scale", "residual_scale", "block_scale", "logit_scale", "logit_softcap", "tied_head"),
+    *("normalized_head", "packed_bits", "own_blocks"),
     *TRAINING_ONLY,
 )
 MAX_SIZE = 2**26  # As in csrc/bindings.h.
@@ -27,7 +37,7 @@ MAX_SIZE = 2**26  # As in csrc/bindings.h.
 
 def why_not_covered(architecture: Architecture) -> str:
     """Empty if it is covered."""
-    if lacking := architecture.unimplemented((*_FEATURES, *PART_FIELDS)):
+    if lacking := architecture.unimplemented(_FEATURES):
         return f"the kernels do not implement {lacking}"
     each_kind = {block: index for index, block in enumerate(architecture.blocks)}.values()
     for layers in (architecture.outer_layers(), *map(architecture.block_layers, each_kind)):

@@ -1,7 +1,6 @@
 """The native decoder: one step over any mix of sequences. docs/fast-path.md explains it."""
 
 import functools
-import math
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple, cast
@@ -58,6 +57,7 @@ class NativeDecoder:
         self.instruction_set, self.threads = native.instruction_set(), threads or native.default_threads()
         self._network = native_network(architecture, outer, blocks, self.instruction_set)
         self._embedding: Matrix = outer["embedding"].weight
+        self._layer_embedding = outer["layer_embedding"].weight if "layer_embedding" in outer else None
         self._head_bias = outer["head"].bias
         self._frequencies = [
             None if one.ntk_length or one.dynamic or one.long_rope else one.frequencies()
@@ -83,7 +83,8 @@ class NativeDecoder:
             Positions(_angles(rotary, fixed, feeds), _query_scales(rotary, spans))
             for rotary, fixed in zip(self.architecture.rotaries, self._frequencies, strict=True)
         ]
-        logits = self.run(spans, hidden, positions)
+        ids = np.array([one for feed in feeds for one in feed.tokens], np.int64) if self._layer_embedding else None
+        logits = self.run(spans, hidden, positions, ids)
         for feed in feeds:
             cast(NativeCache, feed.cache).advance(len(feed.tokens))
         return [logits[start:stop] for start, stop in pairwise([0, *accumulate(span.wanted for span in spans)])]
@@ -98,10 +99,13 @@ class NativeDecoder:
         scale = self.architecture.embedding_scale
         return hidden if scale == 1 else hidden * scale
 
-    def run(self, spans: Sequence[Span], hidden: np.ndarray, positions: Sequence[Positions]) -> np.ndarray:
+    def run(
+        self, spans: Sequence[Span], hidden: np.ndarray, positions: Sequence[Positions], ids: Any = None
+    ) -> np.ndarray:
         """Write to the spans' buffers, and give their wanted logits.
 
-        The arrays are float32, and hold the spans' tokens one after another. `hidden` is overwritten.
+        The arrays are float32, and hold the spans' tokens one after another. `hidden` is overwritten. The int64
+        `ids` are needed only where each block has an embedding.
         """
         logits = np.empty((sum(span.wanted for span in spans), self.architecture.vocab_size), np.float32)
         token = row = 0
@@ -117,6 +121,7 @@ class NativeDecoder:
                     {"angles": angles[tokens], "query_scales": None if scales is None else scales[tokens]}
                     for angles, scales in positions
                 ),
+                "layer_inputs": self._layer_embedding and self._layer_embedding.lookup(ids[tokens], self.threads),
                 "head_inputs": head_inputs,
                 "logits": logits[rows],
             }
@@ -134,6 +139,8 @@ class NativeDecoder:
             raise UsageError("A feed's cache and adapter must come from this decoder's new_cache and adapt.")
         if not 0 <= feed.wanted <= length:
             raise UsageError(f"A feed of {length} tokens cannot give logits for {feed.wanted}.")
+        if not 0 <= feed.tentative <= length:
+            raise UsageError(f"A feed of {length} tokens cannot have {feed.tentative} tentative ones.")
         cache.prepare(length, feed.tentative)
         return Span(cache.length, length, int(feed.wanted), cache.dtype, cache.buffers, None, adapter)
 
@@ -171,10 +178,9 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _query_scales(rotary: Rotary, spans: Sequence[Span]) -> np.ndarray | None:
-    if not rotary.logn_length:
+    if not (rotary.logn_length or rotary.query_growth):
         return None
-    counts = (span.past + offset + 1 for span in spans for offset in range(span.length))
-    return np.array([max(1.0, math.log(count, rotary.logn_length)) for count in counts], np.float32)
+    return rotary.query_scales(np.concatenate([np.arange(span.past, span.past + span.length) for span in spans]))
 
 
 def _angles(rotary: Rotary, frequencies: np.ndarray | None, feeds: Sequence[Feed]) -> np.ndarray:

@@ -9,6 +9,7 @@ from lmkin.architecture import Layer
 from lmkin.checkpoints.maps import SharedMaps
 from lmkin.engine import native
 from lmkin.engine.decoder import NativeDecoder
+from lmkin.engine.mapped_rows import MappedRows
 from lmkin.engine.matrix import Arena, FloatMatrix, Matrix, TiledMatrix, owned_floats, quantize, row_runs
 from lmkin.engine.network import Parameters, require_covered
 from lmkin.engine.step import NotCovered
@@ -36,11 +37,12 @@ def open_stepper(
     types = BlockTypes(weights, block_format(low_bit) if low_bit else None)
     types.warn_of_rounding()
     by_role = DecoderWeights(weights, architecture)
+    whole = {architecture.names.spelled(name): tensor for name, tensor in weights.tensors.items()}
     blocks = [
-        _stored(weights, architecture.block_prefix(index), architecture.block_layers(index), block)
+        _stored(whole, architecture.block_prefix(index), architecture.block_layers(index), block)
         for index, block in enumerate(by_role.blocks)
     ]
-    outer = _stored(weights, "", architecture.outer_layers(), by_role.outer)
+    outer = _stored(whole, "", architecture.outer_layers(), by_role.outer)
     embedding, head = outer["embedding"][0], outer["head"][0]
     if architecture.tied_head and _is_copy(head, embedding):
         outer["embedding"] = (embedding := head), None
@@ -54,7 +56,14 @@ def open_stepper(
         forms |= {tensor: types.of(paths[role], tensor, role) for role, tensor in _matrices_in(block)}
     forms[head] = types.of("head", head, TIED if head is embedding else "head")
     forms.setdefault(embedding, types.of("embedding", embedding, "embedding"))
-    matrices = _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)
+    if "layer_projection" in outer:
+        projection = outer["layer_projection"][0]
+        forms[projection] = types.of(architecture.names.layer_projection, projection)
+    matrices: dict[LazyTensor, Matrix | MappedRows] = {}
+    if "layer_embedding" in outer:
+        table = outer["layer_embedding"][0]
+        matrices[table] = MappedRows(table)
+    matrices |= _read_matrices({tensor: form for tensor, form in forms.items() if form}, threads)
     matrices |= _map_matrices(tensor for tensor, form in forms.items() if not form)
 
     def loaded(layers: Stored) -> dict[str, Parameters]:
@@ -67,9 +76,9 @@ def open_stepper(
     return NativeDecoder(architecture, loaded(outer), [loaded(block) for block in blocks], threads, name)
 
 
-def _stored(weights: Weights, prefix: str, layers: list[Layer], by_role: ByRole) -> Stored:
+def _stored(whole: ByRole, prefix: str, layers: list[Layer], by_role: ByRole) -> Stored:
     def tensor(layer: Layer, kind: str) -> LazyTensor:
-        fused = len(layer.roles) > 1 and weights.tensors.get(f"{prefix}{layer.path}.{kind}")
+        fused = len(layer.roles) > 1 and whole.get(prefix + layer.tensor_name(kind))
         return fused or joined([by_role[f"{role}.{kind}"] for role in layer.roles])
 
     return {layer.role: (tensor(layer, "weight"), tensor(layer, "bias") if layer.bias else None) for layer in layers}

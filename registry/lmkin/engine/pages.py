@@ -28,7 +28,7 @@ def capacity_for(past: int, new_tokens: int) -> int:
 
 
 class KeyValuePages:
-    """A `MixerState`. It keeps the tokens that have left a window too, so it can go back to any length."""
+    """A `MixerState`. It keeps every token, so it can go back to any length."""
 
     needs_snapshots = False
 
@@ -36,15 +36,23 @@ class KeyValuePages:
         heads, size, item = attention.num_kv_heads, attention.head_dim, byte_count((1,), dtype)
         self._layouts = (heads, size * item), (heads * panels_in(size), PANEL * item)
         self._token_bytes, self.capacity = sum(map(math.prod, self._layouts)), 0
-        self.buffers: tuple[np.ndarray, ...] = ()
+        self._pages: tuple[np.ndarray, ...] = ()
         """The keys, then the values, as bytes `[runs, capacity, bytes for each position]`."""
+
+    @property
+    def buffers(self) -> tuple[np.ndarray, ...]:
+        return self._pages
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * self._token_bytes
 
     def bytes_for(self, length: int) -> int:
         return length * self._token_bytes
 
     def prepare(self, length: int, new_tokens: int, tentative: int) -> int:
         if length + new_tokens > self.capacity:
-            self._move(length, capacity_for(length, new_tokens))
+            self._move(range(pages_in(length) * PAGE_TOKENS), capacity_for(length, new_tokens))
         return self.capacity
 
     def advance(self, length: int) -> None:
@@ -61,22 +69,22 @@ class KeyValuePages:
 
     def copy(self, length: int) -> Self:
         twin = copy.copy(self)
-        twin._move(length, capacity_for(0, length))
+        twin._move(range(pages_in(length) * PAGE_TOKENS), capacity_for(0, length))
         return twin
 
-    def contents(self, span: range | None) -> list[np.ndarray]:
-        return [buffer[:, span.start : span.stop] for buffer in self.buffers] if span else []
+    def contents(self, span: range | None, length: int) -> list[np.ndarray]:
+        return [buffer[:, span.start : span.stop] for buffer in self._pages] if span else []
 
     def blank(self, length: int) -> Self:
         twin = copy.copy(self)
-        twin._move(0, capacity_for(0, length))
+        twin._move(range(0), capacity_for(0, length))
         return twin
 
-    def _move(self, length: int, capacity: int) -> None:
-        used = pages_in(length) * PAGE_TOKENS
+    def _move(self, used: range, capacity: int) -> None:
+        """Put these whole pages at the start of new buffers."""
         buffers = tuple(
             aligned_bytes(runs * capacity * width).reshape(runs, capacity, width) for runs, width in self._layouts
         )
-        for new, old in zip(buffers, self.buffers, strict=False):
-            new[:, :used] = old[:, :used]
-        self.buffers, self.capacity = buffers, capacity
+        for new, old in zip(buffers, self._pages, strict=False):
+            new[:, : len(used)] = old[:, used.start : used.stop]
+        self._pages, self.capacity = buffers, capacity

@@ -39,17 +39,12 @@ static void read_rotary(Fields *fields, Rotary *rotary) {
     require(rotary->dims % 2 == 0, "rotary dimensions come in pairs");
 }
 
-static Norm read_needed_norm(Fields *fields, const char *role, size_t size) {
-    Norm norm = read_norm(fields, role, size);
-    require(norm.weight, "a norm is missing");
-    return norm;
-}
-
 static void read_part(Fields *fields, CheckedDecoder *checked, Part *part) {
     PyObject *name = read_object(fields, "kind");
     for (const PartKind *const *kind = checked->kernels->part_kinds; *kind && PyUnicode_Check(name); kind++)
         if (PyUnicode_CompareWithASCIIString(name, (*kind)->name) == 0) part->kind = *kind;
-    part->norm = read_needed_norm(fields, "norm", checked->decoder.hidden);
+    part->norm = read_norm(fields, "norm", checked->decoder.hidden);
+    part->block_scale = read_vector(fields, "block_scale", 1, false);
     part->post_norm = read_norm(fields, "post_norm", checked->decoder.hidden);
     if (!require(part->kind, "unknown kind of part") || !(part->settings = keep(fields, 1, part->kind->settings_size)))
         return;
@@ -73,7 +68,9 @@ static PyObject *new_decoder(PyObject *module, PyObject *args) {
     decoder->hidden = read_size(&fields, "hidden_size");
     decoder->residual_scale = read_number(&fields, "residual_scale");
     decoder->logit_softcap = read_number(&fields, "logit_softcap");
-    decoder->final_norm = read_needed_norm(&fields, "final_norm", decoder->hidden);
+    decoder->layer_width = read_count(&fields, "layer_width");
+    decoder->final_norm = read_norm(&fields, "final_norm", decoder->hidden);
+    require(decoder->final_norm.weight, "the final norm is missing");
     decoder->head = read_projection(&fields, &(Role){"head", read_size(&fields, "vocab_size")}, 1, decoder->hidden);
     PyObject *rotaries = read_tuple(&fields, "rotaries", &decoder->rotary_count);
     decoder->rotaries = keep(&fields, decoder->rotary_count, sizeof(Rotary));
@@ -173,6 +170,8 @@ static PyObject *decode(PyObject *module, PyObject *args) {
         step.positions[index].query_scales = read_floats(item, "query_scales", step.tokens);
     }
     step.hidden = read_rows(&fields, "hidden", WRITE, step.tokens, decoder->hidden);
+    step.layer_inputs =
+        read_rows(&fields, "layer_inputs", decoder->layer_width ? WRITE : OPTIONAL, step.tokens, decoder->layer_width);
     step.head_inputs = read_rows(&fields, "head_inputs", WRITE | OPTIONAL, step.wanted, decoder->hidden);
     step.logits = read_rows(&fields, "logits", WRITE, step.wanted, decoder->head.rows);
     close_fields(&fields);

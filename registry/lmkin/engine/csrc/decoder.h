@@ -16,8 +16,10 @@ static void join_and_norm(Worker *worker, const StepJob *job, const Task *last, 
         float *restrict hidden = job->step->hidden + inputs->tokens[token].row * size;
         if (last) {
             float *restrict output = last->out + token * size, scale = job->decoder->residual_scale;
-            if (last->part->post_norm.weight) normalize(last->part->post_norm, output, size, output);
+            normalize(last->part->post_norm, output, size, output);
             for (size_t index = 0; index < size; index++) hidden[index] += scale * output[index];
+            const float *restrict factor = last->part->block_scale;
+            for (size_t index = 0; factor && index < size; index++) hidden[index] *= *factor;
         }
         normalize(norm, hidden, size, inputs->floats + token * size);
         round_token(inputs, token);

@@ -19,7 +19,7 @@ void close_fields(Fields *fields) {
     Py_XDECREF(fields->unread);
 }
 
-static bool has(Fields *fields, const char *name) {
+bool has_layer(Fields *fields, const char *name) {
     return !PyErr_Occurred() && PyDict_GetItemString(fields->unread, name);
 }
 
@@ -68,10 +68,16 @@ const float *read_floats(Fields *fields, const char *name, size_t count) {
     return pin(fields->pins, read_object(fields, name), OPTIONAL, name, 1, count, sizeof(float));
 }
 
+const float *read_vector(Fields *fields, const char *role, size_t count, bool needed) {
+    return needed || has_layer(fields, role)
+               ? pin(fields->pins, read_object(fields, role), READ, role, 1, count, sizeof(float))
+               : NULL;
+}
+
 /* A norm is (weight, bias or None, epsilon). */
 Norm read_norm(Fields *fields, const char *role, size_t size) {
     Norm norm = {0};
-    PyObject *weight, *bias, *tuple = has(fields, role) ? read_object(fields, role) : NULL;
+    PyObject *weight, *bias, *tuple = has_layer(fields, role) ? read_object(fields, role) : NULL;
     if (!tuple || !PARSE(tuple, "OOf", &weight, &bias, &norm.eps)) return norm;
     norm.weight = pin(fields->pins, weight, READ, role, 1, size, sizeof(float));
     norm.bias = pin(fields->pins, bias, OPTIONAL, role, 1, size, sizeof(float));
@@ -93,7 +99,7 @@ static Matrix read_matrix(Fields *fields, Role role, size_t columns, size_t *pla
 
 Projection read_projection(Fields *fields, const Role *roles, size_t count, size_t columns) {
     if (!expect(fields, count <= MAX_MATRICES, "too many matrices read one input")) return (Projection){0};
-    Projection projection = {.count = count > 1 && has(fields, roles[1].name) ? count : 1};
+    Projection projection = {.count = count > 1 && has_layer(fields, roles[1].name) ? count : 1};
     for (size_t index = 0; index < count; index++) projection.rows += roles[index].rows;
     for (size_t index = 0; index < projection.count; index++) {
         Role role = {roles[index].name, projection.count == 1 ? projection.rows : roles[index].rows};

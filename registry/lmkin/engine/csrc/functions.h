@@ -1,5 +1,21 @@
 /* Functions of single values and of one token's vector. */
 
+/* Goes through `count` floats a vector at a time. `left` of them lie from `at` on, so the last may be short. */
+#define EACH_RUN(at, left, count) for (size_t at = 0, left = (count); left; left -= smaller(left, LANES), at += LANES)
+
+INLINE Floats load_some(const float *address, size_t left) {
+    return __builtin_expect(left >= LANES, true) ? load(address) : load_first(address, left);
+}
+
+static __attribute__((noinline, cold)) void store_first(float *address, size_t count, Floats value) {
+    memcpy(address, &value, count * sizeof(float));
+}
+
+INLINE void store_some(float *address, size_t left, Floats value) {
+    if (left >= LANES) store(address, value);
+    else store_first(address, left, value);
+}
+
 /* e^x, to about one part in ten million; exactly 0 below -87, where it would be subnormal. */
 INLINE Floats exponential(Floats x) {
     Floats bounded = minimum_of(splat(88), maximum_of(splat(-87), x));
@@ -11,6 +27,7 @@ INLINE Floats exponential(Floats x) {
     return choose(x < -87, (Floats){0}, result * (Floats)((Words)(round_to_ints(power) + 127) << 23));
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 INLINE Floats magnitude_of(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 
 /* cap * tanh(x / cap). Near 0 the exponential's form would cancel, so a series serves there. */
@@ -33,9 +50,10 @@ INLINE Floats activate(Activation kind, Floats x) {
     return x * choose(x > 0, 1 - tail, tail);
 }
 
-/* Turns whole vectors of scores into weights, and returns 1 / their sum. */
-static float softmax(float *scores, size_t count) {
-    Floats peaks = splat(-1e30f), sums = {0};
+/* Turns whole vectors of scores into weights, and returns 1 / their sum. That has the weight of one more score, `sink`,
+ * which may be -INFINITY. */
+static float softmax(float *scores, size_t count, float sink) {
+    Floats peaks = splat(fmaxf(sink, -1e30f)), sums = {0};
     for (size_t index = 0; index < count; index += LANES) peaks = maximum_of(peaks, load(scores + index));
     float peak = REDUCE(Floats, peaks, maximum_of);
     for (size_t index = 0; index < count; index += LANES) {
@@ -43,7 +61,7 @@ static float softmax(float *scores, size_t count) {
         store(scores + index, weights);
         sums += weights;
     }
-    float sum = sum_lanes(sums);
+    float sum = sum_lanes(sums) + (sink == -INFINITY ? 0 : expf(sink - peak));
     return sum == 0 ? 0 : 1 / sum; /* a padding token sees no key */
 }
 
@@ -59,8 +77,16 @@ INLINE float mean_deviation(const float *row, size_t size, float centre, bool sq
     return sum / size;
 }
 
-/* `out` may be `row`. */
+INLINE float inverse_rms(const float *row, size_t size, float eps) {
+    return 1 / sqrtf(mean_deviation(row, size, 0, true) + eps);
+}
+
+/* `out` may be `row`. An absent norm copies. */
 static void normalize(Norm norm, const float *row, size_t size, float *out) {
+    if (!norm.weight) {
+        if (out != row) memcpy(out, row, size * sizeof(float));
+        return;
+    }
     float mean = norm.bias ? mean_deviation(row, size, 0, false) : 0;
     float scale = 1 / sqrtf(mean_deviation(row, size, mean, true) + norm.eps);
     size_t index = 0;

@@ -40,6 +40,7 @@ typedef struct {
     const struct PartKind *kind;
     void *settings; /* the kind's own sizes and weights */
     Norm norm, post_norm;
+    const float *block_scale;          /* one number that then multiplies the residual, or NULL */
     size_t first_buffer, buffer_count; /* its state, among a sequence's buffers */
 } Part;
 
@@ -50,6 +51,7 @@ typedef struct {
     Rotary *rotaries;
     Norm final_norm;
     Projection head;
+    size_t layer_width; /* of a token's embeddings for the blocks, if it has any */
 } Decoder;
 
 typedef struct {
@@ -80,6 +82,7 @@ typedef struct {
     Positions *positions; /* for each rotary */
     float *head_inputs;   /* [wanted][hidden], or NULL */
     float *logits;        /* [wanted][head.rows] */
+    float *layer_inputs;  /* [tokens][layer_width]: the rows of that table, overwritten */
 } Step;
 
 /* A part's description: its fields by name, and its layers by role. Reading checks each, and what is left unread is an
@@ -98,6 +101,9 @@ float read_number(Fields *fields, const char *name);
 size_t read_choice(Fields *fields, const char *name, const char *const *choices); /* which end in NULL */
 const float *read_floats(Fields *fields, const char *name, size_t count);         /* NULL for None */
 Norm read_norm(Fields *fields, const char *role, size_t size);                    /* may be absent */
+bool has_layer(Fields *fields, const char *role);
+/* A layer that is no matrix and no norm. NULL if it is absent and not needed. */
+const float *read_vector(Fields *fields, const char *role, size_t count, bool needed);
 /* One matrix for each role, or a fused one under the first. */
 Projection read_projection(Fields *fields, const Role *roles, size_t count, size_t columns);
 /* Zeros that last as long as the decoder, or NULL after an error. */

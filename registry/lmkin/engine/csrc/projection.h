@@ -92,6 +92,18 @@ static void round_for_each(const Projection *projection, Inputs chunk, size_t to
     }
 }
 
+/* FLOAT_ROWS rows of the first products of one matrix's adapters. */
+static void reduce_inputs(const Projection *projection, size_t member, Inputs chunk, size_t first) {
+    size_t stride = MAX_MATRICES * chunk.rank;
+    for (size_t token = 0, run; token < chunk.count; token += run) {
+        const Update *update = update_for(projection, member, chunk, token, &run);
+        if (!update || first >= update->a.rows) continue;
+        float *out = chunk.reduced + token * stride + member * chunk.rank + first;
+        multiply_floats((FloatProduct){&update->a, first, FLOAT_ROWS, run, chunk.floats + token * chunk.columns, out,
+                                       update->scale, chunk.columns, stride});
+    }
+}
+
 #define COLUMNS_AT_ONCE 1024 /* that one thread rounds */
 
 /* What the matrices need beyond the rounded inputs: those that they round their own way, and their adapters' first
@@ -105,18 +117,10 @@ static void prepare_inputs(Worker *worker, const Projection *projection, Inputs 
                            smaller(from + COLUMNS_AT_ONCE, inputs.columns));
         }
     if (!inputs.rank || !projection->places[0]) return;
-    size_t groups = inputs.rank / FLOAT_ROWS, stride = MAX_MATRICES * inputs.rank;
-    PARALLEL_FOR (worker, item, chunks_in(inputs.count) * projection->count * groups) {
-        Inputs chunk = chunk_of(inputs, item / groups / projection->count);
-        size_t member = item / groups % projection->count, first = item % groups * FLOAT_ROWS;
-        for (size_t token = 0, run; token < chunk.count; token += run) {
-            const Update *update = update_for(projection, member, chunk, token, &run);
-            if (!update || first >= update->a.rows) continue;
-            float *out = chunk.reduced + token * stride + member * chunk.rank + first;
-            multiply_floats((FloatProduct){&update->a, first, FLOAT_ROWS, run, chunk.floats + token * chunk.columns,
-                                           out, update->scale, chunk.columns, stride});
-        }
-    }
+    size_t groups = inputs.rank / FLOAT_ROWS;
+    PARALLEL_FOR (worker, item, chunks_in(inputs.count) * projection->count * groups)
+        reduce_inputs(projection, item / groups % projection->count,
+                      chunk_of(inputs, item / groups / projection->count), item % groups * FLOAT_ROWS);
 }
 
 typedef struct {

@@ -42,6 +42,12 @@ INLINE Inputs inputs_for(Inputs buffers, Batch batch) {
     return buffers;
 }
 
+/* For a mixer's last projection. Its own inputs are used up by then, and their memory is still in the CPU's cache. */
+static Inputs inner_inputs(const Task *task, Memory *memory, size_t columns) {
+    if (columns == task->inputs.columns) return inputs_for(task->inputs, task->onward);
+    return make_inputs(borrow, memory, task->onward, columns, task->inputs.rank);
+}
+
 /* A field's or a role's name, made of two pieces. It lasts until the end of the enclosing block. */
 #define NAMED(start, end) named((char[64]){0}, start, end)
 

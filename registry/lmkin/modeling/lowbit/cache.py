@@ -1,19 +1,22 @@
 """transformers' dynamic cache, held in the layout that native attention reads, and growing in place."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from lmkin.architecture import Attention
 from lmkin.engine.pages import PAGE_TOKENS, PANEL, capacity_for, pages_in, panels_in
+from lmkin.modeling.lowbit.recurrent_cache import RecurrentLayer
 
 Layout = tuple[int, int, int, torch.dtype]
 """Batch, key/value heads, head size, dtype."""
+_FROM_THE_START = np.zeros(1, np.uint32)
 
 
 class PanelLayer(DynamicLayer):
@@ -22,6 +25,7 @@ class PanelLayer(DynamicLayer):
     buffers: tuple[Any, Any] | None = None
     layout: Layout
     length = capacity = 0
+    has_window = False
     _first_held = 0
     _keys: Tensor | None
     _values: Tensor | None
@@ -48,6 +52,10 @@ class PanelLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.length if self.buffers else int(super().get_seq_length())
+
+    def rows_for(self, past: int, new_tokens: int) -> list[tuple[np.ndarray, ...]]:
+        """The buffers of each row of the batch."""
+        return [(*row, _FROM_THE_START) if self.has_window else row for row in zip(*self.buffers or (), strict=True)]
 
     def grow_to(self, length: int) -> None:
         self.length = length
@@ -94,32 +102,35 @@ class SlidingPanelLayer(PanelLayer, DynamicSlidingWindowLayer):
 _PANEL_TYPES = (PanelLayer, SlidingPanelLayer)
 
 
-def panel_layers(
-    cache: Any, attentions: Collection[Attention], batch: int, dtype: torch.dtype, new_tokens: int
-) -> list[PanelLayer] | None:
-    """The cache's layers, in panels with room for `new_tokens`. None if it is not a plain dynamic cache that fits."""
-    if type(cache) is not DynamicCache or cache.offloading or len(cache.layers) not in (0, len(attentions)):
+def native_layers(
+    cache: Any, mixers: Sequence[Any], batch: int, dtype: torch.dtype, new_tokens: int
+) -> list[PanelLayer | RecurrentLayer] | None:
+    """The layers of the mixers that have a state, ready for `new_tokens`. None if it is no plain cache that fits."""
+    if type(cache) is not DynamicCache or cache.offloading:
         return None
-    layers, past = cache.layers, cache.get_seq_length()
-    layouts = [(batch, one.num_kv_heads, one.head_dim, dtype) for one in attentions]
-    capacity = getattr(layers[0], "capacity", 0) if layers else 0
-    if past + new_tokens <= capacity and all(
-        type(layer) in _PANEL_TYPES
-        and layer.buffers
-        and (layer.length, layer.capacity, layer.layout) == (past, capacity, layout)
-        for layer, layout in zip(layers, layouts, strict=True)
-    ):
-        return layers
-    if not all(
-        _fits(layer, layout, past, one.window) for layer, layout, one in zip(layers, layouts, attentions, strict=False)
-    ):
+    if not cache.layers and all(isinstance(one, Attention) and one.keys_from is None for one in mixers):
+        cache.layers.extend(DynamicLayer() for _ in mixers)
+    layers, past = cache.layers, int(cache.get_seq_length())
+
+    def layout(mixer: Attention) -> Layout:
+        return batch, mixer.num_kv_heads, mixer.head_dim, dtype
+
+    def fits(layer: Any, mixer: Any) -> bool:
+        if not isinstance(mixer, Attention):
+            return RecurrentLayer.can_take(layer, mixer, batch, past)
+        return _fits(layer, layout(mixer), past, mixer.window) if mixer.keys_from is None else type(layer) is DummyLayer
+
+    if len(layers) != len(mixers) or not all(map(fits, layers, mixers)):
         return None
-    layers.extend(DynamicLayer() for _ in range(len(attentions) - len(layers)))
-    for index, source in enumerate(layers):
-        layer = source if type(source) in _PANEL_TYPES else _empty_like(source)
-        layer.enter_panels(source, layouts[index], capacity_for(past, new_tokens))
-        layers[index] = layer
-    return layers
+    for index, (source, mixer) in enumerate(zip(layers, mixers, strict=True)):
+        if not isinstance(mixer, Attention):
+            RecurrentLayer.taking(source, mixer, batch, dtype)
+        elif mixer.keys_from is None:
+            layer = layers[index] = source if type(source) in _PANEL_TYPES else _empty_like(source)
+            if not layer.buffers or past + new_tokens > layer.capacity:
+                layer.enter_panels(source, layout(mixer), capacity_for(past, new_tokens))
+                layer.has_window = bool(mixer.window)
+    return [layer for layer in layers if type(layer) is not DummyLayer]
 
 
 def _empty_like(source: DynamicLayer) -> PanelLayer:

@@ -3,10 +3,11 @@
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from lmkin.architecture import Architecture, Layer
+from lmkin.architecture import Architecture, Layer, ModuleNames
 from lmkin.compat.torch import has_global_hooks, has_hooks
 from lmkin.compat.transformers import attention_implementation
 from lmkin.engine.adapter import AdapterWeights, TokenRows, Update
@@ -14,7 +15,7 @@ from lmkin.engine.matrix import Matrix
 from lmkin.engine.network import ByRole, Parameters
 from lmkin.engine.step import NotCovered
 from lmkin.modeling.layers import NormalizedHead
-from lmkin.modeling.lowbit.experts import mixture_in
+from lmkin.modeling.lowbit.experts import LowBitExperts
 from lmkin.modeling.lowbit.matrix import PackedMatrix, as_float_matrix, as_floats
 from lmkin.modeling.lowbit.weight import content_of
 
@@ -99,7 +100,7 @@ def parameters_of(modules: Modules, architecture: Architecture) -> tuple[ByRole,
     try:
         outer = {layer.role: _parameters(modules[layer.path], layer) for layer in architecture.outer_layers()}
         return outer, [_block(modules, architecture, index) for index in range(architecture.num_layers)]
-    except KeyError as error:
+    except (KeyError, AttributeError) as error:
         raise NotCovered(f"the model is not as its plugin describes it: it has no {error}") from None
 
 
@@ -108,21 +109,35 @@ def _block(modules: Modules, architecture: Architecture, index: int) -> ByRole:
     for layer in architecture.block_layers(index):
         if layer.in_mixture:
             continue
+        if layer.bare:
+            owner, _, name = (prefix + layer.path).rpartition(".")
+            found[layer.role] = Parameters(as_floats(getattr(modules[owner], name)))
+            continue
         module = modules[prefix + layer.path]
         if layer.columns and not (isinstance(module, nn.Linear) and not getattr(module, "is_exact", False)):
             raise NotCovered(f"{prefix}{layer.path} is no plain linear layer")
         found[layer.role] = _parameters(module, layer)
-    return found | _mixture(modules, prefix[:-1]) if index in architecture.mixtures else found
+    return found | _mixture(modules, prefix, architecture.names) if index in architecture.mixtures else found
 
 
-def _mixture(modules: Modules, prefix: str) -> dict[str, Parameters]:
-    if not (found := mixture_in(modules[prefix])) or not (experts := found[1].matrices()):
-        raise NotCovered(f"the experts of {prefix} are in float")
-    return {"router": Parameters(_matrix(found[0]))} | {
-        f"{role}.{number}": Parameters(matrix.tiled)
-        for number, matrices in enumerate(experts)
-        for role, matrix in zip(("gate", "up", "down"), matrices, strict=True)
-    }
+def _mixture(modules: Modules, prefix: str, names: ModuleNames) -> dict[str, Parameters]:
+    held = ModuleNames()  # transformers renames some families' mixtures to these.
+    router, experts = (
+        modules.get(prefix + own) or modules[prefix + usual]
+        for own, usual in ((names.router, held.router), (names.experts, held.experts))
+    )
+    if not isinstance(experts, LowBitExperts) or not (each := experts.matrices()):
+        raise NotCovered(f"the experts of {prefix[:-1]} are in float")
+    first, last = as_floats(experts.gate_up_proj_bias), as_floats(experts.down_proj_bias)
+    if first is not None:
+        first = first.reshape(len(each), -1, 2).swapaxes(1, 2) if experts.is_transposed else first
+        first = np.ascontiguousarray(first).reshape(len(each), 2, -1)
+    found = {"router": Parameters(_matrix(router.weight), as_floats(getattr(router, "bias", None)))}
+    for number, matrices in enumerate(each):
+        biases = (None,) * 3 if first is None else (*first[number], last[number])
+        for role, matrix, bias in zip(("gate", "up", "down"), matrices, biases, strict=True):
+            found[f"{role}.{number}"] = Parameters(matrix.tiled, bias)
+    return found
 
 
 def _parameters(module: Any, layer: Layer) -> Parameters:

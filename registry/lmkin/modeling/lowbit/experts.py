@@ -74,14 +74,6 @@ def _plus(outputs: Tensor, biases: Any, expert: int) -> Tensor:
     return outputs if biases is None else outputs + biases[expert]
 
 
-def mixture_in(block: nn.Module) -> tuple[Tensor, LowBitExperts] | None:
-    """The router's weight and the experts of a block that has them in blocks."""
-    for mixture in block.children():
-        if isinstance(experts := getattr(mixture, "experts", None), LowBitExperts) and hasattr(mixture, "gate"):
-            return mixture.get_parameter("gate.weight"), experts
-    return None
-
-
 def take_stacks(
     modules: Mapping[str, nn.Module], tensors: dict[str, LazyTensor], names: ModuleNames | None
 ) -> dict[str, Stack]:

@@ -1,5 +1,6 @@
 """A transformers model's forward pass, answered by the engine. docs/fast-path.md explains it."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from lmkin.architecture import Architecture, Rotary
+from lmkin.architecture import Architecture, Rotary, ShortConv
 from lmkin.checkpoints.tensor_info import dtype_name
 from lmkin.engine.decoder import NativeDecoder, Positions, Span
 from lmkin.engine.matrix import FLOAT_TYPES
@@ -16,7 +17,7 @@ from lmkin.engine.network import require_covered
 from lmkin.engine.step import NotCovered
 from lmkin.modeling import positions
 from lmkin.modeling.decoder import DecoderForCausalLM
-from lmkin.modeling.lowbit.cache import panel_layers
+from lmkin.modeling.lowbit.cache import native_layers
 from lmkin.modeling.lowbit.examination import examine, parameters_of
 from lmkin.modeling.lowbit.matrix import as_floats
 
@@ -28,10 +29,10 @@ class FastDecoder:
         require_covered(architecture)
         if not model.use_fast_path:
             raise NotCovered("the fast path is switched off")
-        if architecture.is_recurrent:
-            raise NotCovered("the engine can share only attention's state with a cache of transformers")
         modules, adapter = examine(model, architecture, expected)
         self.architecture, self._config = architecture, model.config.get_text_config()
+        self._mixers = [block.mixer for block in architecture.blocks]
+        self._has_conv_bias = any(isinstance(one, ShortConv) and one.conv_bias for one in self._mixers)
         self._is_shared_decoder = isinstance(model, DecoderForCausalLM)
         self._dtype = modules[architecture.names.embedding].weight.dtype
         self._cache_type = dtype_name(self._dtype)
@@ -71,12 +72,16 @@ class FastDecoder:
         hidden = self._embeddings(input_ids, inputs_embeds)
         batch, length, _ = hidden.shape
         cache = DynamicCache(config=config) if cache is None else cache
-        past = cache.get_seq_length() if isinstance(cache, DynamicCache) else 0
+        past = int(cache.get_seq_length()) if isinstance(cache, DynamicCache) else 0
         if attention_mask is not None and getattr(attention_mask, "shape", None) != (batch, past + length):
             raise NotCovered("the attention mask is not one row for each sequence")
+        if position_ids is not None and position_ids.ndim == 3 and (position_ids == position_ids[:1]).all():
+            position_ids = position_ids[0]  # A wrapper has several for an image, which are alike for text.
         if position_ids is not None and position_ids.shape not in ((batch, length), (1, length)):
             raise NotCovered("the positions are not one row for each sequence")
-        if (layers := panel_layers(cache, architecture.attentions.values(), batch, self._dtype, length)) is None:
+        if self._has_conv_bias and attention_mask is not None and not attention_mask.all():
+            raise NotCovered("padding would leave a convolution's bias in its state")
+        if (layers := native_layers(cache, self._mixers, batch, self._dtype, length)) is None:
             raise NotCovered("the cache is not a plain DynamicCache of this model's shape")
 
         ranks = None
@@ -91,12 +96,12 @@ class FastDecoder:
         places = [self._positions(one, position_ids.expand(batch, length), cache) for one in architecture.rotaries]
 
         shared = past, length, min(logits_to_keep or length, length), self._cache_type
-        buffers = tuple(buffer for layer in layers for buffer in layer.buffers or ())
-        rows = zip(*buffers, strict=True) if batch > 1 else [buffers]
+        rows = (tuple(chain(*row)) for row in zip(*(layer.rows_for(past, length) for layer in layers), strict=True))
         spans = [
             Span(*shared, own, None if ranks is None else ranks[row], self.adapter) for row, own in enumerate(rows)
         ]
-        found = self.engine.run(spans, hidden.reshape(batch * length, -1), places)
+        ids = None if input_ids is None else input_ids.numpy().astype(np.int64).ravel()
+        found = self.engine.run(spans, hidden.reshape(batch * length, -1), places, ids)
         for layer in layers:
             layer.grow_to(past + length)
         logits = torch.from_numpy(found.reshape(batch, -1, architecture.vocab_size))
@@ -111,7 +116,7 @@ class FastDecoder:
         if input_ids is not None:
             if input_ids.ndim == 2 and input_ids.numel() and input_ids.dtype in (torch.int64, torch.int32):
                 return self.engine.embed(input_ids.numpy().ravel(), self.adapter).reshape(*input_ids.shape, size)
-        elif self.architecture.embedding_scale != 1:
+        elif self.architecture.embedding_scale != 1 or self.architecture.blocks[0].layer_input:
             raise NotCovered("families differ in whether they scale the embeddings that a call gives")
         elif inputs_embeds.ndim == 3 and inputs_embeds.numel() and inputs_embeds.shape[2] == size:
             return as_floats(inputs_embeds).copy()
@@ -121,4 +126,5 @@ class FastDecoder:
         # In transformers' classes, the longest row sets the frequencies of all. In the shared decoder each has its own.
         rows = position_ids if self._is_shared_decoder else position_ids.reshape(1, -1)
         angles = as_floats(positions.angles(rotary, rows, cache, training=False)).reshape(-1, rotary.dims // 2)
-        return Positions(angles, as_floats(positions.query_scales(rotary, position_ids.flatten())))
+        is_scaled = rotary.logn_length or rotary.query_growth
+        return Positions(angles, rotary.query_scales(position_ids.numpy().ravel()) if is_scaled else None)

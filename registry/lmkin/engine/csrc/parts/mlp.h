@@ -4,6 +4,7 @@ typedef struct {
     size_t size;
     bool gated;
     Activation activation;
+    float limit, slope; /* With a limit, the gate and up are clamped, and `activation` plays no part. */
     Projection gate_up, down;
 } Mlp;
 
@@ -11,13 +12,16 @@ typedef struct {
 static Mlp read_mlp_fields(Fields *fields, const char *prefix) {
     return (Mlp){.size = read_size(fields, NAMED(prefix, "mlp_size")),
                  .gated = !read_flag(fields, NAMED(prefix, "ungated_mlp")),
-                 .activation = read_choice(fields, NAMED(prefix, "activation"), ACTIVATIONS)};
+                 .activation = read_choice(fields, NAMED(prefix, "activation"), ACTIVATIONS),
+                 .limit = read_number(fields, NAMED(prefix, "glu_limit")),
+                 .slope = read_number(fields, NAMED(prefix, "glu_slope"))};
 }
 
 /* `suffix` comes after the names of its roles. */
 static Mlp with_weights(Mlp mlp, Fields *fields, const char *suffix, size_t hidden) {
     Role inputs[] = {{NAMED("gate", suffix), mlp.size}, {NAMED("up", suffix), mlp.size}};
     mlp.gate_up = read_projection(fields, inputs + !mlp.gated, 1 + mlp.gated, hidden);
+    expect(fields, mlp.gated || !mlp.limit, "only a gated MLP can be clamped");
     mlp.down = read_projection(fields, &(Role){NAMED("down", suffix), hidden}, 1, mlp.size);
     return mlp;
 }
@@ -45,7 +49,12 @@ static void activate_block(const Mlp *mlp, Inputs chunk, size_t block, Inputs ou
     /* Short loops over all the tokens, so that the CPU overlaps their long chains of operations. */
     float *gates = (float *)gate.sums, *ups = (float *)up.sums;
     Activation kind = mlp->activation;
-    for (size_t index = 0; index < chunk.count * TILE_ROWS; index += LANES)
+    for (size_t index = 0; mlp->limit && index < chunk.count * TILE_ROWS; index += LANES) {
+        Floats limit = splat(mlp->limit), clamped = minimum_of(limit, load(gates + index));
+        store(gates + index, clamped * sigmoid(mlp->slope * clamped));
+        store(ups + index, maximum_of(-limit, minimum_of(limit, load(ups + index))) + 1);
+    }
+    for (size_t index = 0; !mlp->limit && index < chunk.count * TILE_ROWS; index += LANES)
         store(gates + index, activate(kind, load(gates + index)));
     for (size_t index = 0; mlp->gated && index < chunk.count * TILE_ROWS; index += LANES)
         store(gates + index, load(gates + index) * load(ups + index));
@@ -64,14 +73,16 @@ static void plan_mlp(const Task *task, Memory *memory, void *plan) {
     *(Inputs *)plan = make_inputs(borrow, memory, task->onward, mlp->size, task->inputs.rank);
 }
 
-static void run_mlp(Worker *worker, const Task *task, void *plan) {
-    const Mlp *mlp = task->part->settings;
-    Inputs inputs = task->inputs, inner = *(Inputs *)plan;
+static void apply_mlp(Worker *worker, const Mlp *mlp, Inputs inputs, Inputs inner, float *out) {
     size_t blocks = blocks_in(mlp->size);
     prepare_inputs(worker, &mlp->gate_up, inputs);
     PARALLEL_FOR (worker, item, chunks_in(inputs.count) * blocks)
         activate_block(mlp, chunk_of(inputs, item / blocks), item % blocks, chunk_of(inner, item / blocks));
-    project(worker, &mlp->down, inner, 0, task->out);
+    project(worker, &mlp->down, inner, 0, out);
+}
+
+static void run_mlp(Worker *worker, const Task *task, void *plan) {
+    apply_mlp(worker, task->part->settings, task->inputs, *(Inputs *)plan, task->out);
 }
 
 static const PartKind mlp_kind = {.name = "mlp",
