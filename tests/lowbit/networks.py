@@ -201,7 +201,7 @@ class Network:
                 query = query * ((places + 1).log() / math.log(scheme.logn_length)).clamp_min(1)[:, None]
         group = shape.num_heads // shape.num_kv_heads
         dtype, heads, size = getattr(torch, cache.dtype), shape.num_kv_heads, shape.head_dim
-        keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in state.buffers)
+        keys, values = (torch.from_numpy(buffer).view(dtype) for buffer in state.buffers[:2])
         keys = keys.view(heads, -1, size, 32).mT.flatten(1, 2)[:, : cache.length].float()
         values = values.view(heads, -1, state.capacity, 32).transpose(1, 2).flatten(2)[:, : cache.length, :size].float()
         for cached, own in ((keys, key), (values, value)):
