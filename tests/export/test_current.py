@@ -17,6 +17,8 @@ from peft import LoraConfig, get_peft_model
 import lmkin
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.engine.adapter import read_adapter
+from lmkin.engine.opening import open_stepper
+from lmkin.engine.step import Feed
 from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import HELD_FORMATS
 from lmkin.weights.blocks import dequantize
@@ -53,7 +55,11 @@ def exported(tmp_path_factory):
 
 
 def assert_opens_with(file, logits, tolerance=0.003):
-    assert (logits_of(file, ids=IDS[0].tolist()) - logits).std() < tolerance * logits.std()
+    """On transformers' class, and on the engine."""
+    stepper, ids = open_stepper(open_weights(resolve(file)), threads=1), IDS[0].tolist()
+    fast = torch.from_numpy(stepper.step([Feed(stepper.new_cache("float32"), ids, len(ids))])[0])
+    for found in (logits_of(file, ids=ids), fast):
+        assert (found - logits).std() < tolerance * logits.std()
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("qwen3_5_text", "gemma4_unified")])
@@ -132,7 +138,7 @@ def test_mxfp4_is_held_as_it_is_in_both_directions(tmp_path):
     assert open_weights(resolve(file)).form.ggml_name == "MXFP4"
 
 
-def test_k_blocks_that_span_two_heads_of_the_delta_rule(tmp_path):
+def test_k_blocks_that_span_two_heads_of_the_delta_rule(tmp_path, caplog):
     wide = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     folder = write_current(tmp_path / "model", "qwen3_5_text", **wide)
     run_llama_cpp("llama-quantize", "--tensor-type", "ssm_out=q6_k", export(folder), tmp_path / "k.gguf", "Q8_0", 1)
@@ -140,6 +146,7 @@ def test_k_blocks_that_span_two_heads_of_the_delta_rule(tmp_path):
     assert held.form.ggml_name == "Q6_K"
     assert np.array_equal(dequantize(held.exact_blocks(held.form, None), held.form), held.array())
     assert_opens_with(tmp_path / "k.gguf", stock_model(folder)(IDS).logits[0], 0.1)
+    assert "rounded" not in caplog.text
     again = lmkin.export_model(tmp_path / "k.gguf", tmp_path / "again.gguf", "gguf")[0]
     assert np.array_equal(*(blocks_of(one)["blk.0.ssm_out.weight"].data for one in (again, tmp_path / "k.gguf")))
 

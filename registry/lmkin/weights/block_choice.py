@@ -104,7 +104,8 @@ class BlockTypes:
         if not self.weights or not self._is_packed:
             return
         tensors = [(self.weights.tensors[name], form) for name, form in self.by_name().items()]
-        rounded = {(one.packing.name, form) for one, form in tensors if one.packing and form not in one.packing.holders}
+        packings = ((one.packing, form) for one, form in tensors if one.packing and form)  # Floats hold any value.
+        rounded = {(packing.name, form) for packing, form in packings if form not in packing.holders}
         if self.asked and (narrowed := sorted(name for name, form in rounded if form != WIDEST)):
             logger.warning(
                 "%s is already quantised, and %s cannot hold its weights (%s). This is a second rounding, which loses "
