@@ -116,6 +116,7 @@ def start(options: argparse.Namespace) -> None:
     commands = {
         "llama.cpp (llama-cpp-python)": [sys.executable, "-c", _PEER_START, gguf_file, _QUESTION, str(options.threads)],
         "lmkin, low-bit folder": [*LMKIN, "chat", folder, *ask],
+        "lmkin, float folder": [*LMKIN, "chat", float_source(options), *ask],
         "lmkin, GGUF": [*LMKIN, "chat", gguf_file, *ask],
     }
     rounds = [[seconds_to_output(command) for command in commands.values()] for _ in range(options.rounds + 1)]

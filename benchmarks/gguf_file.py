@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import SHAPES, describe_machine, measure
+from benchmarks.common import SHAPES, describe_machine
 from benchmarks.random_gguf import KINDS, write_random_gguf
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
@@ -53,12 +53,23 @@ def llama_cpp_speeds(file: Path, options: argparse.Namespace) -> tuple[float, fl
     return max(prefill["samples_ts"]), max(decode["samples_ts"])
 
 
+def first_token(model: Path, threads: int) -> tuple[float, float]:
+    """The seconds from the start of `lmkin chat` to its first text, and its peak GiB by then, mapped files included."""
+    command = [sys.executable, "-m", "lmkin", "chat", model, "--prompt", "12", "--max-new-tokens", "99"]
+    environment, start = os.environ | {"OMP_NUM_THREADS": str(threads)}, time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as chat:
+        if not chat.stdout.read(1):
+            raise RuntimeError(f"lmkin chat {model} failed")
+        seconds, status = time.perf_counter() - start, Path(f"/proc/{chat.pid}/status").read_text()
+        chat.kill()
+    return seconds, int(status.partition("VmHWM:")[2].split()[0]) / 2**20
+
+
 def row(file: Path, options: argparse.Namespace) -> str:
-    chat = [sys.executable, "-m", "lmkin", "chat", file, "--prompt", "12", "--max-new-tokens", "1"]
-    whole, size = measure(chat, {"OMP_NUM_THREADS": str(options.threads)}), file.stat().st_size / 2**30
+    (seconds, peak), size = first_token(file, options.threads), file.stat().st_size / 2**30
     pairs = zip(lmkin_speeds(file, options), llama_cpp_speeds(file, options), strict=True)
     speeds = " | ".join(f"{ours:.3g} / {theirs:.3g} = {ours / theirs:.2f}" for ours, theirs in pairs)
-    return f"| {file.stem} | {size:.2f} | {whole.peak_gib:.2f} | {whole.seconds:.1f} | {speeds} |"
+    return f"| {file.stem} | {size:.2f} | {peak:.2f} | {seconds:.1f} | {speeds} |"
 
 
 def main() -> None:
@@ -72,7 +83,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "lmkin-benchmarks"))
     options = parser.parse_args()
-    print(describe_machine(), "\n\n| File | GiB | Peak GiB | A whole `lmkin chat` of one token, s | Prefill | Decode |")
+    print(describe_machine(), "\n\n| File | GiB | Peak GiB | First token, s | Prefill | Decode |")
     print("|---" * 6 + "|")
     for kind in options.types if options.model in SHAPES else [None]:
         target = options.work / f"{options.model}-{kind}.gguf"

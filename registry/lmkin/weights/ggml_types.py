@@ -25,7 +25,7 @@ def ggml_matrix(label: str, kind: str, stored_shape: tuple[int, int], read: Call
     def blocks(form: BlockFormat, rows: Rows) -> np.ndarray:
         assert own is not None
         stored = read(rows)
-        return np.array(stored) if form == own else _as_asked(stored, own, form).reshape(len(stored), -1)
+        return stored if form == own else _as_asked(stored, own, form).reshape(len(stored), -1)
 
     packing = Packing(kind, 8 * block_bytes / block_values, _holders(own) if own else ())
     shape = (stored_shape[0], stored_shape[1] // block_bytes * block_values)

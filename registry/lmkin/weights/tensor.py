@@ -48,7 +48,7 @@ class LazyTensor:
     form: BlockFormat | None = None
     """The block type that it is stored in, or that its `packing` is to become."""
     exact_blocks: BlockReader = _no_blocks
-    """Rows as uint8 `[rows, bytes]` blocks of a type, or `None` where they must be rounded from floats."""
+    """Rows as uint8 `[rows, bytes]` blocks of a type, perhaps read-only, or `None` where they must be rounded."""
     read_array: Callable[[Rows], np.ndarray] | None = None
     """Rows in any float dtype, without torch. uint16 stands for bfloat16. It may be a read-only map of a file."""
     packing: Packing | None = None

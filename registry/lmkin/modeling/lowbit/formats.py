@@ -31,6 +31,8 @@ def block_reader(tensor: LazyTensor, form: BlockFormat) -> Callable[[Rows], Tens
 
     def read(rows: Rows) -> Tensor:
         exact = tensor.exact_blocks(form, rows)
-        return quantize(opened("cpu")(rows), form, name=tensor.label) if exact is None else torch.from_numpy(exact)
+        if exact is None:
+            return quantize(opened("cpu")(rows), form, name=tensor.label)
+        return torch.from_numpy(exact if exact.flags.writeable else exact.copy())
 
     return read
