@@ -46,10 +46,11 @@ class BlockTypes:
     def of(self, path: str, tensor: LazyTensor, role: str = "linear") -> BlockFormat | None:
         """`None` keeps it in float. `role` says what the path may not: `embedding`, `head`, TIED, or an expert's."""
         form = self._of(path, tensor, role)
-        if not self.for_gguf and tensor.packing:
-            return next((holder for holder in tensor.packing.holders if holder.in_order == form), form)
-        form = WIDEST if form and form.order else form
-        return None if form and self.for_gguf and tensor.shape[-1] % form.block_size else form
+        if self.for_gguf:
+            form = WIDEST if form and form.order else form
+            return None if form and tensor.shape[-1] % form.block_size else form
+        holders = tensor.packing.holders if tensor.packing else ()
+        return next((holder for holder in holders if holder.in_order == form), form)
 
     def _of(self, path: str, tensor: LazyTensor, role: str) -> BlockFormat | None:
         if role in STEERING or (self._network and self._network.names.steers(path)):
