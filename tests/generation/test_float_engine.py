@@ -13,14 +13,18 @@ from safetensors.torch import load_file, save_file
 
 import lmkin
 from lmkin.chat import Conversation
+from lmkin.checkpoints.jsonfile import write_json
 from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError
 from lmkin.generation import accelerators
 from lmkin.generation.opening import open_models
 from lmkin.generation.plan import make_plan
+from lmkin.host.resolve import resolve
+from lmkin.loading.trust import trusted_network
+from tests.families import current
 from tests.families.modern import CONFIGS, write_modern
 from tests.generation.support import TEMPLATE, write_adapter, write_chat_model
-from tests.support import ALL_VARIANTS, checkpoint, edit_json, load_for_inference
+from tests.support import ALL_VARIANTS, ROOT, checkpoint, edit_json, load_for_inference, read
 
 FLOAT_VARIANTS = [one for one in ALL_VARIANTS if one not in ("chatglm-6b", "chatglm2-6b-int4")]
 IDS = list(range(3, 43))
@@ -134,6 +138,22 @@ def test_it_goes_to_a_gpu_where_there_may_be_one(base, tmp_path, monkeypatch):
         assert accelerators.may_have_accelerator() == wanted
 
 
-def test_attention_in_both_directions_stays_with_transformers(base, tmp_path):
-    edit_json(shutil.copytree(base, tmp_path / "model") / "config.json", is_causal=False)
-    assert not make_plan(tmp_path / "model").on_engine
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("qwen3", {"partial_rotary_factor": 0.5}),
+        ("mistral", {"sliding_window": 4, "use_sliding_window": False}),
+        ("mixtral", {"sliding_window": 4, "max_window_layers": 1}),
+        ("phi3", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_a_key_that_the_class_reads_otherwise_keeps_the_model_with_transformers(folders, tmp_path, name, keys):
+    edit_json(shutil.copytree(folders[name], tmp_path / "model") / "config.json", **keys)
+    assert "off those of" in make_plan(tmp_path / "model").reason
+
+
+def test_the_families_usual_configs_need_no_comparison(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmkin.modeling.description_check.why_untrusted", lambda resolved: "it was compared")
+    for name, config in (CONFIGS | current.CONFIGS | read(ROOT / "tests/data/modern-configs.json")).items():
+        write_json(tmp_path / "config.json", config)
+        assert not isinstance(trusted_network(resolve(tmp_path)), str), name
