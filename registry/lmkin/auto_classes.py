@@ -69,16 +69,21 @@ def _register_low_bit(config_class: type) -> None:
         return
 
     def from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
-        if not any(getattr(keywords.get("config"), key, None) for key in (low_bit.CONFIG_KEY, bigdl.CONFIG_KEY)):
+        # The config in `keywords` may be only a wrapper's text section.
+        stored = _stored_config(location, keywords) if location else {}
+        if not (stored.get(low_bit.CONFIG_KEY) or stored.get(bigdl.CONFIG_KEY)):
             return stock.from_pretrained(location, *arguments, **keywords)
         return _model_from_pretrained(cls, location, **keywords)
 
     loader = _stand_in(stock, stock.__name__, from_pretrained=from_pretrained)
     loader.__module__ = stock.__module__  # Or transformers would prefer it to code that the user chose to trust.
+    # For a wrapper, `stock` is its text model, with another config class than `register` accepts.
+    loader.config_class = config_class
     AutoModelForCausalLM.register(config_class, loader, exist_ok=True)
+    del loader.config_class
 
 
-def _stand_in(base: type, name: str, **class_methods: Any) -> type:
+def _stand_in(base: type, name: str, **class_methods: Any) -> Any:
     """A subclass for the Auto classes to call, whose class methods return instances of the real class."""
     methods: dict[str, Any] = {key: classmethod(function) for key, function in class_methods.items()}
     if issubclass(base, PreTrainedModel):
@@ -143,12 +148,15 @@ def _tokenizer_from_pretrained(cls: type, location: Location, *arguments: Any, *
         _loading_tokenizer.reset(token)
 
 
-def _has_family_class(location: Location, keywords: dict[str, Any]) -> bool:
+def _stored_config(location: Location, keywords: dict[str, Any]) -> dict[str, Any]:
     try:
-        keys, _ = PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})
+        return PreTrainedConfig.get_config_dict(location, **{k: keywords[k] for k in _HUB_KEYWORDS if k in keywords})[0]
     except OSError:
-        return False
-    kind = keys.get("model_type")
+        return {}
+
+
+def _has_family_class(location: Location, keywords: dict[str, Any]) -> bool:
+    kind = _stored_config(location, keywords).get("model_type")
     return kind in transformers.CONFIG_MAPPING and __name__ in (
         base.__module__ for base in transformers.CONFIG_MAPPING[kind].__mro__
     )

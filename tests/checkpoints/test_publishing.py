@@ -195,7 +195,7 @@ def test_of_two_quantize_runs_the_slower_is_refused(tmp_path, run_cli, monkeypat
     source, finish = write_llama(tmp_path / "a"), loading._finish
     faster = quantized(source, "sym_int8")
     monkeypatch.setattr(loading, "_finish", lambda *given: faster.save_low_bit(tmp_path / "out") or finish(*given))
-    status, _, errors = run_cli("quantize", source, tmp_path / "out")
+    status, _, errors = run_cli("quantize", source, tmp_path / "out", "--low-bit", "sym_int4")
     assert status == 1 and "not empty" in errors
     assert read(tmp_path / "out" / "config.json")["lmkin_low_bit"]["type"] == "sym_int8"
 

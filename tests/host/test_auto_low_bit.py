@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from tests.families.current import write_current
 from tests.support import checkpoint, write_llama
 from tests.tuning.helpers import write_stock_model
 
@@ -37,6 +38,7 @@ for number, source in enumerate(sources):
         assert lowbit.runtime_info(model) and torch.equal(model(ids).logits, quantized(ids).logits), source
 for model in (AutoModelForCausalLM.from_pretrained(source), AutoModelForCausalLM.from_config(model.config)):
     assert type(model) is transformers.LlamaForCausalLM
+assert type(AutoModelForCausalLM.from_pretrained(sources[-2])) is transformers.Qwen3_5ForCausalLM
 """
 
 
@@ -44,7 +46,8 @@ def test_low_bit_folders_open_after_the_auto_classes_are_registered(tmp_path):
     # In another process, since the call changes transformers' tables for good.
     write_stock_model(tmp_path / "qwen2", "qwen2", num_key_value_heads=2, intermediate_size=96)
     vendors = map(checkpoint, ("qwen-7b", "chatglm2-6b", "minicpm-2b"))
-    sources = *vendors, tmp_path / "qwen2", write_llama(tmp_path / "llama")
+    write_current(tmp_path / "wrapper", "qwen3_5")
+    sources = *vendors, tmp_path / "qwen2", tmp_path / "wrapper", write_llama(tmp_path / "llama")
     command = [sys.executable, "-c", SCRIPT, tmp_path, *sources]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -13,6 +13,7 @@ import lmkin
 from lmkin.chat import Conversation
 from lmkin.host.resolve import resolve
 from lmkin.lowbit import AutoModelForCausalLM, runtime_info
+from lmkin.modeling.lowbit.matrix import CompactMatrix, PackedMatrix
 from lmkin.testing import write_tiny_checkpoint
 from tests.lowbit.support import assert_same_logits
 from tests.support import ROOT, checkpoint, load_for_inference, read
@@ -78,10 +79,18 @@ def test_a_plugin_passes_its_checks_takes_the_fast_path_and_exports(tmp_path, mo
 
 @pytest.mark.parametrize("name", REPLIES)
 @torch.no_grad()
-def test_an_iq4_nl_folder_gives_the_logits_and_the_reply_that_it_gave(name, tmp_path):
+def test_an_iq4_nl_folder_gives_the_logits_and_the_reply_that_it_gave(name, tmp_path, monkeypatch):
+    """The kernels round inputs in other steps than that release did. So it also computed the logits with exact ones."""
     expected = load_file(SECOND_RELEASE / "expected.safetensors")
+    exact = load_file(SECOND_RELEASE / "unrounded.safetensors")[name]
+    with monkeypatch.context() as unrounded:
+        unrounded.setenv("LMKIN_FAST_PATH", "0")
+        unrounded.setattr(PackedMatrix, "multiply", CompactMatrix.multiply)
+        found = AutoModelForCausalLM.load_low_bit(SECOND_RELEASE / name)(expected["ids"]).logits
+    torch.testing.assert_close(found, exact, atol=1e-4, rtol=0)
     model = AutoModelForCausalLM.load_low_bit(SECOND_RELEASE / name)
-    assert_same_logits(model(expected["ids"]).logits, expected[name])
+    # Its steps are a sixth larger on average.
+    assert (model(expected["ids"]).logits - exact).std() < 1.5 * (expected[name] - exact).std()
     model.save_low_bit(tmp_path / "again")
     for folder in (SECOND_RELEASE / name, tmp_path / "again"):
         assert Conversation.open(folder).reply("Hello", max_new_tokens=6, do_sample=False).text == REPLIES[name]

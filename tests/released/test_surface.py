@@ -35,7 +35,8 @@ def test_a_name_keeps_its_arguments_and_defaults(release, path):
     released, today = SURFACES[release]["names"][path], describe(path)
     if released is None:
         return  # Finding it is the test.
-    assert set(released) <= set(today)
+    may_now_be_left_out = {argument.partition("=")[0] for argument in today}
+    assert set(released) <= set(today) | may_now_be_left_out
     assert positional(today)[: len(positional(released))] == positional(released)
     is_hook = path.startswith("lmkin.hookspecs")  # A plugin takes only the arguments that it wants.
     assert is_hook or all("=" in argument or argument == "**" for argument in set(today) - set(released))

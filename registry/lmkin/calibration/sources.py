@@ -50,7 +50,7 @@ def standing_in(
 
     So the model's own forward pass does the rest, and nothing needs to be known about its architecture.
     """
-    methods = {"multiply": multiply, "lookup": float_rows, **more}
+    methods: dict[str, Callable[..., Any]] = {"multiply": multiply, "lookup": float_rows, **more}
     for source in sources:
         vars(source.matrix).update({name: partial(method, source) for name, method in methods.items()})
     try:

@@ -48,7 +48,7 @@ def open_stepper(
         outer["embedding"] = (embedding := head), None
 
     # In the order in which a step reads them.
-    forms = {}
+    forms: dict[LazyTensor, BlockFormat | None] = {}
     for index, block in enumerate(blocks):
         paths = {
             layer.role: architecture.block_prefix(index) + layer.path for layer in architecture.block_layers(index)

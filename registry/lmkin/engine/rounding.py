@@ -72,7 +72,7 @@ class Grid:
         else:
             largest = np.stack([np.maximum(high, -low).max(2) / -self._ends[0]] * 2, axis=-1)
         units = largest * np.float32((_REACH if self.form.bits > 2 else _REACH_IN_TWO_BITS) / self._multiples[1])
-        units = np.copysign(np.maximum(abs(units), _SMALLEST_FLOAT16), np.float32([1, -1]))
+        units = np.copysign(np.maximum(abs(units), _SMALLEST_FLOAT16), np.array([1, -1], np.float32))
         # Upwards, since the smallest float16 values are so far apart that the largest weights would be cut off.
         units += np.copysign(np.float32(_SMALLEST_FLOAT16 * 0.49), units)
         with np.errstate(over="ignore"):  # Whoever uses the blocks checks their scales.

@@ -133,13 +133,13 @@ class _Turns:
         pieces = self.pieces(kinds, system=system, tools=tools)
         return pieces[len(before)] if pieces else _GAP
 
-    def pieces(self, kinds: list[str], **circumstances: bool) -> list[str]:
+    def pieces(self, kinds: list[str], *, system: bool = False, tools: bool = False) -> list[str]:
         """The texts around the messages of a prompt. There are none if the template refuses it, or joins messages."""
-        text = self._render(kinds, **circumstances)
+        text = self._render(kinds, system=system, tools=tools)
         if self._calls and "call" in kinds:
             text = re.sub(ollama_tools.call_pattern(self._calls), _TEXT, text)
         if "result" in kinds:
-            is_quoted = _RESULT + '\\"' in self._render(kinds, result=_RESULT + '"', **circumstances)
+            is_quoted = _RESULT + '\\"' in self._render(kinds, result=_RESULT + '"', system=system, tools=tools)
             text = text.replace(f'"{_RESULT}"' if is_quoted else _RESULT, _TEXT)
         pieces = text.split(_TEXT)
         return pieces if len(pieces) == len(kinds) + 1 else []

@@ -104,7 +104,8 @@ class Mix(BlockFormat):
 
 def _mix(name: str, base: str) -> Mix:
     own = asdict(HELD_FORMATS[base])
-    return Mix(**own | {"name": name, "ggml_name": name.upper()}, base=HELD_FORMATS[base])
+    own.update(name=name, ggml_name=name.upper())
+    return Mix(**own, base=HELD_FORMATS[base])
 
 
 _MIX_NAMES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")

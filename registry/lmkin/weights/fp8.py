@@ -7,6 +7,7 @@ import functools
 import math
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def decode(weights: Weights, settings: Settings) -> Weights:
     return replace(weights, tensors=tensors, config=unquantized(weights.config), stored_quant="FP8")
 
 
-def _scaled(weights: Weights, name: str, scale: str, tile: list[object]) -> LazyTensor:
+def _scaled(weights: Weights, name: str, scale: str, tile: list[Any]) -> LazyTensor:
     """A matrix, or a stack of experts' matrices."""
     stored, found = weights.tensors[name], weights.tensors[scale].shape
     grid = (*found, *[1] * (len(stored.shape) - len(found)))

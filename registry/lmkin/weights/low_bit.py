@@ -47,7 +47,7 @@ def decode(weights: Weights) -> Weights:
             case {"type": str(kind), "shape": [int(rows), int(columns)], **more} if rows > 0 < columns:
                 order = more.pop("order", None)
                 if more:
-                    raise from_a_newer_lmkin(folder, f"the field {min(more)!r:.40} for {name}")
+                    raise from_a_newer_lmkin(folder, f"the field {next(iter(more))!r:.40} for {name}")
                 form = saved_format(kind, folder, HELD_FORMATS)
                 if columns % form.block_size and not form.is_plain:
                     raise CheckpointError(f"the metadata in {folder} gives {name} a width that {kind} cannot have")

@@ -130,7 +130,7 @@ def absent_modules(model: nn.Module, names: Collection[str]) -> list[str]:
     return [name for name in names if not any(is_within(path, name) for path in paths)]
 
 
-def _plan(model: nn.Module, types: BlockTypes) -> list[_Job]:
+def _plan(model: Any, types: BlockTypes) -> list[_Job]:
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     embeddings: dict[int, dict[str, nn.Embedding]] = defaultdict(dict)
     for path, module in modules.items():

@@ -125,10 +125,10 @@ def _write(
     tensors = _stored_tensors(model)
     packed = {name: value for name, value in tensors.items() if isinstance(value, PackedMatrix)}
     manifest = {name: {"type": value.form.name, "shape": [value.rows, value.columns]} for name, value in packed.items()}
-    for name, value in packed.items():
-        if value.form.order:
+    for name, matrix in packed.items():
+        if matrix.form.order:
             manifest[name]["order"] = f"{name}_order"
-            tensors[f"{name}_order"] = torch.frombuffer(bytearray(value.form.order), dtype=torch.int32)
+            tensors[f"{name}_order"] = torch.frombuffer(bytearray(matrix.form.order), dtype=torch.int32)
     plan = {name: _planned(value) for name, value in tensors.items()}
     check_room(target, sum(byte_count(*entry) for entry in plan.values()))
 
@@ -142,7 +142,7 @@ def _write(
     files = _source_files(origin)
     copy_files(files, folder)
     config = {key: value for key, value in origin.current_config(model).items() if not key.startswith("bigdl_")}
-    version = version_for(one.form for one in (origin, *packed.values()))
+    version = version_for([origin.form, *(matrix.form for matrix in packed.values())])
     record = {"format_version": version, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
     config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
     write_json(folder / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
