@@ -102,7 +102,8 @@ def test_an_edited_template_is_used_and_other_edits_make_the_saved_tokenizer_sta
 def test_without_the_saved_tokenizer_it_still_runs_on_the_engine(saved, copy, name, damage):
     damage(copy / name)
     slow, quick = Conversation.open(copy), Conversation.open(saved)
-    assert slow.model is None and not isinstance(slow.tokenizer, LightTokenizer)
+    assert slow.model is None
+    assert_same_tokenizer(slow.tokenizer, copy)
     assert slow.reply("Hello", max_new_tokens=6).token_ids == quick.reply("Hello", max_new_tokens=6).token_ids
 
 

@@ -40,9 +40,9 @@ class LlamaCpp:
 
 
 def find_program(name):
-    program = shutil.which(name, path=f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}")
+    program = shutil.which(name, path=os.pathsep.join([*map(str, ROOT.glob(".tools/*/bin")), os.environ["PATH"]]))
     if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp is not installed; scripts/test installs it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; scripts/test installs it")
     return program
 
 

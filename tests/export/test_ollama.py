@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -10,6 +9,7 @@ import time
 import pytest
 
 import lmkin
+from tests.export.llama_cpp import find_program
 from tests.serving.support import connect
 
 pytestmark = pytest.mark.real_model
@@ -32,17 +32,17 @@ def check_tool_loop(client):
     assert "23" in client.chat.completions.create(messages=messages, **asked).choices[0].message.content
 
 
-@pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not installed")
 def test_exported_to_ollama(tmp_path):
+    ollama = find_program("ollama")
     modelfile = lmkin.export_model(GRANITE, tmp_path / "granite.gguf", "gguf", low_bit="sym_int8")[1]
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
-    with subprocess.Popen(["ollama", "serve"], env=environment, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([ollama, "serve"], env=environment, stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None and subprocess.run(["ollama", "list"], env=environment, check=False).returncode:
+            while server.poll() is None and subprocess.run([ollama, "list"], env=environment, check=False).returncode:
                 time.sleep(0.2)
-            subprocess.run(["ollama", "create", "granite", "-f", modelfile], env=environment, check=True)
+            subprocess.run([ollama, "create", "granite", "-f", modelfile], env=environment, check=True)
             with connect(f"http://{address}/v1") as client:
                 check_tool_loop(client)
         finally:
