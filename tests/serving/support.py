@@ -107,4 +107,4 @@ def each_writing(model, replies):
 
 
 def last_prompt(model):
-    return model.tokenizer.decode(model.backend.prompts[-1])
+    return model.tokenizer.backend_tokenizer.decode(model.backend.prompts[-1], skip_special_tokens=False)

@@ -65,10 +65,10 @@ def test_a_call_comes_back_in_its_own_field_and_its_result_goes_in(name, tmp_pat
             assert answer.choices[0].finish_reason == "tool_calls" and not message.content
         turns = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "Heavy rain"}]
         client.chat.completions.create(**asked | {"messages": turns})
-        prompt = model.tokenizer.decode(models["calls"].backend.prompts[-1])
+        prompt = last_prompt(models["calls"])
         assert all(part in prompt for part in ("Is it raining?", "北京", "Heavy rain"))
         assert client.chat.completions.create(**asked, tool_choice="none").choices[0].message.tool_calls is None
-        assert "raining" not in model.tokenizer.decode(models["calls"].backend.prompts[-1])
+        assert "raining" not in last_prompt(models["calls"])
     with serving({"calls": models["talks"]}) as client:
         assert client.chat.completions.create(**asked).choices[0].message.content == "weather is fine"
 
