@@ -53,11 +53,19 @@ def model_specs() -> list[ModelSpec]:
             parameters=billions * 1e9,
             family=_GENERIC[kind][1],
             config_type=kind,
+            overflows_float16=True,
         )
         for name, (kind, billions) in _MODELS.items()
     ]
     return named + [
-        ModelSpec(name=name, description=f"Any other {kind} model", family=family, config_type=kind, generic=True)
+        ModelSpec(
+            name=name,
+            description=f"Any other {kind} model",
+            family=family,
+            config_type=kind,
+            generic=True,
+            overflows_float16=True,
+        )
         for kind, (name, family) in _GENERIC.items()
     ]
 

@@ -32,14 +32,14 @@ _DEFAULTS = {
 
 @hookimpl
 def model_specs() -> list[ModelSpec]:
+    def spec(kind: str, **more: Any) -> ModelSpec:
+        return ModelSpec(family="GLM-4", config_type=kind, overflows_float16=kind == "glm4", **more)
+
     named = [
-        ModelSpec(name=title.lower(), description=title, parameters=count * 1e9, family="GLM-4", config_type=kind)
+        spec(kind, name=title.lower(), description=title, parameters=count * 1e9)
         for title, (kind, count) in _MODELS.items()
     ]
-    return named + [
-        ModelSpec(name=kind, description=f"Any other {kind} model", family="GLM-4", config_type=kind, generic=True)
-        for kind in _GENERIC
-    ]
+    return named + [spec(kind, name=kind, description=f"Any other {kind} model", generic=True) for kind in _GENERIC]
 
 
 @hookimpl

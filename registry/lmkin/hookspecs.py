@@ -31,6 +31,8 @@ class ModelSpec:
     description: str = ""
     dtype: str | None = None
     """The dtype to load in, such as `"bfloat16"`. Without one, the checkpoint's own."""
+    overflows_float16: bool = False
+    """Its activations need the range of bfloat16, so float32 is taken wherever lmkin would choose float16."""
     family: str | None = None
     parameters: float | None = None
     """About how many parameters it has."""

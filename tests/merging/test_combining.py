@@ -141,6 +141,19 @@ def test_one_new_vocabulary_is_kept_and_two_are_refused(tmp_path):
         lmkin.merge_adapter(base, {plain: 1, first: 1, second: 1}, tmp_path / "other")
 
 
+def test_two_new_chat_templates_are_refused_until_one_is_chosen(tmp_path):
+    base = write_llama(tmp_path / "base")
+    first, second = adapters_for(base, tmp_path, QV, WIDE)
+    templates = [f"{{% for m in messages %}}{mark}{{{{ m.content + eos_token }}}}{{% endfor %}}" for mark in "AB"]
+    for folder, template in zip((first, second), templates, strict=True):
+        (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(UsageError, match=r"a0 and .*a1 .*different chat templates"):
+        lmkin.merge_adapter(base, {first: 1, second: 1}, tmp_path / "out")
+    shutil.copy(second / "chat_template.jinja", first)
+    lmkin.merge_adapter(base, {first: 1, second: 1}, tmp_path / "out")
+    assert lmkin.get_model_tokenizer(tmp_path / "out", load_model=False)[1].chat_template == templates[1]
+
+
 @pytest.mark.parametrize(
     ("name", "target", "lost"),
     [

@@ -4,12 +4,13 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import lmkin
 from lmkin.host.resolve import resolve
 from lmkin.modeling import devices
 from lmkin.tuning.training import _fast_dtype
-from tests.merging.models import load, train, write_base
+from tests.merging.models import MODELS, load, train, write_base
 from tests.merging.test_paddle import PADDLE, reference
 from tests.support import edit_json, read, write_llama
 
@@ -88,6 +89,23 @@ def test_a_base_beyond_the_range_of_float16_is_widened_further(tmp_path):
     rewrite(base, lambda name, tensor: tensor * 1e5 if name == "model.norm.weight" else tensor)
     assert lmkin.merge_adapter(base, tmp_path / "adapter", tmp_path / "out").dtype == "float32"
     assert stored(tmp_path / "out")["model.norm.weight"].equal(stored(base)["model.norm.weight"].float())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "float16"), ("gemma2", "float32"), ("gemma3_text", "float32"), ("glm4", "float32")]
+)
+def test_a_family_whose_activations_overflow_float16_is_never_given_it(kind, dtype, tmp_path, monkeypatch):
+    sizes = {**MODELS["llama"][1], "head_dim": 8, "eos_token_id": 2, "initializer_range": 0.1}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))
+    model.bfloat16().save_pretrained(base := tmp_path / "base")
+    train(load(base), tmp_path / "adapter", size=SIZES["float16"], target_modules=["q_proj"])
+    assert lmkin.merge_adapter(base, tmp_path / "adapter", out := tmp_path / "out").dtype == dtype
+    assert read(out / "config.json")["lmkin_least_dtype"] == dtype
+    assert lmkin.merge_adapter(base, tmp_path / "adapter", tmp_path / "asked", dtype="float16").dtype == "float16"
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(devices, "_has_bfloat16", lambda _: False)
+    assert devices.fast_dtype(resolve(base)) == getattr(torch, dtype)
 
 
 def test_a_paddle_adapter_is_kept_too(tmp_path):

@@ -301,3 +301,13 @@ def test_two_calls_in_one_reply_are_not_taught_as_one(folder):
     example = Example((Message("user", "Q"), Message("assistant", "", True, {"tool_calls": [CALL, CALL]})))
     with pytest.raises(UsageError, match="one call at a time"):
         taught(folder, tokenizer_for(CHANNELS), example)
+
+
+def test_a_message_that_the_template_would_drop_is_refused():
+    turn = "{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
+    messages = [says("user", "Hi"), says("environment", "It rains.")]
+    tokenizer = byte_tokenizer("{% for m in messages %}" + turn)
+    assert "It rains." in tokenizer.decode(encode_prompt(tokenizer, messages))
+    tokenizer = byte_tokenizer("{% for m in messages if m.role in ('user', 'assistant') %}" + turn)
+    with pytest.raises(UsageError, match="leaves out 'environment' messages"):
+        encode_prompt(tokenizer, messages)

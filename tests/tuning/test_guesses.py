@@ -3,6 +3,7 @@
 import pytest
 
 import lmkin
+from lmkin.data.chat_setup import set_up_chat
 from lmkin.host.resolve import resolve
 from tests.support import copy_of, edit_json, read
 
@@ -32,6 +33,17 @@ def test_every_copy_stays_in_doubt_until_it_is_named(doubtful, tmp_path):
     lmkin.build_model("baichuan-13b", False, model_dir=tmp_path / "saved").save_pretrained(tmp_path / "named")
     entry = resolve(tmp_path / "named").entry
     assert (entry.name, entry.base_twin) == ("baichuan-13b", None)
+
+
+@pytest.mark.parametrize("to", ["transformers", "gguf"])
+@pytest.mark.parametrize("name", [None, "baichuan2-7b-chat"])
+def test_an_export_hands_the_doubt_on(name, to, tmp_path):
+    folder = copy_of("baichuan2-7b", tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    source = {"model_dir": folder} if name else {}
+    out = lmkin.export_model(name or folder, tmp_path / f"out.{to}", to, allow_other_ids=True, **source)[0]
+    tokenizer = lmkin.get_model_tokenizer(out, load_model=False)[1]
+    assert set_up_chat(resolve(out), tokenizer).is_new_to_model == (name is None)
 
 
 @pytest.mark.parametrize(

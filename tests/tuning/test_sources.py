@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 from pyarrow import feather, parquet
 
+import lmkin
 from lmkin.checkpoints import textfile
 from lmkin.data.examples import Example, Message, iter_examples, read_examples
 from lmkin.data.prompts import read_prompts
@@ -208,3 +209,9 @@ def test_prompts_keep_their_records(tmp_path):
     prompts = read_prompts(tmp_path / "data")
     assert [prompt.record for prompt in prompts] == records
     assert [prompt.messages for prompt in prompts] == [[{"role": "user", "content": "a"}]] * 3
+
+
+def test_prose_is_refused_with_the_form_that_it_needs(llama, tmp_path):
+    (tmp_path / "book.txt").write_text("Once upon a time there was a fox.\n")
+    with pytest.raises(UsageError, match=r'For plain text.*"text"'):
+        lmkin.tune(llama, tmp_path / "book.txt", tmp_path / "out")

@@ -18,7 +18,12 @@ stderr = _StandardError()
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A name from `lmkin list`, a hub id, a folder or a GGUF file.")
 ]
-HubOption = Annotated[str | None, typer.Option(help="huggingface or modelscope.", show_default="LMKIN_HUB, else any")]
+HubOption = Annotated[
+    str | None,
+    typer.Option(
+        help="huggingface or modelscope.", show_default="LMKIN_HUB, else Hugging Face, or either for a listed model"
+    ),
+]
 RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 ModelDirOption = Annotated[
     str | None, typer.Option(help="Take the files of the named MODEL from this folder.", metavar="DIR")

@@ -71,7 +71,7 @@ def set_up_chat(resolved: ResolvedModel, tokenizer: Any) -> ChatSetup:
     # Plugins give their base models no template. Others ship their chat sibling's, but don't stop at its closing token.
     knows_family = family is not None and bool(family.stop_tokens or family.stop_strings)
     is_new = not had_template or (not knows_family and stop_ids[0] not in profile.stored_stop_ids)
-    is_new |= bool(resolved.entry and resolved.entry.base_twin)  # Training the rows does a chat model no harm.
+    is_new |= resolved.may_be_base  # Training the rows does a chat model no harm.
     is_new &= bool(control - {tokenizer.eos_token_id})
     return ChatSetup(
         template=template,

@@ -263,9 +263,6 @@ def _leads_to_call(messages: Sequence[Message], first: int | None, second: int |
 
 def _say_what_the_template_leaves_out(examples: Sequence[Example], dialect: Dialect) -> None:
     messages = [message for example in examples for message in example.messages]
-    for role in sorted({message.role for message in messages} - {"system", "user", "assistant", "tool"}):
-        if dialect.leaves_out(role):
-            logger.warning("the chat template leaves out %s messages, so the model never sees them", role)
     if any("name" in message.extras and message.role != "tool" for message in messages) and not dialect.shows_names:
         logger.warning("the chat template has no place for a speaker's 'name', so that field has no effect")
     if any("reasoning_content" in message.extras for message in messages) and not dialect.takes_reasoning:

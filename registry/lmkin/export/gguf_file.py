@@ -23,6 +23,7 @@ from lmkin.gguf.network import network_keys
 from lmkin.gguf.tensors import stored_shape
 from lmkin.gguf.vocabulary_writing import template_keys, vocabulary_keys
 from lmkin.gguf.writer import TensorToWrite, file_size, general_keys, write_file
+from lmkin.host.dispatch import GUESSED_TEMPLATE_KEY
 from lmkin.host.gguf_folder import gguf_splitters
 from lmkin.host.resolve import resolve
 from lmkin.modeling.lowbit.formats import block_reader
@@ -55,6 +56,7 @@ class GgufExport:
         self._float_dtype = "float32" if least and least != "float16" else "float16"
         self._keys = general_keys(title, main.ggml_name if main else "F32" if self._float_dtype == "float32" else "F16")
         self._keys |= Provenance.of_a_copy(model.stored.checkpoint).metadata | {LEAST_DTYPE_KEY: least}
+        self._keys |= {GUESSED_TEMPLATE_KEY: "true"} if resolved.may_be_base else {}
         self._keys |= network_keys(model.architecture, model.target, length)
         self._keys |= vocabulary_keys(model.tokenizer, rows, model.stop_ids, mapping, gguf_splitters(), model.name)
         strips = model.target.strips_spaces(self._keys[TITLE_KEY])

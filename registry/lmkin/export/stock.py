@@ -14,6 +14,7 @@ from lmkin.checkpoints.side_files import LICENCE_FILES, PROCESSOR_FILES, copy_fi
 from lmkin.checkpoints.tensor_info import byte_count
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.export.model import ExportedModel, float_chunks, runs
+from lmkin.host.dispatch import GUESSED_TEMPLATE_KEY
 from lmkin.progress import byte_bar
 
 _ROTARY_KEY = re.compile("rope_|partial_rotary_factor")
@@ -43,7 +44,8 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
         dtype = stored if model.stored.form and not model.as_itself else model.resolved.dtype or stored
-        kept = {LEAST_DTYPE_KEY: least} if (least := least_dtype(model.resolved.config)) else {}
+        kept: dict[str, Any] = {LEAST_DTYPE_KEY: least} if (least := least_dtype(model.resolved.config)) else {}
+        kept |= {GUESSED_TEMPLATE_KEY: True} if model.resolved.may_be_base else {}
         write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids, **kept})
         # vLLM would take max_new_tokens as the limit of every request.
         sampling = {key: value for key, value in model.sampling.items() if key != "max_new_tokens"}

@@ -11,7 +11,7 @@ DEFAULT_PROMPT_CACHE_SIZE = "10GB"
 
 LowBit = Annotated[str | None, Flag("Run on the CPU in sym_int4 and the like.", metavar="TYPE")]
 Dtype = Annotated[str | None, Flag("float32, float16 or bfloat16.", unset="what is fast on the device")]
-Speculate = Annotated[bool, Flag("In a low-bit model, guess several tokens a step. It changes no reply.")]
+Speculate = Annotated[bool, Flag("On the fast path, guess several tokens a step. It changes no reply.")]
 Parallel = Annotated[int, Flag("How many replies are written at once.")]
 CacheSize = Annotated[int | str, Flag("The memory for all caches together.", metavar="SIZE")]
 PromptCache = Annotated[

@@ -83,7 +83,7 @@ def _load_base(plan: Plan, tokenizer: Any) -> Any:
     dtype, options = plan.dtype, {}
     if trained := plan.trained_on:
         if trained.dtype and not dtype:
-            trained = replace(trained, dtype=dtype_name(supported_dtype(trained.dtype)))
+            trained = replace(trained, dtype=dtype_name(supported_dtype(trained.dtype, plan.resolved)))
         dtype, options["quantization_config"] = dtype or trained.dtype, bnb_config(trained)
     chosen = dtype or (None if is_low_bit(plan.resolved) else fast_dtype(plan.resolved))
     return load_model(plan.resolved, chosen, tokenizer=tokenizer, **options)

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 HUBS = ("huggingface", "modelscope")
 GUESS_KEY = "lmkin_chat_or_base"
+GUESSED_TEMPLATE_KEY = "lmkin_may_be_base"  # In an export, which the names under GUESS_KEY no longer fit.
 """In config.json: the two names that a saved model may have, where its source did not tell them apart."""
 
 

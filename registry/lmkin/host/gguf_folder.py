@@ -68,7 +68,9 @@ def folder_for(file: Path) -> tuple[Path, dict[str, Any]]:
     stops = vocabulary.stop_ids()
     ids: dict[str, Any] = {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "pad")}
     ids["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-    config |= ids | ({LEAST_DTYPE_KEY: least} if (least := Metadata(file).text(LEAST_DTYPE_KEY, "")) else {})
+    metadata = Metadata(file)
+    config |= ids | ({LEAST_DTYPE_KEY: least} if (least := metadata.text(LEAST_DTYPE_KEY, "")) else {})
+    config |= {dispatch.GUESSED_TEMPLATE_KEY: True} if metadata.text(dispatch.GUESSED_TEMPLATE_KEY, "") else {}
 
     folder = temporary_folder() / file.name
     folder.mkdir()

@@ -22,7 +22,7 @@ from lmkin.gguf import network
 from lmkin.gguf.files import is_gguf_name
 from lmkin.hookspecs import ChatFormat, ModelSource
 from lmkin.host import dispatch
-from lmkin.host.dispatch import GUESS_KEY, Entry
+from lmkin.host.dispatch import GUESS_KEY, GUESSED_TEMPLATE_KEY, Entry
 from lmkin.host.gguf_folder import folder_for, gguf_in, gguf_target
 from lmkin.host.registry import canonical, registry
 
@@ -68,6 +68,15 @@ class ResolvedModel:
             if own in {info.dtype for name, info in checkpoint.tensors.items() if not name.endswith("inv_freq")}:
                 return own
         return listed or own
+
+    @property
+    def overflows_float16(self) -> bool:
+        return self.entry is not None and self.entry.spec.overflows_float16
+
+    @property
+    def may_be_base(self) -> bool:
+        """Whether its chat template is a guess, which an export hands on."""
+        return bool(self.entry and self.entry.base_twin) or self.config.get(GUESSED_TEMPLATE_KEY) is True
 
     @cached_property
     def description(self) -> Architecture | str:

@@ -1,6 +1,5 @@
 """The side files of a merged folder."""
 
-import logging
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -22,8 +21,6 @@ from lmkin.merging.completeness import check_side_files
 from lmkin.merging.recipe import MergePlan
 from lmkin.text.overlay import SideFiles, added_token_ids, token_text, with_adapter
 from lmkin.text.profile import as_ids, chat_profile, with_stop_ids
-
-logger = logging.getLogger(__name__)
 
 
 def choose_companions(
@@ -88,11 +85,13 @@ def _by_precedence(base: ResolvedModel, adapters: Sequence[Path]) -> list[Path]:
                 f"{one} and {other} cannot be merged together: they bring different vocabularies, which disagree on "
                 f"{min(differences)[0]!r}. Merge one of them alone"
             )
-    ordered = sorted(adapters, key=lambda one: (one in vocabularies, one in templates, -adapters.index(one)))
-    if any(templates[one] != templates[other] for one, other in pairwise(templates)):
-        winner = next(adapter for adapter in ordered[::-1] if adapter in templates)
-        logger.warning("The adapters have different chat templates. The output has that of %s", winner)
-    return ordered
+    for one, other in pairwise(templates):
+        if templates[one] != templates[other]:
+            raise UsageError(
+                f"{one} and {other} cannot be merged together: they bring different chat templates, and the output "
+                "can have only one. To choose, copy that one's chat_template.jinja into the other's folder"
+            )
+    return sorted(adapters, key=lambda one: (one in vocabularies, one in templates, -adapters.index(one)))
 
 
 def _vocabulary_and_template(model: ResolvedModel) -> tuple[dict[str, int], Any]:

@@ -29,7 +29,8 @@ class _Measured:
 class Rounding:
     """What each dtype would cost a plan's update, measured on rows from all over the model before any is written."""
 
-    def __init__(self, plan: MergePlan, device: torch.device) -> None:
+    def __init__(self, plan: MergePlan, device: torch.device, *, overflows_float16: bool) -> None:
+        self._dtypes = [one for one in BY_PRECISION if not (overflows_float16 and one == "float16")]
         self._plan, self._all = plan, _measure(plan.recipes.values(), device)
         # A trained head or a strong adapter must not hide the loss of a faint one.
         only_lora = [one for one in self._all if not (one.recipe.replaces or one.recipe.token_rows)]
@@ -47,7 +48,7 @@ class Rounding:
     def planned(self, asked: str | None, config_key: str) -> MergePlan:
         """In the dtype asked for. Without one, each tensor keeps its own unless the update needs a wider one."""
         plan = self._plan
-        floor = asked or next(one for one in BY_PRECISION if self._keeps(one, at_least=True))
+        floor = asked or next(one for one in self._dtypes if self._keeps(one, at_least=True))
         recipes = {
             name: replace(recipe, dtype=asked or wider(recipe.dtype, floor))
             for name, recipe in plan.recipes.items()
@@ -56,7 +57,7 @@ class Rounding:
         is_widened = any(recipe.dtype != plan.recipes[name].dtype for name, recipe in recipes.items())
         plan = replace(plan, recipes=plan.recipes | recipes)
 
-        needed = next(one for one in BY_PRECISION if self._keeps(one, at_least=False))
+        needed = next(one for one in self._dtypes if self._keeps(one, at_least=False))
         needed, written = wider(needed, least_dtype(plan.config) or needed), plan.changed_dtype
         least = min(needed, written, key=BY_PRECISION.index)
         config = {key: value for key, value in plan.config.items() if key != LEAST_DTYPE_KEY}

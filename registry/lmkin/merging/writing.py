@@ -40,7 +40,8 @@ def write_merge(
     if device is None:
         is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
         device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
-    rounding, config_key = Rounding(plan, device), "dtype" if base.is_paddle else "torch_dtype"
+    rounding = Rounding(plan, device, overflows_float16=base.resolved.overflows_float16)
+    config_key = "dtype" if base.is_paddle else "torch_dtype"
     final = rounding.planned(dtype, config_key)
     try:
         changed, verification = _publish(base, adapters, final, target, device=device, **options)

@@ -44,7 +44,7 @@ def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
     It is never so narrow that it would round away what was merged into the model.
     """
     if torch.accelerator.current_accelerator(check_available=True) is not None:
-        return supported_dtype("bfloat16") if resolved.dtype == "bfloat16" else None
+        return supported_dtype("bfloat16", resolved) if resolved.dtype == "bfloat16" else None
     checkpoint = Checkpoint(resolved.folder)
     parameters = sum(math.prod(info.shape) for info in checkpoint.tensors.values())
     is_quicker = has_fast_bfloat16() and parameters >= _LARGE_MODEL_PARAMETERS
@@ -55,10 +55,12 @@ def fast_dtype(resolved: ResolvedModel) -> torch.dtype | None:
     return torch.bfloat16 if too_large or (is_quicker and resolved.dtype != "float32") else torch.float32
 
 
-def supported_dtype(dtype: str) -> torch.dtype:
-    """`dtype`, but float16 for bfloat16 on an accelerator that lacks it."""
+def supported_dtype(dtype: str, resolved: ResolvedModel) -> torch.dtype:
+    """`dtype`, but for bfloat16 on an accelerator that lacks it, the narrowest in which the model runs."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if dtype == "bfloat16" and accelerator is not None and not _has_bfloat16(accelerator.type):
+        if resolved.overflows_float16:
+            return torch.float32
         logger.warning(
             "This GPU has no bfloat16, so the model runs in float16. If that overflows, use --dtype float32."
         )

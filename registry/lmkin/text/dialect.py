@@ -136,7 +136,7 @@ class Dialect:
         texts = (self.probe(*system, *messages[:count], prompt=True, **variables) for count in (1, 3))
         return len({text.partition(_USER["content"])[0] for text in texts if text}) > 1
 
-    def leaves_out(self, role: str) -> bool:
+    def _leaves_out(self, role: str) -> bool:
         """Some templates pass over a role that they do not know."""
         text = self.probe(_USER, _REPLY, {"role": role, "content": "RoleProbe"})
         return bool(text) and "RoleProbe" not in text
@@ -238,7 +238,9 @@ class Dialect:
         message = {"content": ""} | {key: value for key, value in given.items() if value not in (None, [])}
         if message.get("role") == "tool":
             return self._results(message)
-        if message.get("role") != "assistant":
+        if (role := message.get("role")) != "assistant":
+            if isinstance(role, str) and role not in ("system", "user") and self._leaves_out(role):
+                raise UsageError(f"The model's chat template leaves out {role!r} messages. Give them another role.")
             return [message]
         message = self._reasoning(message)
         if message.get("metadata") and not self._reads_metadata:

@@ -2,14 +2,15 @@
 
 from collections.abc import Set
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkin.adapters.peft_adapter import LoraAdapter
 from lmkin.adapters.record import resolve_base
 from lmkin.checkpoints.layout import entry_file, is_complete, weight_files
-from lmkin.data.examples import read_examples
-from lmkin.data.sources import data_path
-from lmkin.errors import LmkinError
+from lmkin.data.examples import Example, read_examples
+from lmkin.data.sources import UnknownFormat, data_path
+from lmkin.errors import LmkinError, UsageError
 from lmkin.host.resolve import Location, ResolvedModel
 from lmkin.hubs import fetch_adapter
 from lmkin.text.overlay import with_adapter
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
     from lmkin.tuning.plan import RunPlan
 
 
+def _read(path: Path, **options: Any) -> list[Example]:
+    try:
+        return read_examples(path, **options)
+    except UnknownFormat as error:  # It may as well be a table with other names, so it is not taken for prose.
+        raise UsageError(f'{error} For plain text, write each document as a line of JSON: {{"text": "..."}}') from None
+
+
 class Inputs:
     """`given` names the settings that the user chose."""
 
@@ -27,7 +35,7 @@ class Inputs:
         self, model: Location, data: Location, settings: TuneSettings, given: Set[str], source: dict[str, Any]
     ) -> None:
         self.settings, self._model, self._source, self._path = settings, model, source, data_path(data)
-        read = partial(read_examples, encoding=settings.encoding, skip_bad=settings.skip_bad, columns=settings.columns)
+        read = partial(_read, encoding=settings.encoding, skip_bad=settings.skip_bad, columns=settings.columns)
         self._examples, self._validation = read(self._path), []
         if settings.validation is not None:
             self._validation = read(data_path(settings.validation), splits=("validation", "test", "train"))

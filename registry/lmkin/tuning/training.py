@@ -101,7 +101,7 @@ def _fast_dtype(resolved: ResolvedModel) -> str:
     if least := least_dtype(resolved.config):  # Else training would start without what was merged into the base.
         return least if torch.accelerator.is_available() else "float32"
     if torch.accelerator.is_available():
-        return str(supported_dtype("bfloat16")).removeprefix("torch.")
+        return str(supported_dtype("bfloat16", resolved)).removeprefix("torch.")
     features = torch.cpu.get_capabilities()
     is_native = features.get("avx512_bf16") or features.get("amx_bf16")
     # Without it, inference takes bfloat16 only where float32 would not fit.
