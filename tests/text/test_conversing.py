@@ -16,6 +16,7 @@ from lmkin.errors import UsageError
 from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
 from lmkin.text.encoding import encode_prompt, reply_format
+from lmkin.text.loading import load_tokenizer
 from tests.serving.support import HELLO, scripted, serving
 from tests.support import checkpoint, edit_json, write_llama
 from tests.text.support import CHANNELS, READABLE, UNREADABLE, template
@@ -124,7 +125,8 @@ def test_a_stop_string_waits_for_the_answer_which_keeps_its_indentation(writing)
 @pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "codeshell-7b"])
 def test_indentation_survives_a_formats_own_space(variant):
     (model,) = open_models(checkpoint(variant))
-    ids = model.tokenizer.apply_chat_template([*HELLO, says("assistant", "    it")])["input_ids"]
+    tokenizer = load_tokenizer(resolve(checkpoint(variant)))
+    ids = tokenizer.apply_chat_template([*HELLO, says("assistant", "    it")])["input_ids"]
     opening = encode_prompt(model.tokenizer, HELLO)
     chat = Conversation(scripted(model, [*ids[len(opening) :], model.stop_ids[0]]), model.tokenizer)
     assert chat.reply("Hello", do_sample=False).text == "    it"
