@@ -59,7 +59,11 @@ def test_byte_level_vocabularies(splitter, tmp_path):
     backend.train_from_iterator(
         CORPUS, trainers.BpeTrainer(vocab_size=780, initial_alphabet=alphabet, show_progress=False)
     )
-    assert_same_ids(with_tokenizer(tmp_path / "model", "mistral", backend))
+    folder = with_tokenizer(tmp_path / "model", "mistral", backend)
+    # llama.cpp's versions of two rules take no combining mark for a letter, whatever the file says.
+    assert_same_ids(folder, TEXTS[:-1] if splitter in ("tekken", "gpt-4o") else TEXTS)
+    reopened = lmkin.get_model_tokenizer(folder.with_suffix(".gguf"), load_model=False)[1]
+    assert reopened.encode(TEXTS[-1], add_special_tokens=False) == backend.encode(TEXTS[-1]).ids
 
 
 def test_gemmas_kind_with_runs_of_spaces_and_an_image_token_that_has_no_row(tmp_path):

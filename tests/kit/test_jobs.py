@@ -69,7 +69,8 @@ def test_the_readmes_plugin_is_fast_and_exports(register, tmp_path, monkeypatch)
 def test_info_on_names(run_cli):
     facts = rows(run_cli("info", "qwen3-30b-a3b")[1])
     assert facts["fast path"].startswith("yes") and facts["export to gguf"] == "yes, as qwen3moe"
-    assert "ALiBi" in rows(run_cli("info", "baichuan2-13b")[1])["export to gguf"]
+    facts = rows(run_cli("info", "baichuan2-13b")[1])
+    assert facts["export to gguf"] == "yes, as baichuan" and "ALiBi" in facts["export to transformers"]
 
 
 def test_info_and_quantize_say_why_the_path_is_ordinary(run_cli, tmp_path):
@@ -80,8 +81,8 @@ def test_info_and_quantize_say_why_the_path_is_ordinary(run_cli, tmp_path):
     assert "ordinary" not in run_cli("quantize", known, tmp_path / "d", "--low-bit", "q4_0")[2]
     facts = rows(run_cli("info", tmp_path / "d")[1])
     assert facts["fast path"].startswith("yes") and facts["stored as"].startswith("sym_int4")
-    assert "ordinary" in run_cli("quantize", known, tmp_path / "e", "--low-bit", "q4_0", "--keep-float", "o_proj")[2]
-    assert "o_proj" in rows(run_cli("info", tmp_path / "e")[1])["fast path"]
+    mixed = run_cli("quantize", known, tmp_path / "e", "--low-bit", "q4_0", "--keep-float", "o_proj")[2]
+    assert "ordinary" not in mixed and rows(run_cli("info", tmp_path / "e")[1])["fast path"].startswith("yes")
 
 
 def test_list_takes_words_and_groups_by_family_in_a_terminal(run_cli, monkeypatch):
