@@ -12,6 +12,7 @@ from lmkin.batching.journal import Journal
 from lmkin.chat import Conversation
 from lmkin.data.prompts import read_prompts
 from tests.generation.support import TEMPLATE, write_chat_model
+from tests.serving.support import CITY, writing
 from tests.support import edit_json
 
 RECORDS = [
@@ -73,6 +74,19 @@ def test_a_run_that_was_killed_goes_on_where_it_stopped(base, data, tmp_path, mo
         lmkin.batch(base, data, out, **options | {"seed": 6})
     assert records(lmkin.batch(base, data, out, **options | {"parallel": 5})) == expected
     assert sorted(added) == list(range(8))
+
+
+@pytest.mark.parametrize(("value", "cause"), [('"\\ud800"', "surrogate"), ("[" * 130 + "]" * 130, "nested")])
+def test_a_call_that_cannot_be_used_holds_up_no_other_record(run_cli, base, agent, data, monkeypatch, value, cause):
+    call = f'<tool_call>\n{{"name": "weather", "arguments": {{"city": {value}}}}}\n</tool_call>'
+    monkeypatch.setattr("lmkin.generation.opening.open_models", lambda *_, **__: [writing(agent, call)])
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    data.write_text(json.dumps(RECORDS[1] | {"tools": tools}) + "\n" + json.dumps(RECORDS[1]))
+    status, _, error = run_cli("batch", base, data, out := data.with_name("out.jsonl"), "--parallel=1")
+    assert status == 0 and "1 of 2 records; 1 failed" in error
+    failed, answered = records(out)
+    assert failed["reply_finish_reason"] == "error" and cause in failed["reply_error"]
+    assert answered["reply_finish_reason"] == "stop" and "reply_error" not in answered
 
 
 def test_the_whole_file_is_checked_before_anything_is_answered(run_cli, base, data, tmp_path):

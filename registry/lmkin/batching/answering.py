@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,19 +18,19 @@ from lmkin.generation.model import TextModel
 from lmkin.generation.options import with_seed_moved
 from lmkin.generation.pipeline import Answer, Pipeline
 from lmkin.generation.prompts import check_template_options, prompt_for
-from lmkin.generation.request import Progress, Reply, Request, message_fields
+from lmkin.generation.request import Progress, Reply, Request, RequestError, message_fields
 from lmkin.progress import progress_bar, shows_bars
 from lmkin.text.encoding import encode_text
 
 logger = logging.getLogger(__name__)
 
 _FIELD_NAMES = {"content": "reply", "reasoning_content": "reply_reasoning", "tool_calls": "reply_tool_calls"}
-_FINISH = "reply_finish_reason"
+_FINISH, _ERROR = "reply_finish_reason", "reply_error"
 _SECONDS_BETWEEN_REPORTS = 10
 
 
 def check_field_names(path: Path, records: Sequence[Record]) -> None:
-    added = [*_FIELD_NAMES.values(), _FINISH]
+    added = [*_FIELD_NAMES.values(), _FINISH, _ERROR]
     taken = [(_place(one), name) for one in records for name in added if not is_blank(one.record.get(name))]
     problems = [(place, f"it has a {name!r} already, which would be lost; rename that field") for place, name in taken]
     report_bad_records(path, problems, skip=False, way_out="")
@@ -84,11 +85,13 @@ def answer_all(
     reported = time.monotonic()
 
     def hear(index: int, reply: Reply, _: Progress) -> None:
-        if reply.error:
+        # What is wrong with one reply would be so again in the next run, and must not hold up the other records.
+        if reply.error and not isinstance(reply.error, RequestError):
             raise reply.error
         if reply.finish:
             fields = {_FIELD_NAMES[name]: value for name, value in message_fields(reply.parts).items()}
-            journal.add(index, {"reply": ""} | fields | {_FINISH: reply.finish})
+            fields |= {_FINISH: reply.finish} | ({_ERROR: str(reply.error)} if reply.error else {})
+            journal.add(index, {"reply": ""} | fields)
             bar.update()
 
     with progress_bar("Answering", total=total, initial=len(journal.replies), unit="record") as bar:
@@ -99,8 +102,10 @@ def answer_all(
             if not shows_bars() and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 logger.info("Answered %d of %d records.", len(journal.replies), total)
                 reported = time.monotonic()
-    cut_short = sum(fields[_FINISH] == "length" for fields in journal.replies.values())
-    logger.info("Answered %d of %d records%s.", total, total, f"; {cut_short} hit the token limit" if cut_short else "")
+    finishes = Counter(fields[_FINISH] for fields in journal.replies.values())
+    notes = {"length": "hit the token limit", "error": f"failed, and {_ERROR} says why"}
+    told = "".join(f"; {finishes[finish]} {note}" for finish, note in notes.items() if finishes[finish])
+    logger.info("Answered %d of %d records%s.", total - finishes["error"], total, told)
 
 
 def _place(record: Record) -> str:

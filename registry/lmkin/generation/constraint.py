@@ -115,7 +115,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise UsageError(complaint(self._matcher.get_error()))
+            raise RequestError(complaint(self._matcher.get_error()))
 
 
 def _compiled(vocabulary: Vocabulary, request: Request, form: ReplyFormat, stage: str) -> LLMatcher:
