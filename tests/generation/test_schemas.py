@@ -98,6 +98,13 @@ def test_pydantic_takes_what_its_model_gave(model):
     assert {Home.model_validate_json(reply.text).pet.kind for reply in replies} == {"cat", "dog"}
 
 
+@pytest.mark.parametrize("kind", [pydantic.UUID1, pydantic.UUID4, pydantic.UUID7])
+def test_a_uuid_has_its_version(model, kind):
+    adapter = pydantic.TypeAdapter(kind)
+    replies = [reply_to(babbling(model), seed, json_schema=adapter.json_schema()) for seed in range(5)]
+    assert len({adapter.validate_json(reply.text) for reply in replies}) == 5
+
+
 @settings(max_examples=30)
 @given(
     low=st.floats(-1e4, 1e4) | st.integers(-2, 2),

@@ -10,6 +10,7 @@ import torch
 from lmkin.chat import Conversation
 from lmkin.generation.opening import open_models
 from lmkin.host.resolve import resolve
+from lmkin.text.loading import load_tokenizer
 from tests.serving.support import HELLO, serving
 from tests.support import load_for_inference
 
@@ -98,14 +99,16 @@ def test_sampling_options_and_stop_strings(client, models):
     assert said(client, logit_bias={str(models["base"].stop_ids[0]): 100}) == ""
 
 
-def test_what_reaches_the_template(client, models):
+def test_what_reaches_the_template(client, base):
     def prompt_tokens(messages, **options):
         return client.chat.completions.create(messages=messages, **GREEDY, **options).usage.prompt_tokens
 
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
     assert said(client, parts) == said(client)
     plain = prompt_tokens(HELLO)
-    assert plain == len(models["base"].tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"])
+    assert plain == len(
+        load_tokenizer(resolve(base)).apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    )
     for body in ({"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}):
         assert prompt_tokens(HELLO, extra_body=body) > plain
     assert prompt_tokens([{"role": "user", "content": "Hello</s>"}]) > plain + 1
@@ -211,3 +214,8 @@ def test_hints_change_nothing(client):
     assert {said(client, messages, stop=stop, extra_body=hints) for stop in ("", [], [""])} == {said(client)}
     penalised = {said(client, extra_body={name: 0.1}) for name in ("repeat_penalty", "repetition_penalty")}
     assert len(penalised) == 1 and said(client) not in penalised
+
+
+def test_a_schema_without_its_wrapper_is_told_how_to_look(client):
+    with pytest.raises(openai.BadRequestError, match="json_schema must look like"):
+        said(client, response_format={"type": "json_schema", "json_schema": {"type": "object"}})

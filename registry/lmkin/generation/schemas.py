@@ -47,6 +47,8 @@ _FORMATS_OF_ANY_TEXT = ("password", "path", "binary")
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
 _DATE = f"([1-9][0-9]{{3}}-(02-([01].|2[0-8])|(0[13-9]|1.)-..)|({_LEAP_YEAR})-02-29)"
 _REAL_TIMES = {"date": f"^{_DATE}$", "date-time": f"^{_DATE}T..:..:[0-5]", "time": "^..:..:[0-5]"}
+_UUIDS = {f"uuid{version}": f"^.{{14}}{version}...-[89ab]" for version in range(1, 9)}
+"""pydantic's formats."""
 
 
 def read_schema(given: Any) -> Mapping[str, Any] | None:
@@ -292,8 +294,10 @@ def _leaves(value: Any) -> Iterator[Any]:
 def _narrow_format(node: dict[str, Any]) -> None:
     if (name := str(node.get("format"))) in _FORMATS_OF_ANY_TEXT:
         del node["format"]
-    elif name in _REAL_TIMES and node.setdefault("pattern", _REAL_TIMES[name]) != _REAL_TIMES[name]:
-        node["allOf"] = [*node.get("allOf", ()), {"pattern": _REAL_TIMES[name]}]
+    elif name in _UUIDS:
+        node["format"] = "uuid"
+    if (pattern := (_REAL_TIMES | _UUIDS).get(name)) and node.setdefault("pattern", pattern) != pattern:
+        node["allOf"] = [*node.get("allOf", ()), {"pattern": pattern}]
 
 
 def _joins_objects(node: Mapping[str, Any]) -> bool:

@@ -84,6 +84,17 @@ class OutputFormat(Strict):
         default=None, validation_alias=AliasChoices("schema", AliasPath("json_schema", "schema"))
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_wrapped(cls, given: Any) -> Any:
+        """Or else the refusal would say that `json_schema` is not supported."""
+        match given:
+            case {"json_schema": {"schema": _} | None}:
+                pass
+            case {"json_schema": _}:
+                raise ValueError('its json_schema must look like {"name": "...", "schema": {...}}')
+        return given
+
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
         if self.type == "json_schema" and self.given_schema is None:
