@@ -141,3 +141,18 @@ def test_a_refusal_does_not_speak_of_merging(tmp_path):
     with pytest.raises(UsageError, match="hqq") as raised:
         lmkin.export_model(tmp_path / "model", tmp_path / "out", "transformers")
     assert "merg" not in str(raised.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("form", "markers", "name"),
+    [
+        ("own quotes", {"<|call|>": "<|tool_call>", "<|q|>": '<|"|>', "<|close|>": "<turn|>"}, "gemma4"),
+        ("keys and values", {"call>": "tool_call>", "key>": "arg_key>", "value>": "arg_value>"}, "glm-4.7"),
+        ("python", {"<|py|>": "<|tool_call_start|>", "<|close|>": "<|im_end|>"}, "lfm2"),
+    ],
+)
+def test_a_form_that_ollama_has_code_for_is_named(tmp_path, form, markers, name):
+    text = re.sub("|".join(map(re.escape, markers)), lambda found: markers[found[0]], READABLE[form])
+    lines = with_template(tmp_path, text)[1].splitlines()
+    # Go can write GLM's form itself.
+    assert f"PARSER {name}" in lines and (f"RENDERER {name}" in lines) == (name != "glm-4.7")
