@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from tests.serving.support import CALL, CITY, HELLO, THOUGHT, claude, each_writing, last_prompt, serving
+from tests.serving.support import CALL, CITY, HELLO, THOUGHT, claude, each_writing, last_prompt, serving, writing
 
 WEATHER = {"name": "weather", "description": "Is it raining?", "input_schema": CITY}
 ASK = {"model": "talks", "messages": HELLO, "max_tokens": 32000}
@@ -80,6 +80,40 @@ def test_reasoning_and_calls_are_blocks_and_go_back_in(client, models, display):
     assert len(client.messages.create(**ASK | asked | {"model": "calls"}, tool_choice=one).content) == 3
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_own_tool_runner_goes_on_without_a_thread(client, models, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Is it raining?"""
+        return f"Rain in {city}"
+
+    asked = ASK | {"model": "calls", "tools": [weather], "stream": stream, "max_iterations": 2}
+    assert client.beta.messages.tool_runner(**asked).until_done().stop_reason == "tool_use"
+    assert last_prompt(models["talks"]).count("Rain in 北京") == 2
+
+
+@pytest.mark.parametrize("shape", [{}, {"format": {"type": "json_schema", "schema": {"enum": ["wet"]}}}])
+def test_reasoning_is_closed_when_its_budget_is_spent(agent, shape):
+    model = writing(agent, "<think>\n" + "rain 🦩 " * 40)
+    longest = len(agent.tokenizer.backend_tokenizer.encode(" 🦩", add_special_tokens=False))
+    with serving({"talks": model}) as server, claude(server) as client:
+        for budget in range(20, 21 + longest):
+            asked = {"thinking": {"type": "enabled", "budget_tokens": budget}, "output_config": shape}
+            for message in both_ways(client, max_tokens=60, **asked):
+                thought, answer = message.content
+                assert budget <= message.usage.output_tokens_details.thinking_tokens <= budget + longest
+                assert ("rain 🦩 " * 40).startswith(thought.thinking)
+                assert answer.text == '"wet"' if shape else "rain" in answer.text
+
+
+def test_a_budget_that_is_not_spent_changes_nothing(client):
+    asked = ASK | {"model": "calls"}
+    free = client.messages.create(**asked)
+    spent = free.usage.output_tokens_details.thinking_tokens
+    limited = client.messages.create(**asked, thinking={"type": "enabled", "budget_tokens": spent + 1})
+    assert limited.content == free.content
+
+
 def test_a_final_assistant_message_is_continued_and_thinking_can_be_turned_off(client, models):
     client.messages.create(**ASK | {"messages": [*HELLO, {"role": "assistant", "content": "The weather is"}]})
     assert last_prompt(models["talks"]).endswith("The weather is")
@@ -135,6 +169,7 @@ def test_what_claude_code_sends(client, models):
         ("tools", [{"name": "weather"}], "input_schema is missing"),
         ("mcp_servers", [{"type": "url"}], "mcp_servers"),
         ("container", "c", "container"),
+        ("thread", {"type": "continue", "previous_message_id": "msg_1"}, "thread.*stores nothing"),
         ("context_management", {"edits": [{"type": "compact_20260112"}]}, "context_management"),
         ("tool_choice", {"type": "tool", "name": "weather"}, "not among"),
     ],

@@ -1,5 +1,6 @@
 """The one way to a reply: request, prompt ids, steps, sampling, stopping, text, parts."""
 
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +13,11 @@ from lmkin.generation.prompts import Prompt, begun_for, format_for, is_conversat
 from lmkin.generation.request import Progress, Reply, Request, RequestError
 from lmkin.generation.sampling import Sampler
 from lmkin.generation.scheduler import Generation, Scheduler
-from lmkin.text.encoding import control_ids, family_format
+from lmkin.text.encoding import control_ids, encode_text, family_format
+from lmkin.text.formats import ReplyFormat
 from lmkin.text.profile import as_ids, as_strings
 from lmkin.text.reply_parts import ReplySorter, stage
+from lmkin.text.spelling import any_of
 from lmkin.text.streaming import TextStream
 
 
@@ -45,6 +48,12 @@ class Answer:
                 history = [decoder_start(model.module)]
         elif lacking := only_in_generate(settings, request.options):
             raise RequestError(f"The engine has no option {lacking!r}. Only a transformers model takes that.")
+        self._budget = request.reasoning_budget or 0
+        self._closer = [] if request.reasoning_budget is None else _closer_ids(model, form)
+        if self._closer and self.through_generate:
+            raise RequestError(
+                "This model's settings need `generate`, which cannot limit reasoning.", "reasoning_budget"
+            )
         self._constraint, self._is_bound = None, request.is_bound
         if request.is_constrained:
             from lmkin.generation.constraint import GrammarConstraint
@@ -108,9 +117,13 @@ class Answer:
     def _read(self, token: int) -> bool:
         if self.generation.scores:
             self._news.scores.append((token, self.generation.scores[-1]))
-        was_reasoning = self._sorter.in_reasoning
-        self._sort(self._stream.add(token), control=self._stream.shown.get(token, ""))
+        was_reasoning, known = self._sorter.in_reasoning, len(self._news.parts.reasoning)
+        self._sort(piece := self._stream.add(token), control=self._stream.shown.get(token, ""))
         self.reply.reasoning_tokens += was_reasoning or self._sorter.in_reasoning
+        is_spent = self._closer and self.reply.reasoning_tokens + len(self._closer) >= self._budget
+        # Not within a character, nor within what may be the model's own closer: those are held back.
+        if is_spent and piece.strip() and self._news.parts.reasoning[known:].endswith(piece.strip()):
+            self.generation.sampler.dictate(self._closer)
         if self._constraint and self._constraint.is_met:
             return True
         return self._stream.stopped or (self._sorter.is_over and not self._awaits_closer)
@@ -129,6 +142,15 @@ class Answer:
         else:
             self._news.parts.text += piece
             self._news.text += piece
+
+
+def _closer_ids(model: TextModel, form: ReplyFormat) -> list[int]:
+    """The tokens that end reasoning, if the model has any."""
+    controls, ids = control_ids(model.tokenizer, form.controls), []
+    closer = form.reasoning[1].rstrip() if form.reasoning else ""
+    for text in filter(None, re.split(f"({any_of(controls).pattern})", closer)):
+        ids += [controls[text]] if text in controls else encode_text(model.tokenizer, text, add_special_tokens=False)
+    return ids
 
 
 class Pipeline:

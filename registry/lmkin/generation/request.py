@@ -21,6 +21,8 @@ class Request:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None
     """The end of the context is a limit too."""
+    reasoning_budget: int | None = None
+    """After this many tokens the reasoning is closed, and the model answers."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Under the names of `generate` and `Sampling`. They lie over the model's own settings."""
     stops: Sequence[str] = ()

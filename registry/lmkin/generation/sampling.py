@@ -98,6 +98,7 @@ class Sampler:
         self._biases = Biases(sampling, history, stop_ids)
         self._seen = set(history) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
+        self._dictated: list[int] = []
         seed = None if sampling.seed is None else sampling.seed % 2**64
         self._random = np.random.default_rng(seed) if sampling.temperature else None
 
@@ -117,12 +118,20 @@ class Sampler:
         totals = weights.cumsum(dtype=np.float64)
         return self._add(int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")]))
 
+    def dictate(self, tokens: Sequence[int]) -> None:
+        """These come next, whatever the model wants."""
+        self._dictated = self._dictated or list(tokens)
+
     def take_forced(self) -> int | None:
         """`choose`, if there is no choice. That takes no random number."""
+        if self._dictated:
+            return self._add(self._dictated.pop(0))
         forced = self._constraint.forced() if self._constraint else ()
         return self._add(forced[0]) if forced else None
 
     def expected(self) -> list[int]:
+        if self._dictated:
+            return list(self._dictated)
         return list(self._constraint.forced() or self._constraint.likely()) if self._constraint else []
 
     def _add(self, token: int) -> int:

@@ -12,6 +12,7 @@ from lmkin.serving.blocks import Block, BlockResponder
 from lmkin.serving.orders import ConversationBody, Function, OutputFormat, as_turns, call_of, joined
 from lmkin.serving.protocol import (
     NO_HOSTED_TOOLS,
+    NOTHING_STORED,
     TEXT_ONLY,
     Content,
     Echoed,
@@ -26,6 +27,7 @@ from lmkin.serving.protocol import (
     as_json,
     by_type,
     event,
+    refused,
 )
 
 # Claude Code's first system block is for the vendor's accounts. It differs between requests, and would spoil the cache.
@@ -115,9 +117,8 @@ class _ToolChoice(Strict):
 
 
 class _ThinkingOptions(Strict):
-    hints: ClassVar[Sequence[str]] = ("budget_tokens",)
-
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
     display: str = ""
 
 
@@ -146,6 +147,7 @@ class MessagesBody(ConversationBody):
         "json_schema": "output_config.format",
         "effort": "output_config.effort",
         "thinks": "thinking",
+        "reasoning_budget": "thinking.budget_tokens",
     }
 
     messages: Many[_Message] = Field(min_length=1)
@@ -159,6 +161,7 @@ class MessagesBody(ConversationBody):
     output_format: OutputFormat | None = None
     context_management: _ContextOptions | None = None
     metadata: _Metadata = _Metadata()
+    thread: Annotated[None, refused(NOTHING_STORED)] = None
 
     @property
     def labels(self) -> list[str]:
@@ -174,6 +177,7 @@ class MessagesBody(ConversationBody):
             chosen=[choice.name] if choice.type == "tool" else None,
             thinks=self.thinking.type != "disabled" if self.thinking else None,
             effort=self.output_config.effort,
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
             one_call=choice.type == "tool" or choice.disable_parallel_tool_use,
             json_schema=shape.schema_ if shape else None,
             max_tokens=self.max_tokens,
@@ -228,10 +232,10 @@ class MessagesResponder(BlockResponder):
     def error(refusal: Refusal) -> Json:
         # By these words Claude Code knows that it must shorten the conversation.
         message = f"prompt is too long. {refusal}" if refusal.code == "context_length_exceeded" else str(refusal)
-        return {
-            "type": "error",
-            "error": {"type": _ERRORS.get(refusal.status, "invalid_request_error"), "message": message},
-        }
+        error: Json = {"type": _ERRORS.get(refusal.status, "invalid_request_error"), "message": message}
+        if refusal.param == "thread":  # By this code the client's tool runner knows to go on without one.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def _summary(self) -> Json:
         return self._message([*map(self._content, self._blocks)]) | self._ending() | {"usage": self._usage()}
