@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from functools import partial
 
 import gguf
 import pytest
@@ -20,7 +21,10 @@ from lmkin.host.resolve import resolve
 from lmkin.loading.low_bit import load_quantized
 from lmkin.weights.block_formats import FORMATS
 from lmkin.weights.blocks import dequantize
+from lmkin.weights.folder import open_weights
+from lmkin.weights.roles import DecoderWeights
 from tests.export.llama_cpp import run_llama_cpp, serve
+from tests.families.current import write_current, write_mxfp4
 from tests.lowbit.support import random_ids
 from tests.support import read, write_llama
 
@@ -174,3 +178,23 @@ def test_it_goes_on_after_a_kill_and_gives_the_same_file(wide, tmp_path, monkeyp
     done, last = [], None
     lmkin.quantize(wide, tmp_path / "other", size="500kB")
     assert len(done) == 15  # What was kept for another size is of no use.
+
+
+@pytest.mark.parametrize("name", ["folder", "file.gguf"])
+def test_a_model_that_is_published_in_mxfp4_is_calibrated_around_its_experts(name, tmp_path):
+    model, out = write_mxfp4(write_current(tmp_path / "floats", "gpt_oss"), tmp_path / "packed"), tmp_path / name
+    write = partial(lmkin.export_model, to="gguf") if out.suffix else lmkin.quantize
+    with pytest.raises(UsageError, match="smallest") as refusal:
+        write(model, out, size="1kB")
+    most = int(1000 * float(re.search(r"--size ([\d.]+)kB", str(refusal.value))[1])) + 10_000
+    write(model, out, size=most)
+    assert (out.stat().st_size if out.suffix else on_disk(out)) <= most
+    found, wanted = (DecoderWeights(open_weights(one), one.architecture) for one in map(resolve, (out, model)))
+    assert found.blocks[1]["q.weight"].form and found.blocks[1]["up.5.weight"].form.ggml_name == "MXFP4"
+    assert torch.equal(found.blocks[1]["up.5.weight"].floats(), wanted.blocks[1]["up.5.weight"].floats())
+
+
+@pytest.mark.parametrize("command", [["quantize"], ["export", "--to", "transformers"]])
+def test_no_folder_is_named_like_a_gguf_file(command, wide, run_cli, tmp_path):
+    status, _, err = run_cli(*command, wide, tmp_path / "model.GGUF")
+    assert status == 1 and "--to gguf" in err and not any(tmp_path.iterdir())

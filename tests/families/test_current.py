@@ -231,8 +231,11 @@ def test_mxfp4_is_read_exactly_tuned_and_merged(mxfp4, tmp_path):
     assert worst_error(logits(stock_model(tmp_path / "merged")), live) < 1e-3 < worst_error(logits(model), live)
 
 
-@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
-def test_quantising_keeps_mxfp4_as_it_is(low_bit, mxfp4, tmp_path):
+@pytest.mark.parametrize(
+    ("low_bit", "attention"),
+    [(None, "Q8_0"), ("sym_int4", "Q4_0"), ("Q2_K", "IQ4_NL")],  # Too narrow for K types.
+)
+def test_quantising_keeps_mxfp4_as_it_is(low_bit, attention, mxfp4, tmp_path):
     packed, floats = mxfp4
     saved = resolve(lmkin.quantize(packed, tmp_path / "low", low_bit=low_bit).folder)
     found, wanted = (
@@ -240,6 +243,7 @@ def test_quantising_keeps_mxfp4_as_it_is(low_bit, mxfp4, tmp_path):
     )
     for role in ("gate.2.weight", "up.5.weight", "down.0.weight"):
         assert found[role].form.ggml_name == "MXFP4" and torch.equal(found[role].floats(), wanted[role].floats())
+    assert found["q.weight"].form.ggml_name == attention
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,9 @@ from lmkin.loading.low_bit import load_quantized
 from lmkin.modeling.lowbit.conversion import Source
 from lmkin.modeling.lowbit.weight import content_of
 from lmkin.text.loading import load_tokenizer
+from lmkin.weights import mxfp4
 from lmkin.weights.block_formats import DEFAULT_MIX, FORMATS, BlockFormat
-from lmkin.weights.folder import is_low_bit
+from lmkin.weights.folder import is_low_bit, open_weights
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def load_calibrated(
     **options: Any,
 ) -> Calibrated:
     """As `load_quantized`, whose options it takes. With no `corpus` the model writes its own text."""
-    if is_low_bit(resolved):
+    if is_low_bit(resolved) and not mxfp4.is_original(open_weights(resolved)):
         raise UsageError(
             f"{resolved.gguf or resolved.folder} is already low-bit, and calibration needs the float weights. "
             "Use the model that it was made from."

@@ -31,6 +31,11 @@ def check_target(
     """
     real = real_path(target)
     _refuse_inputs(real, target, inputs, folder)
+    if folder and real.suffix.lower() == ".gguf" and not real.is_dir():
+        raise UsageError(
+            f"the output {target} is named like a GGUF file, but would be a folder. Choose another name, or write a "
+            "GGUF file with `lmkin export MODEL OUT.gguf --to gguf`, which also takes --low-bit and --size"
+        )
     recover(target)
     _refuse_loss(real, target, overwrite or adding, folder)
     if folder and not adding:

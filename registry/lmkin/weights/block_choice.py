@@ -10,6 +10,7 @@ from functools import cached_property
 from lmkin.architecture import Architecture, ModuleNames
 from lmkin.architecture.layers import EMBEDDINGS, STEERING
 from lmkin.checkpoints.tensor_info import byte_count
+from lmkin.weights import mxfp4
 from lmkin.weights.block_formats import BLOCK, TIED_FORMAT, BlockFormat, Mix
 from lmkin.weights.encoding import Weights
 from lmkin.weights.mixes import Place, type_in
@@ -57,16 +58,17 @@ class BlockTypes:
             return None
         if tensor.form:  # Our own blocks are never rounded again, and another tool's only if a type is asked for.
             is_open = tensor.packing and role not in (*EMBEDDINGS, TIED)
-            if tensor.form.ggml_name == "MXFP4" and self.asked and self.asked.bits >= 4:
-                return tensor.form  # No other type is as small and as exact for these values.
-            return self._asked_for(path, tensor, role) if self.asked and is_open else tensor.form
+            form = self._asked_for(path, tensor, role) if self.asked and is_open else tensor.form
+            # No other type is as small and as exact for MXFP4's values.
+            return tensor.form if tensor.form.ggml_name == "MXFP4" and form.bits >= 4 else form
         if tensor.shape[-1] < BLOCK or any(is_within(path, one) for one in self.keep_float):
             return None
-        if role in EMBEDDINGS and (self._is_packed or not isinstance(self.asked, Mix)):
+        is_spared = self._is_packed and not (self.asked and self.weights and mxfp4.is_original(self.weights))
+        if role in EMBEDDINGS and (is_spared or not isinstance(self.asked, Mix)):
             return None
-        if self._is_packed:  # The other tool spared this layer for a reason.
+        if is_spared:  # The other tool spared this layer for a reason.
             return None if self.for_gguf or (self.weights and self.weights.resolved.gguf) else WIDEST
-        if self.asked is None or (self.weights and self.weights.form):
+        if self.asked is None or (self.weights and self.weights.form and not self._is_packed):
             return None
         return self._asked_for(path, tensor, role)
 

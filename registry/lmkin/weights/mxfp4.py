@@ -34,6 +34,11 @@ def decode(weights: Weights, settings: Settings) -> Weights:
     return replace(weights, tensors=tensors, config=unquantized(weights.config), stored_quant="MXFP4")
 
 
+def is_original(weights: Weights) -> bool:
+    """Such a model was trained in MXFP4: no float model came before it, and no tool has spared its other layers."""
+    return weights.stored_quant == "MXFP4" and not weights.resolved.gguf
+
+
 def _stack(weights: Weights, name: str, blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
     """The files have `[experts, out, in / 32, 16]` and `[experts, out, in / 32]`, with gate and up alternating."""
     count = 2 if name.endswith(STACKS[0]) else 1
