@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 
 from lmkin.architecture import GGUF_NAMES
+from lmkin.weights.encoding import Weights
 from lmkin.weights.roles import DecoderWeights
 
 _READ_LOOP = r"""
@@ -68,19 +69,26 @@ class BandwidthProbe:
 
 def write_gguf(folder: Path, target: Path) -> Path:
     """A low-bit folder's own blocks as GGUF, with no tokenizer."""
+    from lmkin.host.resolve import resolve
+    from lmkin.weights.folder import open_weights
+
+    return (
+        target
+        if target.exists()
+        else write_weights(open_weights(resolve(folder)), target, {"tokenizer.ggml.model": "none"})
+    )
+
+
+def write_weights(weights: Weights, target: Path, vocabulary: dict[str, Any]) -> Path:
     from lmkin.export.targets import choose_target
     from lmkin.gguf.network import network_keys
     from lmkin.gguf.tensors import stored_shape
     from lmkin.gguf.writer import TensorToWrite, write_file
     from lmkin.hookspecs import ExportMapping
-    from lmkin.host.resolve import resolve
-    from lmkin.weights.folder import open_weights
     from lmkin.weights.gguf_layout import for_file
 
-    if target.exists():
-        return target
-    resolved = resolve(folder)
-    shape, stored = resolved.architecture, DecoderWeights(open_weights(resolved), resolved.architecture)
+    resolved = weights.resolved
+    shape, stored = resolved.architecture, DecoderWeights(weights, resolved.architecture)
     kind = choose_target(shape, resolved.entry.ask("export_mapping") or ExportMapping(), "gguf", resolved.entry.name)
     names, tensors = kind.names or GGUF_NAMES, {}
     for name, tensor in for_file(stored, kind).items():
@@ -88,7 +96,7 @@ def write_gguf(folder: Path, target: Path) -> Path:
         values = tensor.exact_blocks(tensor.form, None) if tensor.form else tensor.array().astype(dtype)
         size, held_as = stored_shape(name, tensor.shape, shape, names), tensor.form.ggml_name if tensor.form else dtype
         tensors[name] = TensorToWrite(size, held_as, partial(iter, [values]))
-    keys = network_keys(shape, kind, shape.max_positions) | {"tokenizer.ggml.model": "none"}
+    keys = network_keys(shape, kind, shape.max_positions) | vocabulary
     write_file(target.with_suffix(".partial"), kind.name, keys, tensors)
     return target.with_suffix(".partial").rename(target)
 
@@ -115,11 +123,11 @@ class LlamaCpp:
         self._library.llama_model_free(self._model)
 
     def generate(
-        self, prompts: list[list[int]], steps: int, *, flash_attention: bool
+        self, prompts: list[list[int]], steps: int, *, flash_attention: bool, room: int = 0
     ) -> tuple[float, float, list[int]]:
         """Seconds to the first token, seconds for `steps` more, and the first sequence's greedy tokens."""
         library, length = self._library, len(prompts[0])
-        context = self._context(len(prompts), length + steps, flash_attention)
+        context = self._context(len(prompts), max(room, length + steps), flash_attention)
         library.llama_memory_clear(library.llama_get_memory(context), False)
         batch = library.llama_batch_init(len(prompts) * length, 0, 1)
         times, tokens, position, pending = [time.perf_counter()], [], 0, prompts

@@ -112,7 +112,7 @@ def adapted(stepper, folder):
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
-        *((name, "all-linear") for name in LAYOUTS if name != "qwen3_next"),
+        *((name, "all-linear") for name in LAYOUTS),
         ("gpt_oss", ["down_proj"]),
         ("qwen3_next", ["gate_proj", "up_proj"]),
     ],
@@ -125,9 +125,8 @@ def test_lora_on_every_layer_and_expert_follows_live_peft(name, targets, publish
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("parameter", ["mlp.router.weight", "layers.0.mlp.experts.down_proj"])
-def test_lora_on_other_parameters_is_left_to_peft(parameter, published, tmp_path):
-    save_adapter(published("gpt_oss"), tmp_path, target_modules=[], target_parameters=[parameter])
+def test_lora_on_other_parameters_is_left_to_peft(published, tmp_path):
+    save_adapter(published("gpt_oss"), tmp_path, target_modules=[], target_parameters=["experts.down_proj_bias"])
     with pytest.raises(NotCovered, match="the adapter changes"):
         adapted(opened(published("gpt_oss")), tmp_path)
 

@@ -1,6 +1,6 @@
 """Plain LoRA and trained token rows, as the native step applies them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from lmkin.adapters.lora_config import REBUILT_STARTS
 from lmkin.adapters.peft_adapter import LoraAdapter, LoraModule
-from lmkin.architecture import Architecture
+from lmkin.architecture import Architecture, ModuleNames
 from lmkin.engine import native
 from lmkin.engine.matrix import Arena, FloatMatrix, multiply, owned_floats
 from lmkin.engine.network import adapter_places
@@ -93,7 +93,6 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     unusual = {
         "is a DoRA": config.use_dora,
         "has biases": config.lora_bias,
-        "changes parameters other than experts": not all(one.endswith(STACKS) for one in config.target_parameters),
         "repeats layers": config.replication,
         "is block-diagonal": config.blocks != 1,
         "was trained on a changed base": config.start in REBUILT_STARTS,
@@ -101,14 +100,13 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     }
     if reason := next((reason for reason, holds in unusual.items() if holds), None):
         raise NotCovered(f"the adapter {reason}")
-    weights, stacks = AdapterWeights(), 0
+    weights = AdapterWeights()
     places = dict.fromkeys(path for path, layer in architecture.layers() if layer.is_linear and not layer.in_mixture)
     for module in adapter.modules.values():
         if names.is_unused(path := names.spelled(module.path)):
             continue
         if config.target_parameters and path not in places:
-            weights.updates |= _expert_updates(adapter, module, architecture)
-            stacks += 1
+            weights.updates |= _mixture_updates(adapter, module, architecture)
             continue
         if path not in places or not config.may_target(module.path) or module.tensors.keys() - {"A", "B"}:
             raise NotCovered(f"the adapter changes {path}")
@@ -118,10 +116,8 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
         a = _matrix(adapter, f"{path}.lora_A", module.tensors.get("A"), (rank, columns))
         b = _matrix(adapter, f"{path}.lora_B", module.tensors.get("B"), (rows, rank))
         weights.updates[path] = Update(a, b, scale)
-    if stacks != len(config.target_parameters) * len(architecture.mixtures) or (
-        config.target_parameters and not stacks
-    ):
-        raise NotCovered("the adapter changes only some blocks' experts")
+    if any(path not in weights.updates for path in _targeted_in_mixtures(adapter, architecture)):
+        raise NotCovered("the adapter changes only some of the experts that it names")
     if absent := [path for path in places if path not in weights.updates and config.surely_targets(path)]:
         raise _misfit(adapter, f"those of {absent[0]} are missing")
     weights.token_rows = _token_rows(adapter, architecture)
@@ -129,30 +125,50 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
     return weights.on_huge_pages()
 
 
-def _expert_updates(adapter: LoraAdapter, module: LoraModule, architecture: Architecture) -> dict[str, Update]:
-    """peft wraps the experts' module once for each stack, the last stack outermost. A has each expert's rows in turn,
-    and B's columns alternate between the experts."""
+def _is_parameter_target(adapter: LoraAdapter, name: str) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in adapter.config.target_parameters)
+
+
+def _targeted_in_mixtures(adapter: LoraAdapter, architecture: Architecture) -> Iterator[str]:
+    """The path of one layer for each parameter that has LoRA. transformers renames some families' mixtures."""
+    for index, mixture in architecture.mixtures.items() if adapter.config.target_parameters else ():
+        prefix, layers = architecture.block_prefix(index), architecture.part_layers(mixture)
+        for names in (architecture.names, ModuleNames()):
+            parameters = (f"{names.router}.weight", *(f"{names.experts}.{stack}" for stack in STACKS))
+            for role, name in zip(("router", "up.0", "down.0"), parameters, strict=True):
+                if _is_parameter_target(adapter, prefix + name):
+                    yield prefix + next(layer.path for layer in layers if role in layer.roles)
+
+
+def _mixture_updates(adapter: LoraAdapter, module: LoraModule, architecture: Architecture) -> dict[str, Update]:
+    """For a router or a stack of experts. peft wraps the experts' module once for each stack, the last one outermost.
+    A has each expert's rows in turn, and B's columns alternate between the experts."""
     names, config, path = architecture.names, adapter.config, architecture.names.spelled(module.path)
     index = next((index for index in architecture.mixtures if path.startswith(architecture.block_prefix(index))), None)
-    targets = tuple(f".{target}" for target in config.target_parameters)
-    stacks = [stack for stack in reversed(STACKS) if f".{module.path}.{stack}".endswith(targets)]
-    if index is None or module.depth >= len(stacks) or module.tensors.keys() != {"A", "B"}:
+    if index is None or module.tensors.keys() != {"A", "B"}:
+        raise NotCovered(f"the adapter changes {path}")
+    prefix, weight = architecture.block_prefix(index), f"{module.path}.weight"
+    if path in (prefix + names.router, prefix + ModuleNames().router) and _is_parameter_target(adapter, weight):
+        (rank, scale), count = config.rank_and_scale(weight), architecture.mixtures[index].experts.count
+        first = _matrix(adapter, f"{path}.lora_A", module.tensors["A"], (rank, architecture.hidden_size))
+        second = _matrix(adapter, f"{path}.lora_B", module.tensors["B"], (count, rank))
+        return {prefix + names.router: Update(first, second, scale)}
+    stacks = [stack for stack in reversed(STACKS) if _is_parameter_target(adapter, f"{module.path}.{stack}")]
+    if module.depth >= len(stacks) or path not in (prefix + names.experts, prefix + ModuleNames().experts):
         raise NotCovered(f"the adapter changes {path}")
     mixture, stack = architecture.mixtures[index], stacks[module.depth]
     layers, count = {layer.role: layer for layer in architecture.part_layers(mixture)}, mixture.experts.count
     if not {"gate.0", "up.0"} <= layers.keys():
         raise NotCovered(f"the adapter changes {path}")
     roles = ("gate", "up") if stack == STACKS[0] else ("down",)
-    first, (rank, scale) = layers[f"{roles[0]}.0"], config.rank_and_scale(f"{module.path}.{stack}")
-    a = _matrix(adapter, f"{path}.{stack}.lora_A", module.tensors["A"], (count * rank, first.columns or 0)).data
-    b = _matrix(adapter, f"{path}.{stack}.lora_B", module.tensors["B"], (len(roles) * first.rows, count * rank)).data
+    layer, (rank, scale) = layers[f"{roles[0]}.0"], config.rank_and_scale(f"{module.path}.{stack}")
+    a = _matrix(adapter, f"{path}.{stack}.lora_A", module.tensors["A"], (count * rank, layer.columns or 0)).data
+    b = _matrix(adapter, f"{path}.{stack}.lora_B", module.tensors["B"], (len(roles) * layer.rows, count * rank)).data
     if names.expert_files == "transposed stacks":
-        b = b.reshape(first.rows, len(roles), rank, count).swapaxes(0, 1)
-    a, b = a.reshape(count, rank, -1), b.reshape(len(roles), first.rows, rank, count).transpose(3, 0, 1, 2).copy()
+        b = b.reshape(layer.rows, len(roles), rank, count).swapaxes(0, 1)
+    a, b = a.reshape(count, rank, -1), b.reshape(len(roles), layer.rows, rank, count).transpose(3, 0, 1, 2).copy()
     return {
-        architecture.block_prefix(index) + layers[f"{role}.{expert}"].path: Update(
-            FloatMatrix(a[expert]), FloatMatrix(b[expert, number]), scale
-        )
+        prefix + layers[f"{role}.{expert}"].path: Update(FloatMatrix(a[expert]), FloatMatrix(b[expert, number]), scale)
         for expert in range(count)
         for number, role in enumerate(roles)
     }

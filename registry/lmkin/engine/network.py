@@ -38,7 +38,7 @@ def require_covered(architecture: Architecture) -> None:
 def adapter_places(architecture: Architecture) -> dict[str, int]:
     """The paths of the layers that can have an update, numbered from 1."""
     layers = architecture.layers()
-    paths = (path for path, layer in layers if layer.is_linear and layer.role != "router")
+    paths = (path for path, layer in layers if layer.is_linear)
     return {path: place for place, path in enumerate(paths, start=1)}
 
 

@@ -73,7 +73,8 @@ def grid_of(ggml_name: str) -> np.ndarray | None:
     (kind := getattr(quants, ggml_name)).init_grid()
     ranks = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(-1, 256, kind.grid_shape[1])
     entries, width = (ranks[..., :4] | ranks[..., 4:] << 4, 2) if ranks.shape[2] == 8 else (ranks, 4)
-    return (entries[0::2] | entries[1::2] << width if len(entries) > 1 else entries).view(np.uint32)
+    words = entries[0::2] | entries[1::2] << width if len(entries) > 1 else entries
+    return np.ascontiguousarray(words.swapaxes(0, 1)).view(np.uint32)
 
 
 def scales_are_finite(blocks: np.ndarray, form: BlockFormat) -> bool:

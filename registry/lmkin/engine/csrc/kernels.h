@@ -10,7 +10,7 @@
    add_group          a sum + the dot product of each lane's four weights with a group of inputs
    whole_sum          such a sum in 32 bits
    look_up            table[byte] + offset for each byte
-   gather             the grid's words for every fourth byte
+   gather             the grid's word for every fourth byte, and gather_pairs its two words
    multiply_add       which is fused everywhere or nowhere
    IN_REGISTER        keeps the compiler from loading a vector again for each use
    alternate_lanes    the even or the odd lanes of one vector, then of another

@@ -57,10 +57,15 @@ INLINE void unpack_integers(FormatId id, Stored at, Unpacked *out) {
 #endif
 }
 
+/* A long block's parts take so much unpacking that more of them must go side by side. */
+INLINE int vectors_alone(const Format *format) {
+    return format->values > BLOCK && !format->grid_size ? VECTORS_AT_ONCE : VECTORS_ALONE;
+}
+
 /* For one token, the weights never leave the registers. */
 INLINE void multiply_alone(FormatId id, Stored at, const InputBlock *input, float *restrict sums) {
-    Unpacked weights[VECTORS_ALONE];
-    int vectors = VECTORS_ALONE;
+    Unpacked weights[VECTORS_AT_ONCE];
+    int vectors = vectors_alone(&FORMATS[id]);
     sums += at.row;
     EACH_VECTOR unpack_integers(id, at, &weights[vector]), at.row += LANES;
     add_products(&FORMATS[id], weights, vectors, input, 1, sums);
@@ -97,47 +102,50 @@ typedef struct {
     size_t bytes;
 } Upcoming;
 
-INLINE void multiply_part(FormatId id, bool alone, Stored at, size_t row, size_t part, const InputBlock *inputs,
-                          size_t tokens, float *restrict sums) {
-    at.row = row, at.part = part;
-    if (alone) multiply_alone(id, at, inputs + part, sums);
-    else multiply_together(id, at, inputs + part * tokens, tokens, sums);
+/* One part of a block, for all the tile's rows. */
+INLINE void multiply_part(FormatId id, bool alone, Stored at, const InputBlock *inputs, size_t tokens,
+                          float *restrict sums) {
+    int vectors = alone ? vectors_alone(&FORMATS[id]) : vectors_together(&FORMATS[id]);
+    if (FORMATS[id].values == BLOCK) {
+        UNROLL for (at.row = 0; at.row < TILE_ROWS; at.row += vectors * LANES) {
+            alone ? multiply_alone(id, at, inputs, sums) : multiply_together(id, at, inputs, tokens, sums);
+        }
+        return;
+    }
+    /* What the compiler would keep from one part for the next does not fit in the registers. */
+    __asm__ volatile("" : "+r"(at.block), "+r"(inputs));
+    ROLLED for (at.row = 0; at.row < TILE_ROWS; at.row += vectors * LANES) {
+        alone ? multiply_alone(id, at, inputs, sums) : multiply_together(id, at, inputs, tokens, sums);
+    }
 }
 
-/* One token goes through all of a long block's parts for a few rows, whose scales so stay in registers. Many tokens go
-   through all the rows for one part, whose inputs so stay in L1. A row's sum has the same order either way. */
 INLINE void multiply_blocks_as(FormatId id, bool alone, const Matrix *matrix, size_t tile, const InputBlock *inputs,
                                size_t tokens, float *restrict sums, Upcoming upcoming) {
     const Format *format = &FORMATS[id];
-    size_t size = TILE_ROWS * format->bytes, parts = format->values / BLOCK,
-           blocks = runs_in(matrix->columns, format->values);
-    size_t rows = (alone ? VECTORS_ALONE : vectors_together(format)) * LANES,
-           ahead = PREFETCH_BYTES + (parts > 1) * size;
-    bool by_rows = alone && parts > 1,
-         in_streams = READS_IN_STREAMS && alone && !format->narrows_inputs; /* elsewhere, arithmetic is the limit */
-    size_t outers = by_rows ? TILE_ROWS / rows : parts, inners = by_rows ? parts : TILE_ROWS / rows,
-           share = size / outers;
+    size_t size = TILE_ROWS * format->bytes, parts = format->values / BLOCK, share = size / parts;
+    size_t blocks = runs_in(matrix->columns, format->values), ahead = PREFETCH_BYTES + (parts > 1) * size;
+    bool in_streams =
+        READS_IN_STREAMS && alone && !(parts == 1 && format->levels == LEVELS); /* else arithmetic is the limit */
     Stored at = {matrix->data + tile * blocks * size, format->header_bytes, matrix->grid};
-    for (size_t index = 0; index < blocks; index++, at.block += size, inputs += parts * tokens)
-        ROLLED for (size_t outer = 0; outer < outers; outer++) {
-            size_t fetched = 64 * (index * outers + outer);
-            if (fetched < upcoming.bytes) prefetch(upcoming.start, fetched);
-            if (parts == 1 || (alone && UNROLLS_PARTS && !format->grid_size)) {
-                UNROLL for (size_t inner = 0; inner < inners; inner++) {
-                    if (inner < parts)
-                        fetch_ahead(at.block + outer * share, share * inner / parts, share * (inner + 1) / parts,
-                                    in_streams, ahead);
-                    multiply_part(id, alone, at, (by_rows ? outer : inner) * rows, by_rows ? inner : outer, inputs,
-                                  tokens, sums);
-                }
-                continue;
+    for (size_t index = 0; index < blocks; index++, at.block += size, inputs += parts * tokens) {
+        for (size_t line = index * parts; line < (index + 1) * parts && 64 * line < upcoming.bytes; line++)
+            prefetch(upcoming.start, 64 * line);
+        if (parts == 1) {
+            fetch_lines(at.block, size, in_streams);
+            multiply_part(id, alone, at, inputs, tokens, sums);
+        } else if (alone && UNROLLS_PARTS && !format->levels) { /* so that its shifts are constants */
+            Stretch next = stretch_after(at.block, size, in_streams, ahead);
+            UNROLL for (at.part = 0; at.part < parts; at.part++) {
+                fetch_piece(next, size, at.part, parts);
+                multiply_part(id, alone, at, inputs + at.part, 1, sums);
             }
-            ROLLED for (size_t inner = 0; inner < inners; inner++) {
-                fetch_ahead(at.block + outer * share + share * inner / inners, 0, runs_in(share, inners), false, ahead);
-                multiply_part(id, alone, at, (by_rows ? outer : inner) * rows, by_rows ? inner : outer, inputs, tokens,
-                              sums);
+        } else {
+            ROLLED for (at.part = 0; at.part < parts; at.part++) {
+                fetch_piece(stretch_after(at.block + at.part * share, share, in_streams, ahead), share, 0, 1);
+                multiply_part(id, alone, at, inputs + at.part * tokens, tokens, sums);
             }
         }
+    }
 }
 
 #define AS_KERNEL(name, ...)                                                                                           \

@@ -9,17 +9,32 @@ INLINE void prefetch(const void *address, size_t ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + ahead));
 }
 
-/* Fetches the 32 KB after the 32 KB that `line` lies in, from four places in turn. */
-INLINE void prefetch_in_streams(const uint8_t *line) {
-    uintptr_t window = 32768, streams = 4, at = (uintptr_t)line;
-    uintptr_t stream = at / 64 % streams, step = at % window / 64 / streams;
-    prefetch((const void *)((at / window + 1) * window), stream * (window / streams) + step * 64);
+/* In streams, what comes next is the window after the one that an address lies in, from four places in turn. */
+#define WINDOW 32768
+
+/* Fetches as many bytes as these, but later ones. */
+INLINE void fetch_lines(const uint8_t *start, size_t bytes, bool in_streams) {
+    UNROLL_ALL for (size_t line = 0; line < bytes; line += 64) {
+        uintptr_t at = (uintptr_t)start + line, stream = at / 64 % 4, step = at % WINDOW / 256;
+        if (in_streams) prefetch((const void *)((at / WINDOW + 1) * WINDOW), stream * (WINDOW / 4) + step * 64);
+        else prefetch(start, PREFETCH_BYTES + line);
+    }
 }
 
-/* For the bytes from `from` to `to` after `start`, which are constants, fetches as many that come later. */
-INLINE void fetch_ahead(const uint8_t *start, size_t from, size_t to, bool in_streams, size_t ahead) {
-    UNROLL_ALL for (size_t line = runs_in(from, 64); line < runs_in(to, 64); line++) {
-        if (in_streams) prefetch_in_streams(start + 64 * line);
-        else prefetch(start, ahead + 64 * line);
+/* The same for a long stretch, whose lines then take one instruction each: they lie in four rows, `stride` apart. */
+typedef struct {
+    uintptr_t first, stride;
+} Stretch;
+
+INLINE Stretch stretch_after(const uint8_t *start, size_t bytes, bool in_streams, size_t ahead) {
+    uintptr_t at = (uintptr_t)start;
+    if (!in_streams) return (Stretch){at + ahead, bytes / 4};
+    return (Stretch){(at / WINDOW + 1) * WINDOW + at % WINDOW / 4, WINDOW / 4};
+}
+
+INLINE void fetch_piece(Stretch stretch, size_t bytes, size_t piece, size_t pieces) {
+    size_t lines = runs_in(bytes, 256) * 4;
+    UNROLL for (size_t line = lines * piece / pieces; line < lines * (piece + 1) / pieces; line++) {
+        prefetch((const void *)stretch.first, line % 4 * stretch.stride + line / 4 * 64);
     }
 }

@@ -179,14 +179,14 @@ INLINE void unpack_IQ3_XXS(Stored at, Unpacked *out) {
     take_fours(at, false, (Words){0}, with_eighth_signs(signs), out);
 }
 
-/* An entry is two groups, in the low or high halves of the bytes' nibbles. A tenth bit chooses between two grids. */
+/* An entry is two groups, in the low or high halves of the bytes' nibbles. A tenth bit chooses between two words. */
 INLINE void take_eights(Stored at, size_t word, int high_bits, Words high, Words signs, Unpacked *out) {
     UNROLL for (int index = 0; index < 4; index++) {
         const uint8_t *low = address_of(at, word) + index;
-        Words entry = gather(at.grid, low);
-        if (high_bits == 2)
-            entry =
-                (Words)choose((Ints)(high << (30 - 2 * index)) < 0, (Floats)gather(at.grid + 256, low), (Floats)entry);
+        Words entry, other;
+        if (high_bits < 2) entry = gather(at.grid, low);
+        else gather_pairs(at.grid, low, &entry, &other);
+        if (high_bits == 2) entry = (Words)choose((Ints)(high << (30 - 2 * index)) < 0, (Floats)other, (Floats)entry);
         if (high_bits) entry = entry >> (byte_bits(high, index * high_bits, 1, 1) & 2) & 0x33333333;
         entry |= signs << (3 - index) & 0x88888888;
         EACH_HALF out->groups[2 * index + half] = byte_bits(entry, 4 * half, 4, 0);

@@ -57,7 +57,9 @@ class FastDecoder:
     ) -> CausalLMOutputWithPast:
         """Raises `NotCovered`, having changed nothing, for a call that it cannot answer as the model would."""
         architecture, config = self.architecture, self._config
-        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+        # A wrapper's `generate` passes an empty dict for the images and sounds that there are not.
+        given = {name: value for name, value in others.items() if not isinstance(value, dict) or value}
+        if asked := [name for name, value in given.items() if value is not None and value is not False]:
             raise NotCovered(f"the call passes {', '.join(asked)}")
         if (
             config.output_hidden_states

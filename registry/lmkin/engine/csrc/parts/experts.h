@@ -158,7 +158,6 @@ static void plan_experts(const Task *task, Memory *memory, void *place) {
         plan.for_experts = make_inputs(borrow, memory, task->onward, hidden, rank);
         plan.for_shared = make_inputs(borrow, memory, task->onward, hidden, rank);
     }
-    plan.for_router.rank = 0;
     if (part->shared.size) {
         plan.shared_inner = make_inputs(borrow, memory, task->onward, part->shared.size, rank);
         plan.shared_outputs = borrow(memory, tokens, hidden * sizeof(float));

@@ -77,7 +77,7 @@ static void apply_delta(size_t key_dim, const DeltaToken *token, float *values, 
 typedef struct {
     const GatedDelta *part;
     float eps;
-    Stretch *stretches;
+    Passage *passages;
     float *qkvz, *ba;
     Inputs mixed;
     float *scratch; /* `scratch_size` floats for each thread */
@@ -102,7 +102,7 @@ static void find_channels(const DeltaPlan *plan, size_t head, Channels *found) {
     }
 }
 
-static void convolve_and_activate(const GatedDelta *part, const Stretch *one, Channels channels, size_t position,
+static void convolve_and_activate(const GatedDelta *part, const Passage *one, Channels channels, size_t position,
                                   float *out) {
     convolve(one, part->filter, channels, position, out);
     EACH_RUN (at, left, channels.count) store_some(out + at, left, activate(SILU, load_some(out + at, left)));
@@ -115,7 +115,7 @@ static float dot_product(const float *a, const float *b, size_t count) {
 }
 
 /* Writes the query and then the key to `out`. */
-static DeltaToken query_and_key(const GatedDelta *part, const Stretch *one, const Channels *inputs, size_t position,
+static DeltaToken query_and_key(const GatedDelta *part, const Passage *one, const Channels *inputs, size_t position,
                                 float *out) {
     size_t size = part->key_dim;
     for (size_t role = DELTA_Q; role <= DELTA_K; role++) {
@@ -143,7 +143,7 @@ static void write_head(const DeltaPlan *plan, size_t token, size_t head, const f
 }
 
 /* All that a key head and its value heads do for one sequence. Unsettled tokens change only a copy in `scratch`. */
-static void run_key_head(const DeltaPlan *plan, const Stretch *one, size_t key_head, float *scratch) {
+static void run_key_head(const DeltaPlan *plan, const Passage *one, size_t key_head, float *scratch) {
     const GatedDelta *part = plan->part;
     size_t size = part->value_dim, padded = padded_values(part), square = part->key_dim * padded;
     size_t history = part->sizes.history, own = key_head * part->group * square;
@@ -189,7 +189,7 @@ static void plan_gated_delta(const Task *task, Memory *memory, void *plan) {
     size_t scratch = part->sizes.summary / part->key_heads + DELTA_TOKENS * (padded_values(part) + 2 * part->key_dim);
     *(DeltaPlan *)plan = (DeltaPlan){.part = part,
                                      .eps = task->decoder->final_norm.eps,
-                                     .stretches = plan_stretches(task, memory, part->sizes),
+                                     .passages = plan_passages(task, memory, part->sizes),
                                      .qkvz = borrow(memory, task->inputs.count, part->qkvz.rows * sizeof(float)),
                                      .ba = borrow(memory, task->inputs.count, part->ba.rows * sizeof(float)),
                                      .mixed = inner_inputs(task, memory, part->out.matrices->columns),
@@ -205,7 +205,7 @@ static void run_gated_delta(Worker *worker, const Task *task, void *place) {
     float *scratch = plan->scratch + worker->index * plan->scratch_size;
     size_t sequences = task->step->sequence_count;
     PARALLEL_FOR (worker, item, part->key_heads * sequences)
-        run_key_head(plan, &plan->stretches[item % sequences], item / sequences, scratch);
+        run_key_head(plan, &plan->passages[item % sequences], item / sequences, scratch);
     if (part->value_dim % BLOCK)
         PARALLEL_FOR (worker, token, plan->mixed.count) round_token(&plan->mixed, token);
     project(worker, &part->out, plan->mixed, 0, task->out);

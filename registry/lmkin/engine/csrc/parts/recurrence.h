@@ -26,13 +26,13 @@ typedef struct {
     size_t from, settled, end;
     size_t input;          /* where its first new token is among the inputs */
     size_t wanted, output; /* the first position that needs an output, and where that goes */
-} Stretch;
+} Passage;
 
-static Stretch stretch_of(Recurrence sizes, const Sequence *sequence, const Buffer *state) {
+static Passage passage_of(Recurrence sizes, const Sequence *sequence, const Buffer *state) {
     Marks marks = LOAD(Marks, state[MARKS].data);
     size_t past = sequence->past, end = past + sequence->length;
     bool goes_on = past > marks.start;
-    return (Stretch){.sequence = sequence,
+    return (Passage){.sequence = sequence,
                      .sizes = sizes,
                      .before = (const float *)state[goes_on ? AFTER : BEFORE].data,
                      .after = (float *)state[AFTER].data,
@@ -49,18 +49,18 @@ INLINE bool holds(Recurrence sizes, Buffer buffer, size_t unsettled) {
 /* For settings that start with their `Recurrence`. */
 static bool recurrence_fits(const void *settings, const Sequence *sequence, const Buffer *state) {
     if (state[MARKS].bytes != sizeof(Marks)) return false;
-    Stretch one = stretch_of(*(const Recurrence *)settings, sequence, state);
+    Passage one = passage_of(*(const Recurrence *)settings, sequence, state);
     Buffer before = state[one.before == one.after ? AFTER : BEFORE];
     return one.from <= smaller(sequence->past, one.settled) && holds(one.sizes, before, sequence->past - one.from) &&
            holds(one.sizes, state[AFTER], one.end - one.settled);
 }
 
-static Stretch *plan_stretches(const Task *task, Memory *memory, Recurrence sizes) {
-    Stretch *all = allocate(memory, task->step->sequence_count, sizeof *all);
+static Passage *plan_passages(const Task *task, Memory *memory, Recurrence sizes) {
+    Passage *all = allocate(memory, task->step->sequence_count, sizeof *all);
     for (size_t index = 0, input = 0, output = 0; all && index < task->step->sequence_count; index++) {
         const Sequence *sequence = &task->step->sequences[index];
         size_t outputs = task->onward.count == task->inputs.count ? sequence->length : sequence->wanted;
-        all[index] = stretch_of(sizes, sequence, state_of(task, sequence));
+        all[index] = passage_of(sizes, sequence, state_of(task, sequence));
         all[index].input = input, all[index].output = output, all[index].wanted = all[index].end - outputs;
         input += sequence->length, output += outputs;
     }
@@ -75,20 +75,20 @@ typedef struct {
 } Channels;
 
 /* `late` is a position plus the rows of history, so that the zeros before the first token have a place too. */
-INLINE const float *values_at(const Stretch *one, Channels channels, size_t late) {
+INLINE const float *values_at(const Passage *one, Channels channels, size_t late) {
     size_t first_fresh = one->sequence->past + one->sizes.history;
     if (late >= first_fresh) return channels.fresh + (one->input + late - first_fresh) * channels.stride;
     return one->before + one->sizes.summary + (late - one->from) * one->sizes.row + channels.first;
 }
 
-static void clear_padding(const Stretch *one, Channels channels) {
+static void clear_padding(const Passage *one, Channels channels) {
     const Sequence *sequence = one->sequence;
     for (size_t token = 0; sequence->key_ranks && token < sequence->length; token++)
         if (sequence->key_ranks[sequence->past + token] == 0)
             memset(channels.fresh + (one->input + token) * channels.stride, 0, channels.count * sizeof(float));
 }
 
-static void keep_rows(const Stretch *one, Channels channels) {
+static void keep_rows(const Passage *one, Channels channels) {
     float *row = one->after + one->sizes.summary + channels.first;
     for (size_t late = one->settled; late < one->end + one->sizes.history; late++, row += one->sizes.row)
         memmove(row, values_at(one, channels, late), channels.count * sizeof(float));
@@ -100,7 +100,7 @@ typedef struct {
     const float *bias;    /* or NULL */
 } Convolution;
 
-static void convolve(const Stretch *one, Convolution filter, Channels channels, size_t position, float *restrict out) {
+static void convolve(const Passage *one, Convolution filter, Channels channels, size_t position, float *restrict out) {
     size_t count = channels.count;
     if (filter.bias) memcpy(out, filter.bias + channels.first, count * sizeof(float));
     else memset(out, 0, count * sizeof(float));

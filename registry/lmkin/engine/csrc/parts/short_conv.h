@@ -20,12 +20,12 @@ static size_t read_short_conv(Fields *fields, const Decoder *decoder, void *sett
 }
 
 typedef struct {
-    Stretch *stretches;
+    Passage *passages;
     float *projected; /* [token][the gate before, the gate after, the input][channel] */
     Inputs mixed;
 } ShortConvPlan;
 
-static void mix_channels(const ShortConv *part, const ShortConvPlan *plan, const Stretch *one, size_t first) {
+static void mix_channels(const ShortConv *part, const ShortConvPlan *plan, const Passage *one, size_t first) {
     size_t all = part->filter.channels, count = smaller(CHANNELS_AT_ONCE, all - first), past = one->sequence->past;
     Channels channels = {first, count, plan->projected + first, 3 * all};
     clear_padding(one, channels);
@@ -44,7 +44,7 @@ static void mix_channels(const ShortConv *part, const ShortConvPlan *plan, const
 
 static void plan_short_conv(const Task *task, Memory *memory, void *plan) {
     const ShortConv *part = task->part->settings;
-    *(ShortConvPlan *)plan = (ShortConvPlan){plan_stretches(task, memory, part->sizes),
+    *(ShortConvPlan *)plan = (ShortConvPlan){plan_passages(task, memory, part->sizes),
                                              borrow(memory, task->inputs.count, part->in.rows * sizeof(float)),
                                              inner_inputs(task, memory, part->filter.channels)};
 }
@@ -55,7 +55,7 @@ static void run_short_conv(Worker *worker, const Task *task, void *place) {
     size_t runs = runs_in(part->filter.channels, CHANNELS_AT_ONCE);
     project(worker, &part->in, task->inputs, 0, plan->projected);
     PARALLEL_FOR (worker, item, task->step->sequence_count * runs)
-        mix_channels(part, plan, &plan->stretches[item / runs], item % runs * CHANNELS_AT_ONCE);
+        mix_channels(part, plan, &plan->passages[item / runs], item % runs * CHANNELS_AT_ONCE);
     project(worker, &part->out, plan->mixed, 0, task->out);
 }
 
