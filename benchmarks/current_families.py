@@ -77,7 +77,8 @@ def write_model(target: Path, config: dict[str, Any]) -> None:
         Path(folder, "config.json").write_text(json.dumps(config))
         save_file({"unused": np.zeros(1, np.float32)}, Path(folder, "model.safetensors"))
         weights = open_weights(resolve(folder))
-        assert (network := weights.architecture)
+        network = weights.architecture
+        assert network
         layers = (
             replace(one, path=path) for path, one in network.layers() if not (network.tied_head and one.role == "head")
         )
@@ -91,15 +92,15 @@ def write_model(target: Path, config: dict[str, Any]) -> None:
         vocabulary = {
             "model": "llama",
             "tokens": tokens,
-            "scores": -np.arange(len(tokens), dtype=np.float32),
-            "token_type": np.array([2, 3, 3] + [6] * 256 + [1] * (len(tokens) - 259), np.int32),
+            "scores": [-float(rank) for rank in range(len(tokens))],
+            "token_type": [2, 3, 3] + [6] * 256 + [1] * (len(tokens) - 259),
         }
         keys = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
         write_weights(replace(weights, tensors=tensors), target, keys)
 
 
 def open_lmkin(file: Path, threads: int, turns: list[float]) -> Run:
-    """Each run also adds to `turns` how long a second turn waits, for which the template has changed the prompt's end."""
+    """Each run also adds to `turns` how long a second turn waits, whose template rewrote the prompt's end."""
     from lmkin.engine.opening import open_stepper
     from lmkin.engine.step import Feed
     from lmkin.host.resolve import resolve
