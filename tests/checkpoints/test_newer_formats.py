@@ -18,9 +18,9 @@ def quantized(tmp_path, low_bit="sym_int4"):
     return lmkin.quantize(write_llama(tmp_path / "model"), tmp_path / "small", low_bit=low_bit).folder
 
 
-@pytest.mark.parametrize(("low_bit", "version"), [("sym_int4", 1), ("iq4_nl", 2)])
-def test_a_type_that_the_first_release_lacks_raises_the_version(tmp_path, low_bit, version):
-    assert read(quantized(tmp_path, low_bit) / "config.json")["lmkin_low_bit"]["format_version"] == version
+@pytest.mark.parametrize("low_bit", ["sym_int4", "iq4_nl"])
+def test_a_type_that_the_last_release_has_keeps_the_version(tmp_path, low_bit):
+    assert read(quantized(tmp_path, low_bit) / "config.json")["lmkin_low_bit"]["format_version"] == 1
 
 
 @pytest.mark.parametrize(

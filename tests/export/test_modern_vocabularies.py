@@ -60,7 +60,7 @@ def test_byte_level_vocabularies(splitter, tmp_path):
         CORPUS, trainers.BpeTrainer(vocab_size=780, initial_alphabet=alphabet, show_progress=False)
     )
     folder = with_tokenizer(tmp_path / "model", "mistral", backend)
-    # llama.cpp's versions of two rules take no combining mark for a letter, whatever the file says.
+    # Older builds of llama.cpp take no combining mark for a letter under two rules, whatever the file says.
     assert_same_ids(folder, TEXTS[:-1] if splitter in ("tekken", "gpt-4o") else TEXTS)
     reopened = lmkin.get_model_tokenizer(folder.with_suffix(".gguf"), load_model=False)[1]
     assert reopened.encode(TEXTS[-1], add_special_tokens=False) == backend.encode(TEXTS[-1]).ids

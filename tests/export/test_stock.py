@@ -38,7 +38,9 @@ for reference in map(Path, sys.argv[2:]):
     for case in expected["tokenizer"]["cases"]:
         if case["group"] != "special-literal":
             assert tokenizer.encode(case["text"]) == case["ids_with_special"], case
-            assert tokenizer.decode(case["ids"]) == case["decode"], case
+            # CodeShell's and InternLM's own code drops the space before punctuation.
+            is_spoilt = case["group"] == "spaces" and case["decode"] == "so, it's done. Isn't it?"
+            assert tokenizer.decode(case["ids"]) == (case["text"] if is_spoilt else case["decode"]), case
     for case in expected["chat"]["cases"]:
         assert tokenizer.apply_chat_template(case["messages"], add_generation_prompt=True)["input_ids"] == case["ids"]
     if tokenizer.chat_template:

@@ -68,7 +68,7 @@ def test_a_new_process_gives_identical_logits(llama, saved, tmp_path):
 def test_the_files_are_as_the_format_page_says(llama, tmp_path, low_bit):
     model = quantized(llama, low_bit)
     model.save_low_bit(tmp_path)
-    record = {"format_version": 2 if low_bit == "iq4_nl" else 1, "type": low_bit, "dtype": "float32"}
+    record = {"format_version": 1, "type": low_bit, "dtype": "float32"}
     assert read(tmp_path / "config.json") == read(llama / "config.json") | {"lmkin_low_bit": record}
     with safe_open(tmp_path / "model.safetensors", "np") as file:
         assert json.loads(file.metadata()["lmkin_low_bit"])[DOWN] == {"type": low_bit, "shape": [64, 96]}

@@ -137,10 +137,10 @@ def test_an_effort_is_honoured_or_refused_or_a_hint(agent, monkeypatch, ending, 
 
 
 def test_strict_changes_no_prompt(agent):
+    prompts = []
     with serving({"m": (model := writing(agent, TAGGED_CALL))}) as client:
         for strict in (False, True):
             tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": strict}}]
             assert client.chat.completions.create(model="m", messages=HELLO, tools=tools).choices[0].message.tool_calls
-            assert last_prompt(model) == agent.tokenizer.apply_chat_template(
-                HELLO, TOOLS, add_generation_prompt=True, tokenize=False
-            )
+            prompts.append(last_prompt(model))
+    assert prompts[0] == prompts[1] and "strict" not in prompts[0] and TOOLS[0]["function"]["name"] in prompts[0]

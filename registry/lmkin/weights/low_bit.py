@@ -15,7 +15,7 @@ from lmkin.weights.tensor import LazyTensor, in_blocks
 
 CONFIG_KEY = "lmkin_low_bit"
 FORMAT_VERSION = 2
-_TYPES_OF_VERSION_1 = ("sym_int4", "asym_int4", "sym_int5", "asym_int5", "sym_int8")
+_TYPES_OF_VERSION_1 = ("sym_int4", "asym_int4", "sym_int5", "asym_int5", "sym_int8", "iq4_nl")
 
 
 def version_for(forms: Iterable[BlockFormat]) -> int:
