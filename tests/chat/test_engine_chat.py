@@ -111,6 +111,7 @@ def test_what_the_engine_lacks_runs_through_transformers_and_says_so(base, saved
     ask = ("--prompt", "Hello", "--max-new-tokens", 6)
     _, reply, note = run_cli("chat", saved, "--adapter", write_adapter(base, tmp_path / "dora", use_dora=True), *ask)
     assert "not on the engine: the adapter is a DoRA" in note and reply != run_cli("chat", saved, *ask)[1]
+    assert "not on the engine: the adapter is a DoRA" in run_cli("chat", base, "--adapter", tmp_path / "dora", *ask)[2]
     edit_json(copy / "generation_config.json", num_beams=2)
     status, _, note = run_cli("chat", copy, *ask)
     assert status == 0 and "num_beams" in note

@@ -53,7 +53,7 @@ def load_models(plan: Plan, tokenizers: Sequence[Any]) -> list[TextModel]:
             raise UsageError(f"The engine cannot run this: {fault}. LMKIN_FAST_PATH=0 does without it.") from None
     from lmkin.generation.transformers_models import load_modules, text_models
 
-    if plan.in_blocks:
+    if plan.in_blocks or any(one.adapter for one in plan.variants):  # `lmkin info` knows nothing of adapters.
         logger.info("This runs through transformers, and not on the engine: %s.", plan.reason)
     modules = load_modules(plan, tokenizers[0])
     for module, variant, tokenizer in zip(modules, plan.variants, tokenizers, strict=True):
