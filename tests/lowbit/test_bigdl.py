@@ -54,7 +54,7 @@ def test_rows_can_be_read_with_only_the_architecture():
         ({"bigdl_transformers_low_bit": "nf4"}, "saved as 'nf4'"),
         ({"bigdl_transformers_low_bit": "sym_int5"}, "wrong size"),
         ({"num_key_value_heads": 4}, "qkv_proj.weight .* wrong size"),
-        ({"vocab_size": 2**31}, "lm_head.weight .* wrong size"),
+        ({"vocab_size": 2**31 - 1}, "lm_head.weight .* wrong size"),
         ({"num_hidden_layers": 1}, "layers.1.* not a linear layer of this model"),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import CheckpointError
-from lmkin.weights.block_formats import BLOCK, BlockFormat, saved_format
+from lmkin.weights.block_formats import BLOCK, FORMATS, BlockFormat
 from lmkin.weights.blocks import join_fields, split_fields
 from lmkin.weights.encoding import Weights
 from lmkin.weights.tensor import Rows, bounds, chosen_rows, in_blocks
@@ -23,7 +23,11 @@ def decode(weights: Weights) -> Weights:
     if weights.form or not weights.config.get(CONFIG_KEY):
         return weights
     checkpoint, tensors = weights.checkpoint, dict(weights.tensors)
-    form = saved_format(weights.config[CONFIG_KEY], checkpoint.folder)
+    if (form := FORMATS.get(name := str(weights.config[CONFIG_KEY]))) is None:
+        raise CheckpointError(
+            f"{checkpoint.folder} was saved as {name!r:.40}; the types that lmkin reads are {', '.join(FORMATS)}. "
+            "Quantise the float model again."
+        )
     for stored_name, whole in weights.tensors.items():
         packed = whole.dtype == "uint8" and stored_name.endswith(".weight")
         fused = stored_name.endswith(_FUSED) and weights.shape_of(stored_name) is None
