@@ -21,7 +21,7 @@ from lmkin.weights.block_formats import DEFAULT_MIX
 from tests.families.current import write_current
 from tests.families.modern import write_modern
 from tests.lowbit.support import random_ids
-from tests.support import checkpoint, write_llama
+from tests.support import ROOT, checkpoint, write_llama
 
 SIZES = {"vocab_size": 608, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL = {**SIZES, "intermediate_size": 64, "max_position_embeddings": 64, "initializer_range": 0.1}
@@ -75,10 +75,15 @@ def test_any_causal_model_comes_closer_to_the_float_one(kind, tmp_path):
 def test_the_families_calibrate(variant):
     folder = checkpoint(variant)
     calibrated, plain = quantized(folder, calibrate=True), quantized(folder)
-    ids = torch.tensor([lmkin.get_model_tokenizer(folder, load_model=False)[1]("the cat sat on a mat " * 3).input_ids])
-    with torch.no_grad():
-        wanted = lmkin.get_model_tokenizer(folder, "float32", device_map="cpu")[0](ids).logits
-        assert (calibrated(ids).logits - wanted).norm() < (plain(ids).logits - wanted).norm()
+    exact, tokenizer, _ = lmkin.get_model_tokenizer(folder, "float32", device_map="cpu")
+    lines = [line.strip() for line in (ROOT / "LICENSE").read_text().splitlines() if len(line) > 60][:40]
+
+    @torch.no_grad()
+    def logits(model):
+        return torch.cat([model(torch.tensor([tokenizer(line).input_ids])).logits[0] for line in lines])
+
+    wanted = logits(exact)
+    assert (logits(calibrated) - wanted).norm() < (logits(plain) - wanted).norm()
     assert runtime_info(calibrated).path == runtime_info(plain).path
 
 

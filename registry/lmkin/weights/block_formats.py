@@ -127,7 +127,7 @@ def block_format(name: str | BlockFormat) -> BlockFormat:
     raise UsageError(f"unknown low-bit type {name!r}; the types are {TYPE_NAMES}")
 
 
-def saved_format(name: object, folder: object, known: Mapping[str, BlockFormat] = FORMATS) -> BlockFormat:
+def saved_format(name: object, folder: object, known: Mapping[str, BlockFormat]) -> BlockFormat:
     """The type that a folder says it was saved in."""
     if not isinstance(name, str):
         raise CheckpointError(f"{folder} names no valid block type: {name!r:.40}")
