@@ -128,7 +128,7 @@ def _mixture(modules: Modules, prefix: str, names: ModuleNames) -> dict[str, Par
     )
     if not isinstance(experts, LowBitExperts) or not (each := experts.matrices()):
         raise NotCovered(f"the experts of {prefix[:-1]} are in float")
-    first, last = as_floats(experts.gate_up_proj_bias), as_floats(experts.down_proj_bias)
+    first, last = (as_floats(getattr(experts, f"{layer}_bias")) for layer in ("gate_up_proj", "down_proj"))
     if first is not None:
         first = first.reshape(len(each), -1, 2).swapaxes(1, 2) if experts.is_transposed else first
         first = np.ascontiguousarray(first).reshape(len(each), 2, -1)
