@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin import ModelSource, ModelSpec, StockTokenizer, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size, wrapped
 from lmkin_gemma.gguf import export_targets as export_targets
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _GENERIC = {
     "gemma2": ("gemma2", "Gemma 2"),
@@ -82,6 +85,24 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    tokens = {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
+    return [StockTokenizer(name="GemmaTokenizer", tokens=tokens, pieces=_mark_spaces)]
+
+
+def _mark_spaces(backend: "Tokenizer", settings: Mapping[str, Any]) -> None:
+    from tokenizers import normalizers, pre_tokenizers
+
+    backend.normalizer, backend.model.unk_token = normalizers.Replace(" ", "▁"), "<unk>"
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+
+
+@hookimpl
+def ollama_parsers() -> dict[str, tuple[str, ...]]:
+    return {"functiongemma": ("<start_function_call>", "<escape>", "<end_of_turn>")}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "gemma3":
         return wrapped({"tie_word_embeddings": True, **config}, _text, "vision_tower", "multi_modal_projector")
@@ -89,7 +110,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
 
 
 def _text(config: Mapping[str, Any]) -> Architecture:
-    require(config, use_bidirectional_attention=False)
+    require(config, use_bidirectional_attention=False, use_sliding_window=True, partial_rotary_factor=1.0)
     if config.get("model_type") == "gemma2":
         own = {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
         config = {**_DEFAULTS, **own, "vocab_size": 256000, **config}
@@ -99,6 +120,8 @@ def _text(config: Mapping[str, Any]) -> Architecture:
     ropes, head_dim = config.get("rope_parameters") or {}, size(config, "head_dim")
     near = {"rope_theta": config.get("rope_local_base_freq"), "rope_parameters": ropes.get("sliding_attention")}
     far = {**(ropes.get("full_attention") or {}), **(config.get("rope_scaling") or {})}
+    for rope in (near, far):
+        require(rope, partial_rotary_factor=1.0)
     network = _gemma({**config, "rope_scaling": far, "rope_parameters": None}, size(config, "sliding_window_pattern"))
     return replace(network, qk_norms=True, window_positions=read_rotary(near, head_dim))
 

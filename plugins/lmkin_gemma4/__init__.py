@@ -78,6 +78,11 @@ def sample_config(model_type: str) -> dict[str, Any]:
 
 
 @hookimpl
+def ollama_parsers() -> dict[str, tuple[str, ...]]:
+    return {"gemma4": ("<|tool_call>", '<|"|>', "<turn|>")}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     kind = config["model_type"]
     if kind.endswith("_text"):

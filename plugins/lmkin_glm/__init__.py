@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
+from lmkin import ExportTarget, ModelSource, ModelSpec, StockTokenizer, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style, require
 
 _GENERIC = ("glm", "glm4")
 # Each title's config type and billions of parameters.
@@ -57,7 +57,18 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    return [StockTokenizer(config_types=_GENERIC)]
+
+
+@hookimpl
+def ollama_parsers() -> dict[str, tuple[str, ...]]:
+    return {"glm-4.7": ("<tool_call>", "<arg_key>", "<|observation|>")}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    require(config, sliding_window=None)
     post_norms = config["model_type"] == "glm4"
     return llama_style({**_DEFAULTS, **config}, names=_NAMES, interleaved=True, out_bias=False, post_norms=post_norms)
 

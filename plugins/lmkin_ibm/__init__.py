@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import Catalog, hookimpl
+from lmkin import Catalog, StockTokenizer, hookimpl
 from lmkin.architecture import (
     Architecture,
     Block,
@@ -51,6 +51,11 @@ _MIXTURE_NAMES = ModuleNames(
         (r"moe\.router\.layer\.", "moe.router."),
     ),
 )
+
+
+@hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    return [StockTokenizer(config_types=[kind for kind in _TYPES if not kind.endswith("_swa")])]
 
 
 @hookimpl

@@ -71,6 +71,11 @@ def sample_config() -> dict[str, Any]:
 
 
 @hookimpl
+def ollama_parsers() -> dict[str, tuple[str, ...]]:
+    return {"lfm2": ("<|tool_call_start|>", "<|im_end|>")}
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "lfm2_vl":
         return wrapped({"tie_word_embeddings": True, **config}, _text, "vision_tower", "multi_modal_projector")

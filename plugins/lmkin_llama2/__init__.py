@@ -7,12 +7,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, ToolCallFormat, hookimpl
-from lmkin.architecture import Architecture, llama_style
+from lmkin import ChatFormat, ChatOrBase, ExportTarget, ModelSource, ModelSpec, StockTokenizer, ToolCallFormat, hookimpl
+from lmkin.architecture import Architecture, llama_style, require
 from lmkin.checkpoints.side_files import own_template
 from lmkin_llama2.gguf import gguf_splitters as gguf_splitters
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
 _GENERIC, _OPENBUDDY = "llama", "openbuddy-llama2-13b"
@@ -126,7 +127,23 @@ def get_tokenizer(model_type: str, model_dir: Path) -> PreTrainedTokenizerBase |
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    tokens = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return [StockTokenizer(name="LlamaTokenizer", tokens=tokens, pieces=_mark_spaces, spares_bytes=True)]
+
+
+def _mark_spaces(backend: Tokenizer, settings: Mapping[str, Any]) -> None:
+    from tokenizers import decoders, pre_tokenizers
+
+    scheme = "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    if scheme != "never":
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", left=1)])
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    require(config, partial_rotary_factor=1.0)
     return llama_style(config, windows=())
 
 

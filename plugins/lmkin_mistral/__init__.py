@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import ModelSource, ModelSpec, hookimpl
+from lmkin import ModelSource, ModelSpec, StockTokenizer, hookimpl
 from lmkin.architecture import (
     Architecture,
     Experts,
@@ -83,6 +83,11 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    return [StockTokenizer(config_types=_FAMILIES)]
+
+
+@hookimpl
 def sample_config(model_type: str) -> dict[str, Any]:
     return {"model_type": "ministral3"} if model_type.startswith("ministral-3") else {}
 
@@ -96,6 +101,9 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
 
 def _text(config: Mapping[str, Any]) -> Architecture:
     kind = config.get("model_type", "mistral")
+    require(config, partial_rotary_factor=1.0)
+    if config.get("sliding_window", kind in ("mistral", "ministral")):
+        require(config, use_sliding_window=True, max_window_layers=0)
     if kind == "ministral":
         return llama_style({**_DEFAULTS, "sliding_window": 4096, **config})
     require(config, layer_types=None)  # These classes have their window in every block or in none.
@@ -115,7 +123,7 @@ def _text(config: Mapping[str, Any]) -> Architecture:
 
 
 def _ministral3(config: Mapping[str, Any]) -> Architecture:
-    require(config, partial_rotary_factor=1.0, attention_bias=False, mlp_bias=False, use_sliding_window=True)
+    require(config, attention_bias=False, mlp_bias=False)
     own = {"vocab_size": 131072, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
     config = {**_DEFAULTS, **own, **config, "rope_parameters": config.get("rope_parameters") or _YARN}
     config, rope = without_rotary_keys(config, "llama_4_scaling_beta", "max_position_embeddings")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import Catalog, hookimpl
+from lmkin import Catalog, StockTokenizer, hookimpl
 from lmkin.architecture import Architecture, ModuleNames, full_attention, llama_style, read_rotary, require, size
 from lmkin_olmo.gguf import export_targets as export_targets
 
@@ -20,6 +20,11 @@ model_specs, resolve_model_id, identify_model = Catalog(
 
 _NAMES = ModuleNames(attention_post_norm="post_attention_layernorm", mlp_post_norm="post_feedforward_layernorm")
 _BASE = 500000.0
+
+
+@hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    return [StockTokenizer(config_types=("olmo2", "olmo3"))]
 
 
 @hookimpl

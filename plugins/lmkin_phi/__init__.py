@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import ExportMapping, ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style
+from lmkin import ExportMapping, ExportTarget, ModelSource, ModelSpec, StockTokenizer, hookimpl
+from lmkin.architecture import GGUF_NAMES, Architecture, ModuleNames, llama_style, require
 
 _BILLIONS = {
     "Phi-3-mini-4k-instruct": 3.82,
@@ -42,7 +42,14 @@ def identify_model(config: Mapping[str, Any]) -> str | None:
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    return [StockTokenizer(config_types=("phi3",))]
+
+
+@hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    if config.get("sliding_window"):  # The class has it in every block.
+        require(config, use_sliding_window=True, max_window_layers=0, layer_types=None)
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(rope, Mapping) and "short_factor" in rope:  # The first releases called long-rope "yarn" or "su".
         config = {**config, "rope_scaling": {**rope, "rope_type": "longrope"}}

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, hookimpl
-from lmkin.architecture import Architecture, Experts, llama_style, size
+from lmkin import ChatFormat, ExportTarget, ModelSource, ModelSpec, StockTokenizer, hookimpl
+from lmkin.architecture import Architecture, Experts, llama_style, require, size
 from lmkin.checkpoints.side_files import own_template
 
 _GENERIC = {
@@ -34,6 +34,10 @@ _MODELS = {
 }
 _IDS = {title.lower(): f"Qwen/{title}" for title in _MODELS}
 _DEFAULTS = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @hookimpl
@@ -68,12 +72,19 @@ def chat_format(model_type: str, model_dir: Path) -> ChatFormat | None:
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    tokens = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
+    return [StockTokenizer(name="Qwen2Tokenizer", config_types=("qwen2",), tokens=tokens, pattern=_WORDS)]
+
+
+@hookimpl
 def sample_config(model_type: str) -> dict[str, Any]:
     return {"norm_topk_prob": True} if model_type.endswith("moe") or "b-a" in model_type else {}
 
 
 @hookimpl
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
+    require(config, partial_rotary_factor=1.0)
     if config["model_type"] == "qwen2":
         return llama_style({**_DEFAULTS, "max_window_layers": 28, **config}, qkv_bias=True, out_bias=False)
     if config["model_type"] == "qwen3":
@@ -81,7 +92,7 @@ def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     experts = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
     config = {**_DEFAULTS, **experts, "num_key_value_heads": 4, **config}
     network = llama_style(
-        {**config, "max_window_layers": 0},  # A mixture that has a window has it in every block.
+        {**config, "max_window_layers": 0, "layer_types": None},  # A mixture that has a window has it in every block.
         known=(*experts, "num_local_experts", "norm_topk_prob", "use_qk_norm"),
         qk_norms=True,
         mlp_size=size(config, "moe_intermediate_size"),
@@ -137,7 +148,5 @@ def _mixture_refusal(network: Architecture) -> str | None:
 
 @hookimpl
 def gguf_splitters() -> dict[str, tuple[str, ...]]:
-    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    rest = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     names = ("megrez", "kormo", "stablelm2", "deepseek-r1-qwen", "qwen2")
-    return dict.fromkeys(names, (words + rest,))  # Export writes the last name.
+    return dict.fromkeys(names, (_WORDS,))  # Export writes the last name.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lmkin import Catalog, hookimpl
+from lmkin import Catalog, StockTokenizer, hookimpl
 from lmkin.architecture import (
     Architecture,
     Block,
@@ -65,8 +65,20 @@ _NEXT_NAMES = ModuleNames(
 
 
 @hookimpl
+def stock_tokenizers() -> list[StockTokenizer]:
+    tokens = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
+    kinds, (pattern,) = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), gguf_splitters()["qwen35"]
+    return [StockTokenizer(name="Qwen3_5Tokenizer", config_types=kinds, tokens=tokens, pattern=pattern)]
+
+
+@hookimpl
 def sample_config() -> dict[str, Any]:
     return {"num_hidden_layers": 4}
+
+
+@hookimpl
+def ollama_parsers() -> dict[str, tuple[str, ...]]:
+    return {"qwen3-coder": ("<tool_call>", "<function=", "<parameter=", "<|im_end|>")}
 
 
 @hookimpl

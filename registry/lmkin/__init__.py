@@ -13,6 +13,7 @@ from lmkin.hookspecs import (
     ExportTarget,
     ModelSource,
     ModelSpec,
+    StockTokenizer,
     ToolCallFormat,
     hookimpl,
 )
@@ -58,6 +59,7 @@ __all__ = [
     "LmkinError",
     "ModelSource",
     "ModelSpec",
+    "StockTokenizer",
     "ToolCallFormat",
     "__version__",
     "batch",

@@ -17,6 +17,7 @@ from lmkin.architecture import Architecture, ModuleNames
 
 if TYPE_CHECKING:
     import torch
+    from tokenizers import Tokenizer
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 hookspec = pluggy.HookspecMarker("lmkin")
@@ -60,6 +61,24 @@ class ModelSource:
     """Glob patterns of files that are never downloaded."""
     former_ids: Sequence[str] = field(default=(), compare=False)
     """Ids that it had on this hub before it moved. A cached copy under one of them is used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StockTokenizer:
+    """What a BPE tokenizer class of transformers makes of a tokenizer.json, so that chats can start without it."""
+
+    name: str = "TokenizersBackend"
+    """This one takes the file as it is. The others keep only its vocabulary and its frame."""
+    config_types: Collection[str] = ()
+    """The model types for which `AutoTokenizer` takes it, whichever class their folder names."""
+    tokens: Mapping[str, str] = field(default_factory=dict)
+    """Its defaults, such as `{"eos_token": "</s>"}`."""
+    pattern: str | None = None
+    """What splits a byte-level vocabulary's text, in NFC."""
+    pieces: Callable[[Tokenizer, Mapping[str, Any]], None] | None = None
+    """For sentencepiece's spelling: sets the backend's way with spaces, given tokenizer_config.json."""
+    spares_bytes: bool = False
+    """A byte-level file that names this class is taken as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +213,11 @@ def get_tokenizer(
     """The tokenizer, with its chat template. `default()` gives `AutoTokenizer`'s."""
 
 
+@hookspec
+def stock_tokenizers() -> Iterable[StockTokenizer] | None:
+    """transformers' tokenizer classes for this plugin's families. Any other family's folder may name one too."""
+
+
 @hookspec(firstresult=True)
 def special_tokens(model_type: str) -> Mapping[str, str] | None:
     """Tokenizer attributes to set, such as `{"pad_token": "<unk>"}`."""
@@ -252,3 +276,8 @@ def gguf_splitters() -> Mapping[str, Sequence[str]] | None:
     A last step `ignore_merges` says that it takes a word of the vocabulary whole. The one step `byte_fallback` says
     that it does not split, and that tokens are spelled as sentencepiece's are.
     """
+
+
+@hookspec
+def ollama_parsers() -> Mapping[str, Sequence[str]] | None:
+    """Ollama's own code for forms of calls, by name: markers that only that form has, then its end of a turn."""

@@ -50,6 +50,20 @@ def test_a_family_is_what_its_plugin_says_in_both_spellings(name, tmp_path):
     assert resolve(tmp_path).architecture == resolved.architecture
 
 
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("qwen2", "glm")])  # Like their successors.
+def test_a_key_that_only_some_classes_follow_is_refused_by_name_or_described_as_the_class_reads_it(name, tmp_path):
+    layers, window = CONFIGS[name]["num_hidden_layers"], {"sliding_window": 4, "use_sliding_window": True}
+    for keys in (
+        {"partial_rotary_factor": 0.5},
+        window | {"use_sliding_window": False},
+        window | {"max_window_layers": 1},
+        window | {"layer_types": ["full_attention"] + ["sliding_attention"] * (layers - 1)},
+    ):
+        if name != "phi3" or "partial_rotary_factor" not in keys:  # It has one already, which its factors fit.
+            doubt = why_untrusted(with_config(tmp_path, CONFIGS[name] | keys))
+            assert doubt is None or any(f"{key}=" in doubt for key in keys), keys
+
+
 @pytest.mark.parametrize("name", REAL_CONFIGS)
 def test_a_real_config_has_the_published_size_and_is_trusted(name, tmp_path):
     resolved = with_config(tmp_path, REAL_CONFIGS[name], name)

@@ -149,7 +149,7 @@ def test_it_goes_to_a_gpu_where_there_may_be_one(base, tmp_path, monkeypatch):
 )
 def test_a_key_that_the_class_reads_otherwise_keeps_the_model_with_transformers(folders, tmp_path, name, keys):
     edit_json(shutil.copytree(folders[name], tmp_path / "model") / "config.json", **keys)
-    assert "off those of" in make_plan(tmp_path / "model").reason
+    assert f"{[*keys][-1]}=" in make_plan(tmp_path / "model").reason
 
 
 def test_the_families_usual_configs_need_no_comparison(tmp_path, monkeypatch):

@@ -17,6 +17,11 @@ TEXTS = ["Hello there", " it's 12345.\n\n  x", "a<s> b</s>c <|im_end|>\nd<eos> <
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|im_end|>", "<pad>", "<eos>", "<bos>", "<mask>"]
 CLASSES = ["PreTrainedTokenizerFast", "LlamaTokenizerFast", "GemmaTokenizer", "Qwen2Tokenizer", "GPT2Tokenizer"]
 CONFIGS = {config["model_type"]: config for config in (modern.CONFIGS | current.CONFIGS).values()}
+CONFIGS |= {
+    changes["model_type"]: current.CONFIGS[name] | changes
+    for name, changes in current.VARIANTS
+    if "model_type" in changes
+}
 
 
 def assert_light_and_the_same(model):

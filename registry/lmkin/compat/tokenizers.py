@@ -1,26 +1,18 @@
 """Where transformers 5.27's tokenizer classes give other ids than the files that they were loaded from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lmkin.checkpoints.textfile import read_text
+from lmkin.hookspecs import StockTokenizer
 
 PLAIN_CLASSES = ("TokenizersBackend", "PreTrainedTokenizerFast")
-OWN_CLASS = {
-    **dict.fromkeys(("glm", "glm4", "mistral", "mixtral", "ministral", "ministral3", "mistral3"), PLAIN_CLASSES[0]),
-    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "olmo2", "olmo3", "phi3"), PLAIN_CLASSES[0]),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    "qwen2": "Qwen2Tokenizer",
-}
-"""The model types for which `AutoTokenizer` passes over the class that the folder names."""
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_SPLITS = {
-    "Qwen2Tokenizer": _WORDS % (r"\p{L}", r"\p{L}"),
-    "Qwen3_5Tokenizer": _WORDS % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"),
-}
+_BYTE_LEVEL = StockTokenizer(
+    name="GPT2Tokenizer", tokens=dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
+)
 
 
 def restore_pre_tokenizer(tokenizer: Any, saved: Path) -> None:
@@ -32,37 +24,29 @@ def restore_pre_tokenizer(tokenizer: Any, saved: Path) -> None:
             backend.pre_tokenizer = own
 
 
-def rebuild_as_its_class(backend: Tokenizer, settings: Mapping[str, Any], model_type: Any) -> dict[str, str] | None:
+def rebuild_as_its_class(
+    backend: Tokenizer, settings: Mapping[str, Any], model_type: Any, classes: Sequence[StockTokenizer]
+) -> dict[str, str] | None:
     """Most classes keep only a file's vocabulary and frame. Gives the class's own tokens; `None` if it is unknown."""
-    name = OWN_CLASS.get(model_type) or str(settings.get("tokenizer_class"))
+    name = next((one.name for one in classes if model_type in one.config_types), str(settings.get("tokenizer_class")))
+    stock = next((one for one in (_BYTE_LEVEL, *classes) if one.name == name.removesuffix("Fast")), None)
     if "auto_map" in settings:
         return None
-    if name in PLAIN_CLASSES or (name.startswith("LlamaTok") and isinstance(backend.decoder, decoders.ByteLevel)):
+    if name in PLAIN_CLASSES or (stock and stock.spares_bytes and isinstance(backend.decoder, decoders.ByteLevel)):
         return {}
-    model, name, space = backend.model, name.removesuffix("Fast"), settings.get("add_prefix_space")
-    if not isinstance(model, models.BPE) or model.continuing_subword_prefix or model.end_of_word_suffix:
+    model, space = backend.model, bool(settings.get("add_prefix_space"))
+    if not stock or not isinstance(model, models.BPE) or model.continuing_subword_prefix or model.end_of_word_suffix:
         return None
-    in_pieces = name in ("LlamaTokenizer", "GemmaTokenizer")
     model.unk_token, model.dropout, model.ignore_merges = None, None, False
-    model.fuse_unk = model.byte_fallback = in_pieces
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.normalizer, backend.decoder = None, decoders.Sequence(steps) if in_pieces else decoders.ByteLevel()
-    if name == "LlamaTokenizer":
-        scheme = "never" if space is False else "always" if settings.get("legacy") else "first"
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        backend.decoder = decoders.Sequence(steps if space is False else [*steps, decoders.Strip(" ", left=1)])
-        return {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    if name == "GemmaTokenizer":
-        backend.normalizer, model.unk_token = normalizers.Replace(" ", "▁"), "<unk>"
-        backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
-        return {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
-    if name in _SPLITS:
-        words = pre_tokenizers.Split(Regex(_SPLITS[name]), "isolated")
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(space), use_regex=False)
+    model.fuse_unk = model.byte_fallback = stock.pieces is not None
+    backend.normalizer, backend.decoder = None, decoders.ByteLevel()
+    if stock.pieces:
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        stock.pieces(backend, settings)
+    elif stock.pattern:
+        words = pre_tokenizers.Split(Regex(stock.pattern), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=space, use_regex=False)
         backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence([words, as_bytes])
-        return dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
-    if name == "GPT2Tokenizer":
-        if not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):  # As `restore_pre_tokenizer`.
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
-        return dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
-    return None
+    elif not isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):  # As `restore_pre_tokenizer`.
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
+    return dict(stock.tokens)

@@ -5,21 +5,13 @@ import re
 from dataclasses import dataclass
 
 from lmkin.export.go_syntax import action, branches, literal
+from lmkin.host import dispatch
 from lmkin.text.call_learning import NAMES
 from lmkin.text.formats import ARGUMENTS, ID, KEY, MARKER, NAME, SLOTS, VALUE, CallFormat, ReplyFormat
 
 ARGUMENT = {"keyone": "ValueProbe"}
 _SCHEMA = {"type": "object", "properties": {"keyone": {"type": "string", "description": "A key"}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": name, "description": "A", "parameters": _SCHEMA}} for name in NAMES]
-
-# Ollama's own code for a form of calls, by markers that only this form has. With the last, its prompts fit too.
-_BUILT_IN = {
-    "qwen3-coder": ("<tool_call>", "<function=", "<parameter=", "<|im_end|>"),
-    "gemma4": ("<|tool_call>", '<|"|>', "<turn|>"),
-    "functiongemma": ("<start_function_call>", "<escape>", "<end_of_turn>"),
-    "glm-4.7": ("<tool_call>", "<arg_key>", "<|observation|>"),
-    "lfm2": ("<|tool_call_start|>", "<|im_end|>"),
-}
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,8 @@ class Listing:
 
 def built_in(form: ReplyFormat, *, with_prompts: bool) -> str | None:
     written = repr((form.calls, form.ends))
-    wanted = {name: markers if with_prompts else markers[:-1] for name, markers in _BUILT_IN.items()}
+    parsers = (one for answer in dispatch.ask_all("ollama_parsers") for one in answer.items())
+    wanted = {name: markers if with_prompts else markers[:-1] for name, markers in parsers}
     return next((name for name, markers in wanted.items() if all(marker in written for marker in markers)), None)
 
 

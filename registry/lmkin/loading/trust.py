@@ -3,7 +3,6 @@
 from typing import Any
 
 from lmkin.architecture import Architecture
-from lmkin.compat.config_keys import is_read_plainly
 from lmkin.host.resolve import ResolvedModel
 
 
@@ -12,21 +11,15 @@ def is_trusted(resolved: ResolvedModel) -> bool:
     return bool(resolved.gguf) or resolved.description_is_checked
 
 
-def _is_tested(resolved: ResolvedModel, network: Architecture) -> bool:
-    """lmkin's tests compare its own plugins with their classes, in the configs that those classes are made for."""
-    if not resolved.entry or not resolved.entry.plugin.is_built_in:
-        return False
-    partial = any(one.rotary and one.rotary.dims < one.head_dim for one in network.attentions.values())
-    model_type = str(resolved.config.get("model_type"))
-    return resolved.entry.implements("model_class") or is_read_plainly(
-        model_type, resolved.stated, partial_rotary=partial
-    )
+def _is_tested(resolved: ResolvedModel) -> bool:
+    """lmkin's tests compare its own plugins with their classes, also on the keys that only some classes follow."""
+    return resolved.entry is not None and resolved.entry.plugin.is_built_in
 
 
 def trusted_network(resolved: ResolvedModel, built: Any = None) -> Architecture | str:
     """The description, or why the engine may not go by it. `built` is the transformers model, if there is one yet."""
     if isinstance(described := resolved.description, str) or (
-        built is None and (_is_tested(resolved, described) or is_trusted(resolved))
+        built is None and (_is_tested(resolved) or is_trusted(resolved))
     ):
         return described
     from lmkin.modeling.build import Build

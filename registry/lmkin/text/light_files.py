@@ -1,6 +1,6 @@
 """A `LightTokenizer` straight from a vendor's files. It gives the ids that transformers would, or it is `None`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from lmkin.checkpoints.jsonfile import read_optional_json
 from lmkin.checkpoints.side_files import TOKENIZER_CONFIG, as_chat_template, read_templates
 from lmkin.checkpoints.textfile import read_text
 from lmkin.compat.tokenizers import rebuild_as_its_class
+from lmkin.hookspecs import StockTokenizer
 from lmkin.text.light_tokenizer import LightTokenizer
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -49,8 +50,8 @@ def from_backend(backend: Tokenizer, options: Mapping[str, Any]) -> LightTokeniz
     return LightTokenizer(backend, template, texts)
 
 
-def from_files(folder: Path, *, by_its_class: bool) -> LightTokenizer | None:
-    """As `from_pretrained` reads a folder with a tokenizer.json: that of `AutoTokenizer`, or of the plain class."""
+def from_files(folder: Path, classes: Sequence[StockTokenizer] | None = None) -> LightTokenizer | None:
+    """As `from_pretrained` reads a folder with a tokenizer.json: with `classes` as `AutoTokenizer`, else as it is."""
     try:
         settings = read_optional_json(folder / TOKENIZER_CONFIG)
         backend = Tokenizer.from_str(read_text(folder / "tokenizer.json", "utf-8"))
@@ -63,7 +64,7 @@ def from_files(folder: Path, *, by_its_class: bool) -> LightTokenizer | None:
                 index: _added(text) for text, index in read_optional_json(folder / "added_tokens.json").items()
             } | added
         model_type = read_optional_json(folder / "config.json").get("model_type")
-        defaults = rebuild_as_its_class(backend, settings, model_type) if by_its_class else {}
+        defaults = {} if classes is None else rebuild_as_its_class(backend, settings, model_type, classes)
         if (
             defaults is None
             or any(map(settings.get, _ONLY_IN_TRANSFORMERS))

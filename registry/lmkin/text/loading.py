@@ -73,7 +73,8 @@ def _by_its_own_files(resolved: ResolvedModel) -> PreTrainedTokenizerBase:
     """A model that was converted to another family's layout often keeps its vendor's tokenizer."""
 
     def stock() -> Any:
-        light = light_will_do.get() and from_files(resolved.folder, by_its_class=True)
+        classes = [one for answer in dispatch.ask_all("stock_tokenizers") for one in answer]
+        light = light_will_do.get() and from_files(resolved.folder, classes)
         return light or _stock_tokenizer(resolved.folder, trust_remote_code=resolved.trust_remote_code)
 
     if (owner := dispatch.identify_tokenizer(resolved.folder)) and not owner.plugin.is_built_in and light_will_do.get():

@@ -63,7 +63,7 @@ def build_tokenizer(
     if (model_dir / "tokenizer.json").is_file() and (
         settings.get("tokenizer_class") in PLAIN_CLASSES or not has_vocabulary
     ):
-        light = is_light and from_files(model_dir, by_its_class=False)
+        light = is_light and from_files(model_dir)
         tokenizer = light or _load_whole(model_dir, _imported(tokenizer_class))
     elif has_vocabulary:
         backend = convert(model_dir / vocabulary)
