@@ -1,9 +1,12 @@
 """GGUF files that llama.cpp's own programs wrote, and broken ones."""
 
+import os
 import shutil
+import signal
 import struct
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import gguf
@@ -90,12 +93,14 @@ def test_random_bytes_of_every_type(kind, seed):
         assert (dequantize(tensor.exact_blocks(form, None), form) == values).all()
 
 
-def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path):
+def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path, run_cli):
     run_llama_cpp("llama-gguf-split", "--split-max-tensors", 8, gguf_of("Q4_K_M"), tmp_path / "part")
     first, second, third = sorted(tmp_path.iterdir())
     for source in (first, second, tmp_path):
         assert torch.equal(logits_of(source), logits_of(gguf_of("Q4_K_M")))
     assert lmkin.get_model_tokenizer(tmp_path, load_model=False, gguf_file=first.name)[1].chat_template
+    size = sum(part.stat().st_size for part in (first, second, third))
+    assert f"{size / 1e9:.3g} GB" in run_cli("info", second)[1]
     third.unlink()
     with pytest.raises(CheckpointError, match=f"{third.name} is not there"):
         resolve(first)
@@ -111,6 +116,43 @@ from lmkin.weights.folder import open_weights
 for tensor in open_weights(resolve({str(gguf_of("Q4_K_M"))!r})).tensors.values():
     assert (tensor.exact_blocks(tensor.form, None) if tensor.form else tensor.array()).size
 assert not {{"torch", "transformers"}} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(
+    ("command", "ending", "status"),
+    [("chat", None, 0), ("batch", "SIGTERM", -15), ("serve", "SIGINT", 0)],
+)
+def test_no_way_of_ending_leaves_its_temporary_folder(gguf_of, tmp_path, command, ending, status):
+    (scratch := tmp_path / "tmp").mkdir()
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}\n' * 5000)
+    arguments = {
+        "chat": ["--prompt", "Hi", "--max-new-tokens", "1"],
+        "batch": [tmp_path / "in.jsonl", tmp_path / "out.jsonl"],
+        "serve": ["--port", "0"],
+    }
+    line = [sys.executable, "-m", "lmkin", command, gguf_of("F16"), *arguments[command]]
+    with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE) as process:
+        if command == "serve":
+            assert b"Serving" in process.stderr.readline()
+        while ending and process.poll() is None and not any(scratch.glob("*/*.gguf")):
+            time.sleep(0.005)
+        if ending:
+            process.send_signal(getattr(signal, ending))
+        assert process.wait(60) == status
+    assert not any(scratch.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_leaves_its_parents_temporary_folder(gguf_of):
+    code = f"""
+import os
+from lmkin.host.resolve import resolve
+folder = resolve({str(gguf_of("F16"))!r}).folder
+if os.fork():
+    os.wait()
+    assert folder.is_dir()"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

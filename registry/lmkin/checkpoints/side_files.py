@@ -1,6 +1,7 @@
 """The files of a model folder that are not weights: tokenizer, generation config, licence and the like."""
 
 import atexit
+import os
 import re
 import shutil
 import tempfile
@@ -33,6 +34,8 @@ LICENCE_FILES = ("*license*", "notice*")
 GENERATION_CONFIG, TOKENIZER_CONFIG = "generation_config.json", "tokenizer_config.json"
 DOWNLOADED_FILES = ("*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja", "*.spm", "*.codes", *LICENCE_FILES)
 """What is fetched from a hub beside the weights: no code."""
+_temporary: dict[Path, int] = {}
+"""Each folder with the id of the process that made it, since a forked child must leave its parent's alone."""
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:
@@ -64,8 +67,15 @@ def copy_files(files: dict[str, Path], target: str | Path) -> None:
 def temporary_folder() -> Path:
     """It lasts as long as the process, since a model or tokenizer may go on reading from it."""
     folder = Path(tempfile.mkdtemp(prefix="lmkin-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _temporary[folder] = os.getpid()
     return folder
+
+
+@atexit.register
+def remove_temporary_folders() -> None:
+    for folder, maker in list(_temporary.items()):
+        if maker == os.getpid():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def utf8_path(folder: Path) -> Path:

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import signal
 import sys
 from contextlib import suppress
 from typing import Annotated
@@ -10,6 +11,7 @@ from typing import Annotated
 import typer
 
 from lmkin import __version__
+from lmkin.checkpoints.side_files import remove_temporary_folders
 from lmkin.cli import batch, chat, evaluate, export, info, kit, merge, models, quantize, serve, tune
 from lmkin.cli.console import stderr
 from lmkin.compat.memory import is_out_of_memory
@@ -64,8 +66,19 @@ def _print_any_text() -> None:
             sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
 
 
+def _end_by(number: int, _: object) -> None:
+    """As the signal itself would have, which runs none of Python's handlers for an exit."""
+    remove_temporary_folders()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # A container's first process is not ended by its own signals.
+
+
 def main() -> None:
     _print_any_text()
+    for number in (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ():
+        if signal.getsignal(number) is signal.SIG_DFL:  # Under nohup, it stays ignored.
+            signal.signal(number, _end_by)
     logger = logging.getLogger("lmkin")
     logger.handlers = [_ToStandardError()]
     logger.setLevel(logging.INFO)

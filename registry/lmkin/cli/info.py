@@ -41,8 +41,8 @@ def info(
             resolved = ResolvedModel(folder=snapshot.folder, config=read_config(snapshot.folder), entry=entry)
         cached = f"yes, from {snapshot.hub}: {snapshot.folder}" if snapshot else "no"
     entry, stored = resolved.entry if resolved else entry, []
-    if resolved and (resolved.gguf or entry_file(resolved.folder)):
-        files = [resolved.gguf] if resolved.gguf else weight_files(resolved.folder)
+    if resolved and entry_file(resolved.folder):
+        files = weight_files(resolved.folder)
         weight_bytes, stored = sum(file.stat().st_size for file in files), [("stored as", _storage(resolved))]
 
     size = f"{weight_bytes / 1e9:.3g} GB of weights" if weight_bytes else "unknown"

@@ -1,8 +1,6 @@
 """Loading a model as its plan says. Every job that makes or scores text opens its model here."""
 
-import glob
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from lmkin.engine.step import NotCovered
 from lmkin.errors import UsageError
 from lmkin.generation.model import TextModel
 from lmkin.generation.plan import Plan, Variant, make_plan
+from lmkin.gguf.header import gguf_parts
 from lmkin.host.resolve import Location
 from lmkin.text.loading import add_stop_tokens, load_tokenizer
 from lmkin.text.profile import chat_profile
@@ -81,11 +80,7 @@ def _on_engine(plan: Plan, facts: Sequence[dict[str, Any]]) -> list[TextModel]:
 
 
 def _files(plan: Plan, variant: Variant) -> list[Path]:
-    if gguf := plan.resolved.gguf:
-        stem = re.sub(r"-\d+-of-\d+\.gguf$", "", gguf.name)
-        files = sorted({gguf, *gguf.parent.glob(f"{glob.escape(stem)}-*-of-*.gguf")})
-    else:
-        files = _model_files(plan.resolved.folder)
+    files = gguf_parts(plan.resolved.gguf) if plan.resolved.gguf else _model_files(plan.resolved.folder)
     return files + (_model_files(variant.adapter.folder) if variant.adapter else [])
 
 
