@@ -1,19 +1,29 @@
 """Every family that can be exported comes back from its file as the same model."""
 
+import re
+
 import gguf
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import lmkin
 from lmkin.architecture import Rotary, llama_style
+from lmkin.engine.step import Feed
+from lmkin.generation.opening import open_models
 from lmkin.generation.plan import make_plan
+from lmkin.hookspecs import ExportTarget
 from lmkin.host.resolve import resolve
 from lmkin.modeling import DecoderConfig, DecoderForCausalLM
 from lmkin.testing import write_tiny_checkpoint
+from lmkin.weights.folder import open_weights
+from lmkin.weights.gguf_layout import for_model
+from lmkin.weights.roles import DecoderWeights
 from tests.export.llama_cpp import serve
 from tests.export.test_gguf import with_random_weights
+from tests.families.current import write_current
 from tests.families.modern import CONFIGS, SIZES, write_modern
-from tests.packed.support import TEXTS, logits_of, rewritten
+from tests.packed.support import TEXTS, load, logits_of, rewritten
 from tests.support import ALL_VARIANTS, accepting, checkpoint, copy_of, write_llama
 
 # llama.cpp has no such network, or has it only at its real depth.
@@ -57,6 +67,40 @@ def test_alibi_and_a_normalised_head(tmp_path, low_bit):
     folder = with_random_weights(copy_of("baichuan2-13b", tmp_path / "model"), num_hidden_layers=40)
     ours, original = logits_of(export(folder, tmp_path, low_bit=low_bit)), logits_of(folder)
     assert (ours - original).std() < (0.02 if low_bit else 0.003) * original.std()
+
+
+@pytest.mark.parametrize("name", ["baichuan2-13b", "qwen3_next"])
+def test_the_parts_of_a_fused_layer_keep_their_own_types_on_the_engine(name, tmp_path, caplog):
+    def in_two_types(tensors):
+        for key in [key for key in tensors if re.search(r"\.attn_(q|k|v|qkv|gate)\.weight", key)]:
+            kind = gguf.GGMLQuantizationType["Q5_1" if re.search("attn_(v|gate)", key) else "Q4_0"]
+            tensors[key] = gguf.quantize(tensors[key].astype("float32"), kind), kind
+
+    if name == "qwen3_next":
+        folder, target = write_current(tmp_path / "model", name, decisive=True), "in_proj_qkvz"
+    else:
+        sizes = {"num_hidden_layers": 40, "hidden_size": 64, "num_attention_heads": 4}
+        folder, target = with_random_weights(copy_of(name, tmp_path / "model"), **sizes), "W_pack"
+    file, ids = rewritten(export(folder, tmp_path), tmp_path / "mixed.gguf", edit=in_two_types), list(range(10, 26))
+    plain = logits_of(file, ids=ids)
+    live = get_peft_model(load(file), LoraConfig(r=4, lora_alpha=1, init_lora_weights=False, target_modules=[target]))
+    live.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    adapted = live(torch.tensor([ids])).logits[0].detach()
+    assert {form.ggml_name for form in make_plan(file).types.by_name().values() if form} == {"Q4_0", "Q5_1"}
+    caplog.clear()
+    for model, wanted in zip(open_models(file, [None, tmp_path / "adapter"]), (plain, adapted), strict=True):
+        feed = Feed(model.backend.new_cache(), ids, len(ids), adapter=model.adapter)
+        error = (torch.from_numpy(model.backend.step([feed])[0]) - wanted).std()
+        assert error < 0.03 * wanted.std() and error < 0.1 * (adapted - plain).std()
+    assert not caplog.text
+
+
+def test_grouped_rows_come_back_grouped():
+    """As for a plugin whose own target opens as its own family."""
+    weights = open_weights(resolve(checkpoint("internlm2-7b")))
+    network, target = weights.architecture, ExportTarget(to="gguf", name="own")
+    back = for_model(DecoderWeights(weights, network), target, network)
+    assert network.grouped_qkv and all((one.array() == weights.tensors[key].array()).all() for key, one in back.items())
 
 
 @pytest.mark.parametrize("variant", ["baichuan2-7b", "chatglm3-6b", "qwen-7b", "llama"])

@@ -40,6 +40,19 @@ class AdapterWeights:
     updates: dict[str, Update] = field(default_factory=dict)
     token_rows: dict[str, TokenRows] = field(default_factory=dict)
 
+    def cut_for(self, fused: Architecture, apart: Architecture) -> "AdapterWeights":
+        """For the same network, with some of its fused layers as several."""
+        updates = dict(self.updates)
+        for index in range(fused.num_layers):
+            prefix, layers = fused.block_prefix(index), apart.block_layers(index)
+            for whole in fused.block_layers(index):
+                if len(whole.roles) > 1 and whole not in layers and prefix + whole.path in updates:
+                    (a, b, scale), rows = updates.pop(prefix + whole.path), whole.row_numbers()
+                    for part in (layer for layer in layers if layer.role in rows):
+                        own = np.concatenate([rows[role] for role in part.roles])
+                        updates[prefix + part.path] = Update(a, FloatMatrix(b.data[own]), scale)
+        return AdapterWeights(updates, self.token_rows)
+
     def on_huge_pages(self) -> "AdapterWeights":
         """A copy that a step reads faster."""
         arena = Arena(sum(Arena.room(matrix.data.nbytes) for update in self.updates.values() for matrix in update[:2]))
@@ -87,7 +100,9 @@ class NativeAdapter:
         logits[:, self._head.ids] = cap * np.tanh(values / cap) if cap else values
 
 
-def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWeights:
+def read_adapter(
+    adapter: LoraAdapter, architecture: Architecture, runs_as: Architecture | None = None
+) -> AdapterWeights:
     """Raises `NotCovered` for an adapter that only peft can run, and `CheckpointError` for one that does not fit."""
     config, names, shapes = adapter.config, architecture.names, architecture.linear_shapes()
     unusual = {
@@ -122,7 +137,7 @@ def read_adapter(adapter: LoraAdapter, architecture: Architecture) -> AdapterWei
         raise _misfit(adapter, f"those of {absent[0]} are missing")
     weights.token_rows = _token_rows(adapter, architecture)
     _check_head(weights, architecture)
-    return weights.on_huge_pages()
+    return (weights.cut_for(architecture, runs_as) if runs_as else weights).on_huge_pages()
 
 
 def _is_parameter_target(adapter: LoraAdapter, name: str) -> bool:

@@ -23,6 +23,7 @@ from lmkin.text.profile import generation_settings
 from lmkin.weights.block_choice import BlockTypes
 from lmkin.weights.block_formats import BlockFormat, block_format
 from lmkin.weights.folder import check_first_rounding, is_low_bit, is_packed, is_quantized, open_weights
+from lmkin.weights.gguf_layout import unfused
 from lmkin.weights.roles import DecoderWeights
 
 
@@ -111,12 +112,13 @@ def _on_engine(plan: Plan) -> Plan:
     if isinstance(network := trusted_network(resolved), str):
         raise NotCovered(network)
     require_covered(network)
-    variants = [replace(one, updates=_updates(one.adapter, network)) if one.adapter else one for one in plan.variants]
-    types = BlockTypes(weights := open_weights(resolved), plan.low_bit)
+    runs_as = unfused(network) if resolved.gguf and plan.in_blocks and not plan.low_bit else None
+    variants = [replace(one, updates=one.adapter and _updates(one.adapter, network, runs_as)) for one in plan.variants]
+    types = BlockTypes(weights := open_weights(resolved, network=runs_as), plan.low_bit)
     if weights.is_paddle:
         raise NotCovered("its weights are Paddle's")
     try:
-        DecoderWeights(weights, network)
+        DecoderWeights(weights, runs_as or network)
     except CheckpointError as misfit:  # transformers knows more spellings, so it has the last word.
         raise NotCovered(str(misfit).removesuffix(".")) from None
     if plan.low_bit:
@@ -124,12 +126,12 @@ def _on_engine(plan: Plan) -> Plan:
     return replace(plan, variants=variants, types=types)
 
 
-def _updates(adapter: PeftAdapter, network: Architecture) -> AdapterWeights:
+def _updates(adapter: PeftAdapter, network: Architecture, runs_as: Architecture | None) -> AdapterWeights:
     try:
         lora = LoraAdapter(adapter.folder)
     except UsageError:
         raise NotCovered(f"the adapter in {adapter.folder} is no plain LoRA") from None
-    return read_adapter(lora, network)
+    return read_adapter(lora, network, runs_as)
 
 
 def _suits_accelerator(plan: Plan) -> bool:

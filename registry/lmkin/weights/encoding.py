@@ -34,6 +34,8 @@ class Weights:
     """The type that a low-bit folder was saved in, or that most of another tool's packed weights become."""
     in_memory: bool = False
     """Another tool's packed tensors are read once and kept, as for a model that unpacks them at every pass."""
+    network: Architecture | None = None
+    """The layout that a GGUF file's tensors are asked for in, if it is not the family's own."""
 
     def source(self, name: str) -> Source:
         """A map that is made anew for each use, so that the pages of one tensor do not pile up on those of the last."""
@@ -57,4 +59,4 @@ class Weights:
 
     @property
     def architecture(self) -> Architecture | None:
-        return None if self.is_paddle else self.resolved.architecture
+        return None if self.is_paddle else self.network or self.resolved.architecture

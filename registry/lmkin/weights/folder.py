@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from lmkin.architecture import Architecture
 from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
 from lmkin.host.resolve import ResolvedModel
@@ -38,7 +39,13 @@ _ENCODINGS = (gguf, paddle, low_bit, bigdl, row_scaled, bitsandbytes_lists, bits
 _BY_METHOD = {encoding.METHOD: encoding for encoding in (mxfp4, gptq, awq, compressed_tensors)}
 
 
-def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in_memory: bool = False) -> Weights:
+def open_weights(
+    resolved: ResolvedModel,
+    shape_of: ShapeOf | None = None,
+    *,
+    in_memory: bool = False,
+    network: Architecture | None = None,
+) -> Weights:
     """Checks the headers and each packed tensor's size, and reads no weights unless `in_memory` asks for them."""
     encoding, settings = _named_encoding(resolved)
     if encoding and (layout := encoding.refusal(settings)):
@@ -53,6 +60,7 @@ def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in
         shape_of=shape_of or (lambda name: shapes().get(name)),
         is_paddle=paddle.is_paddle(checkpoint, resolved.config),
         in_memory=in_memory,
+        network=network,
     )
     weights = encoding.decode(weights, settings) if encoding else weights
     for other in _ENCODINGS:
@@ -60,9 +68,8 @@ def open_weights(resolved: ResolvedModel, shape_of: ShapeOf | None = None, *, in
     if (left := weights.config.get("quantization_config")) and not weights.is_paddle:
         raise _unreadable(resolved, left.get("quant_method") if isinstance(left, dict) else left)
     weights = _with_main_form(weights)
-    return (
-        replace(weights, tensors=restacked(weights.tensors, network)) if (network := weights.architecture) else weights
-    )
+    described = weights.architecture
+    return replace(weights, tensors=restacked(weights.tensors, described)) if described else weights
 
 
 def _named_encoding(resolved: ResolvedModel) -> tuple[Any, Settings]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from lmkin.architecture import GGUF_NAMES, Architecture, GatedDelta
+from lmkin.architecture import GGUF_NAMES, Architecture, GatedDelta, ModuleNames
 from lmkin.errors import CheckpointError
 from lmkin.gguf.blocks import far_positions
 from lmkin.gguf.rotary import rotary_tables
@@ -27,9 +29,19 @@ def for_file(weights: DecoderWeights, target: ExportTarget) -> dict[str, LazyTen
 def for_model(weights: DecoderWeights, target: ExportTarget, network: Architecture) -> dict[str, LazyTensor]:
     """A file's `weights` as the checkpoint of `network` would hold them."""
     interleaved = any(rotary.interleaved for rotary in network.rotaries)
-    tensors = _with_deltas(weights, target, back=True).arranged(network.names, interleaved=interleaved)
+    grouped = any(attention.grouped_qkv for attention in network.attentions.values())
+    tensors = _with_deltas(weights, target, back=True).arranged(network.names, interleaved=interleaved, grouped=grouped)
     offset = (f"{path}.weight" for path, layer in network.layers() if layer.is_norm and network.offset_norms)
     return tensors | {name: shifted(tensors[name], -1) for name in offset}
+
+
+def unfused(network: Architecture) -> Architecture:
+    """With separate layers where a file has them, since each may have a type of its own there."""
+    names, usual = network.names, ModuleNames()
+    apart: dict[str, Any] = {key: getattr(usual, key) for key in ("qkv", "delta_qkvz") if len(getattr(names, key)) == 1}
+    if not apart:
+        return network
+    return replace(network, names=replace(names, **apart)).with_attentions(partial(replace, grouped_qkv=False))
 
 
 def _with_deltas(weights: DecoderWeights, target: ExportTarget, *, back: bool) -> DecoderWeights:

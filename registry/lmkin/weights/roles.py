@@ -45,9 +45,11 @@ class DecoderWeights:
         if architecture.normalized_head and stored.form is None:  # A low-bit head is stored normalised.
             self.outer["head.weight"] = normalized(stored)
 
-    def arranged(self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False) -> dict[str, LazyTensor]:
+    def arranged(
+        self, names: ModuleNames, *, interleaved: bool, separate_head: bool = False, grouped: bool = False
+    ) -> dict[str, LazyTensor]:
         """Every tensor for a runtime that has these names, pairs rotary dimensions in this way, and has plain norms."""
-        target = replace(self.architecture, names=names).with_attentions(partial(replace, grouped_qkv=False))
+        target = replace(self.architecture, names=names).with_attentions(partial(replace, grouped_qkv=grouped))
         embedding, *last = target.outer_layers()
         outer = self._with_plain_norms(self.outer)
         tensors = _named("", [embedding], outer)
