@@ -103,6 +103,13 @@ def test_calls_that_ollama_cannot_read_leave_it_without_tools(tmp_path):
     assert ".Tools" not in with_template(tmp_path, READABLE["typed xml"])[1]
 
 
+def test_a_chat_is_refused_until_the_user_writes_a_template_that_has_no_simple_form(in_go, tmp_path, capfd):
+    numbered = "{% for m in messages %}{{ loop.index }}. {{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    with pytest.raises(subprocess.CalledProcessError):
+        in_go(with_template(tmp_path, numbered)[0], [[{"role": "user", "content": "Hi"}]])
+    assert "Write the TEMPLATE" in capfd.readouterr().err
+
+
 def test_today_is_the_day_of_the_chat(in_go, tmp_path):
     dated = "{{ strftime_now('%d %b %Y') }}; {{ strftime_now('%B %-d, %y') }}; 26 Jul 2024" + templates.PLAIN
     (prompt,) = in_go(with_template(tmp_path, dated)[0], [[{"role": "user", "content": "Hi"}]])

@@ -4,8 +4,9 @@ import logging
 from pathlib import Path
 
 from lmkin.checkpoints.atomic import atomic_file, check_target
+from lmkin.export.go_syntax import action
 from lmkin.export.model import ExportedModel
-from lmkin.export.ollama_template import format_lines
+from lmkin.export.ollama_template import format_lines, template_line
 from lmkin.gguf.vocabulary_writing import respelled
 
 logger = logging.getLogger(__name__)
@@ -13,6 +14,7 @@ logger = logging.getLogger(__name__)
 _PARAMETERS = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _PARAMETERS |= {"repetition_penalty": "repeat_penalty"}
 _LONGEST = 2**20
+_NO_TEMPLATE = "The chat template has no simple Ollama form. Write the TEMPLATE in the Modelfile before you use it."
 
 
 class Modelfile:
@@ -64,11 +66,9 @@ def _text(model: ExportedModel, gguf: Path, context_length: int) -> str:
         logger.warning("A Modelfile cannot name %r. Rename the file for Ollama, and mend the FROM line.", gguf.name)
     lines = [_from_line(gguf)]
     if (chat := format_lines(model)) is None:
-        logger.warning(
-            "The chat template has no simple Ollama form. Add a TEMPLATE to the Modelfile before you use it."
-        )
-    else:
-        lines += chat
+        logger.warning("%s", _NO_TEMPLATE)
+    # With no template at all, Ollama would answer in a format of its own choice. One that is undefined makes it refuse.
+    lines += chat or [template_line(action(f'template "{_NO_TEMPLATE}" .Prompt'))]
     family, tokens = model.resolved.chat_format, model.tokenizer.convert_ids_to_tokens(model.stop_ids)
     texts = family.stop_strings if family and model.tokenizer.chat_template else ()
     for stop in (*(respelled(token, model.mapping.gguf_spellings) for token in tokens if token), *texts):

@@ -27,14 +27,14 @@ _LEADING_TO |= {"result": ["user", "call", "result"]}
 def format_lines(model: ExportedModel) -> list[str] | None:
     """The Modelfile's lines for the chat format. `None` if the turns differ by more than their contents."""
     if not model.tokenizer.chat_template:
-        return [_template_line(action(".Prompt"))]
+        return [template_line(action(".Prompt"))]
     family = model.resolved.chat_format
     if model.mapping.ollama_template and family and family.template == model.tokenizer.chat_template:
-        return [_template_line(protected(model.mapping.ollama_template))]
+        return [template_line(protected(model.mapping.ollama_template))]
     form, turns = reply_format(model.tokenizer, with_tools=True), _Turns(model)
     if form.calls and turns.listing is None:
         if name := ollama_tools.built_in(form, with_prompts=True):
-            return [_template_line(action(".Prompt")), f"RENDERER {name}", f"PARSER {name}"]
+            return [template_line(action(".Prompt")), f"RENDERER {name}", f"PARSER {name}"]
         logger.info("Ollama cannot write or read this model's form of tools and calls, so it will refuse tools.")
     pieces = turns.pieces(["user", "reply"] * 3 + ["user"])
     if not pieces or pieces[1:3] != pieces[3:5]:
@@ -42,10 +42,10 @@ def format_lines(model: ExportedModel) -> list[str] | None:
     parser = (
         turns.listing and form.calls and form.calls.style != "json" and ollama_tools.built_in(form, with_prompts=False)
     )
-    return [_template_line(turns.template()), *([f"PARSER {parser}"] if parser else [])]
+    return [template_line(turns.template()), *([f"PARSER {parser}"] if parser else [])]
 
 
-def _template_line(template: str) -> str:
+def template_line(template: str) -> str:
     return f'TEMPLATE """{template}"""'
 
 

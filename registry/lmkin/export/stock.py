@@ -31,12 +31,10 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
             byte_bar("Exporting", total) as progress,
         ):
             for name, tensor in tensors.items():
-                is_carried = (
-                    model.architecture.names.is_unused(name) and not tensor.computed
-                )  # Its bounds may be infinite.
-                for chunk in (
-                    map(tensor.open("cpu"), runs(tensor)) if is_carried else float_chunks(tensor, tensor.dtype)
-                ):
+                # A tower's tensors go over unchecked, since the bounds of its clamps may be infinite.
+                is_carried = model.architecture.names.is_unused(name) and not tensor.computed
+                chunks = map(tensor.open("cpu"), runs(tensor)) if is_carried else float_chunks(tensor, tensor.dtype)
+                for chunk in chunks:
                     writer.write(name, chunk)
                     progress.update(chunk.nbytes)
         tokenizer = model.tokenizer
