@@ -96,6 +96,16 @@ def test_options_are_saved_too(tmp_path, options, tied):
     assert again.generation_config.repetition_penalty == 1.25
 
 
+def test_the_tokenizer_is_saved_though_the_source_is_gone(tmp_path):
+    source = write_llama(tmp_path / "float")
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    model, ids = quantized(source), lmkin.get_model_tokenizer(source, load_model=False)[1].encode("the cat")
+    shutil.rmtree(source)
+    model.save_low_bit(tmp_path / "saved")
+    tokenizer = lmkin.get_model_tokenizer(tmp_path / "saved", load_model=False)[1]
+    assert (tokenizer.encode("the cat"), tokenizer.chat_template) == (ids, "{{ messages[0].content }}!")
+
+
 @pytest.mark.parametrize("width", [32, 40])
 def test_transposed_layers(tmp_path, width):
     config = transformers.GPT2Config(vocab_size=128, n_embd=width, n_layer=1, n_head=2, initializer_range=0.1)

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import json
-import logging
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,9 @@ from lmkin.checkpoints.reader import row_chunks
 from lmkin.checkpoints.side_files import (
     GENERATION_CONFIG,
     LIGHT_TOKENIZER_FILES,
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
     copy_files,
     has_tokenizer_files,
     matches,
@@ -43,10 +46,9 @@ from lmkin.text.profile import chat_profile, with_stop_ids
 from lmkin.weights.block_formats import BlockFormat
 from lmkin.weights.low_bit import CONFIG_KEY, version_for
 
-logger = logging.getLogger(__name__)
-
 _OWN_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 _NOT_COPIED = (*_OWN_FILES, "load_keys.json")
+_VITAL = (*TOKENIZER_FILES, *TEMPLATE_FILES, *PROCESSOR_FILES, "*.py")
 
 
 class Origin:
@@ -55,9 +57,16 @@ class Origin:
     def __init__(self, resolved: ResolvedModel, form: BlockFormat, config_as_loaded: dict[str, Any]) -> None:
         self.folder, self.form, self.needs_code = resolved.folder, form, resolved.needs_remote_code()
         self.lineage = Lineage(resolved.folder)
+        # The folder may be gone by the time that the model is saved.
+        self.vital_files = {name: file.read_bytes() for name, file in self.side_files(_VITAL).items()}
         self.metadata = self.lineage.provenance.metadata
         self._file_config = resolved.config | resolved.config_updates
         self._config_as_loaded = config_as_loaded
+
+    def side_files(self, patterns: Collection[str] = ("*",)) -> dict[str, Path]:
+        found = side_files(self.folder, patterns) if self.folder.is_dir() else {}
+        skipped = [*_NOT_COPIED, *([] if self.needs_code else ["*.py"])]
+        return {name: file for name, file in found.items() if not matches(name, skipped)}
 
     def current_config(self, model: PreTrainedModel) -> dict[str, Any]:
         """The source's config.json with what has changed since. Rewriting it whole would lose the vendor's keys."""
@@ -139,13 +148,15 @@ def _write(
         for name, value in () if hollow else tensors.items():
             for part in map(value.blocks, value.runs()) if isinstance(value, PackedMatrix) else [value]:
                 writer.write(name, part)
-    files = _source_files(origin)
-    copy_files(files, folder)
+    copy_files(origin.side_files(), folder)
+    for name, content in () if has_tokenizer_files(folder) else origin.vital_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
     config = {key: value for key, value in origin.current_config(model).items() if not key.startswith("bigdl_")}
     version = version_for([origin.form, *(matrix.form for matrix in packed.values())])
     record = {"format_version": version, "type": origin.form.name, "dtype": dtype_name(model.dtype)}
     config |= {"architectures": [type(model).__name__]} if model.base_model is model else {}
-    write_json(folder / "config.json", without_dead_auto_map(config, files) | {CONFIG_KEY: record})
+    write_json(folder / "config.json", without_dead_auto_map(config, origin.vital_files) | {CONFIG_KEY: record})
     if model.can_generate():
         _write_chat_files(model, folder)
 
@@ -201,11 +212,3 @@ def _planned(value: PackedMatrix | Tensor) -> tuple[tuple[int, ...], str]:
     if isinstance(value, PackedMatrix):
         return (value.rows, value.form.row_bytes(value.columns)), "uint8"
     return tuple(value.shape), dtype_name(value.dtype)
-
-
-def _source_files(origin: Origin) -> dict[str, Path]:
-    if not origin.folder.is_dir():
-        logger.warning("%s is gone, so the saved folder has no tokenizer. Add it with save_pretrained.", origin.folder)
-        return {}
-    skipped = [*_NOT_COPIED, *([] if origin.needs_code else ["*.py"])]
-    return {name: file for name, file in side_files(origin.folder).items() if not matches(name, skipped)}
