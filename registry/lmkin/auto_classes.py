@@ -69,8 +69,8 @@ def _register_low_bit(config_class: type) -> None:
         return
 
     def from_pretrained(cls: type, location: Location, *arguments: Any, **keywords: Any) -> Any:
-        # The config in `keywords` may be only a wrapper's text section.
-        stored = _stored_config(location, keywords) if location else {}
+        is_whole = isinstance(keywords.get("config"), config_class)  # Of a wrapper's, it may be only the text section.
+        stored = vars(keywords["config"]) if is_whole else _stored_config(location, keywords) if location else {}
         if not (stored.get(low_bit.CONFIG_KEY) or stored.get(bigdl.CONFIG_KEY)):
             return stock.from_pretrained(location, *arguments, **keywords)
         return _model_from_pretrained(cls, location, **keywords)

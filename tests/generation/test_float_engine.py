@@ -99,7 +99,7 @@ def test_weights_that_are_no_numbers_give_an_error_and_no_reply(base, tmp_path):
 def test_no_job_imports_torch_or_transformers_for_any_family(folders, base, tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "say cat", "completion": "the cat sat"}))
     code = """
-import sys
+import http.client, json, sys, threading, urllib.parse
 import lmkin, lmkin.cli, lmkin.generation.accelerators as accelerators
 accelerators._DEVICE_FILES = ()
 def run(*arguments):
@@ -114,8 +114,23 @@ run("eval", folders[0], data)
 run("batch", folders[0], data, data + ".out.jsonl", "--max-new-tokens", "2")
 for folder in folders:
     run("chat", folder, "--prompt", "Hello", "--max-new-tokens", "2")
-import lmkin.serving
-assert "torch" not in sys.modules
+from lmkin.serving.server import Server
+run_server = Server.run
+def ask_once(server):
+    def ask():
+        try:
+            body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2})
+            address = urllib.parse.urlsplit(server.url)
+            client = http.client.HTTPConnection(address.hostname, address.port)
+            client.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+            statuses.append(client.getresponse().status)
+        finally:
+            server.stop()
+    threading.Thread(target=ask).start()
+    run_server(server)
+Server.run, statuses = ask_once, []
+run("serve", folders[0], "--port", "0", "--name", "m")
+assert statuses == [200]
 """
     command = [sys.executable, "-c", code, tmp_path / "in.jsonl", base, *folders.values()]
     done = subprocess.run(command, capture_output=True)

@@ -78,7 +78,7 @@ class Conversation:
         prompt_cache_size: int | str = DEFAULT_PROMPT_CACHE_SIZE,
         **loading: Any,
     ) -> Conversation:
-        """What `lmkin chat` does: a low-bit model runs on the engine, and then `.model` is `None`.
+        """What `lmkin chat` does: the model runs on the engine if it can, and then `.model` is `None`.
 
         `loading` takes `low_bit`, `dtype`, `hub`, `revision`, `model_dir` and `trust_remote_code`.
         """
@@ -92,7 +92,7 @@ class Conversation:
 
     @property
     def runs_on(self) -> str:
-        """For a low-bit model, its type, the instruction set, the threads and the path."""
+        """On the engine or in low bits: its type, the instruction set, the threads and the path."""
         return self._model.runs_on
 
     @property

@@ -29,10 +29,15 @@ def stream_text(path: Path, encoding: str | None = None) -> Iterator[str]:
         yield from decode_chunks(chunks, str(path), encoding)
 
 
+def shown_encoding(opening: bytes) -> str:
+    """What a byte order mark says, or the places of the zeros in the first bytes. Without either it is `utf-8`."""
+    return json.detect_encoding(opening)
+
+
 def decode_chunks(chunks: Iterable[bytes], source: str, encoding: str | None = None) -> Iterator[str]:
     rest = iter(chunks)
     opening = next(rest, b"")
-    encoding = marked if (marked := json.detect_encoding(opening)) in _MARKED else encoding or "utf-8"
+    encoding = marked if (marked := shown_encoding(opening)) in _MARKED else encoding or "utf-8"
     lines, held = 0, ""
     try:
         b" ".decode(encoding, "ignore")  # Refuses the codecs that are not for text.

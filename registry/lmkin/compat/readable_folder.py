@@ -1,11 +1,10 @@
 """transformers 5.27 takes only plain UTF-8, in paths and in text files, and passes over a broken file in silence."""
 
-import json
 from pathlib import Path
 
 from lmkin.checkpoints.jsonfile import read_json, read_optional_json, write_json
 from lmkin.checkpoints.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG, temporary_folder, utf8_path
-from lmkin.checkpoints.textfile import read_text
+from lmkin.checkpoints.textfile import read_text, shown_encoding
 
 
 def readable_folder(folder: Path) -> Path:
@@ -29,5 +28,5 @@ def readable_folder(folder: Path) -> Path:
 def _is_clean(path: Path) -> bool:
     if path.suffix == ".json":
         with path.open("rb") as file:
-            return json.detect_encoding(file.read(4)) == "utf-8"
+            return shown_encoding(file.read(4)) == "utf-8"
     return path.suffix != ".jinja" or read_text(path).encode() == path.read_bytes()
