@@ -16,8 +16,10 @@ import lmkin
 from lmkin.checkpoints import textfile
 from lmkin.data.corpus import Examples, PlainText, open_corpus
 from lmkin.data.tokens import UNTRAINED
+from lmkin.engine.decoder import NativeDecoder
 from lmkin.evaluation.replies import ReplyJudge
 from lmkin.evaluation.sequences import Sequence, text_sequences
+from lmkin.generation.transformers_backend import TransformersBackend
 from lmkin.lowbit import AutoModelForCausalLM
 from tests.support import checkpoint, edit_json, write_llama
 
@@ -251,3 +253,27 @@ def test_a_conversation_is_measured_whole_beyond_the_window_of_plain_text(llama,
 
 def test_float64_measures_what_float32_does(llama, text):
     assert lmkin.evaluate(llama, text, dtype="float64") == close_to(lmkin.evaluate(llama, text, dtype="float32"), 1e-4)
+
+
+@pytest.mark.parametrize(("fast_path", "steady"), [("1", True), ("0", True), ("0", False)])
+def test_a_long_conversations_logits_come_in_pieces(llama, tmp_path, monkeypatch, fast_path, steady):
+    turns = [{"role": role, "content": "the cat sat on it " * 3} for role in ("user", "assistant") * 3]
+    (data := tmp_path / "long.jsonl").write_text(json.dumps({"messages": turns}))
+    options = {"low_bit": "sym_int4" if fast_path == "1" else None, "reference": llama, "dtype": "float32"}
+    monkeypatch.setenv("LMKIN_FAST_PATH", fast_path)
+    whole, backend, sizes = (
+        lmkin.evaluate(llama, data, **options),
+        NativeDecoder if fast_path == "1" else TransformersBackend,
+        [],
+    )
+
+    def step(self, feeds, step=backend.step):
+        sizes.extend(feed.wanted for feed in feeds)
+        return step(self, feeds)
+
+    monkeypatch.setattr(backend, "step", step)
+    monkeypatch.setattr("lmkin.evaluation.scoring._PIECE", 7)
+    if not steady:
+        monkeypatch.setattr("lmkin.generation.transformers_backend._steady_length", lambda _: 0)
+    assert lmkin.evaluate(llama, data, **options) == pytest.approx(whole, rel=1e-4, abs=1e-6)
+    assert (sizes[0] == 7) == steady

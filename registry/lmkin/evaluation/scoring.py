@@ -1,9 +1,10 @@
 """Adding up how well a model predicts sequences, and how far it is from a reference."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from lmkin.generation.model import TextModel
 from lmkin.progress import progress_bar
 
 _LOGITS_AT_ONCE = 2**18
+_PIECE = 2048
 _LARGEST_EXPONENT = 700
 
 
@@ -49,6 +51,19 @@ class Predictor:
             for ids, count in asked
         ]
         return backend.step(feeds)
+
+    def in_pieces(self, ids: list[int], count: int) -> Iterator[np.ndarray]:
+        """The same for one long sequence, all of whose logits might not fit in memory."""
+        model, first = self._model, len(ids) - count
+        backend: Any = model.backend
+        if model.module is not None and len(ids) > backend.steady_length:
+            yield from np.split(self([(ids, count)])[0], range(_PIECE, count, _PIECE))
+            return
+        _check_token(max(ids), model.vocabulary, self.name)
+        cache = backend.new_cache(model.cache_dtype)
+        for end in range(first + _PIECE, len(ids) + _PIECE, _PIECE):
+            wanted = len(ids[end - _PIECE : end])
+            yield backend.step([Feed(cache, ids[cache.length : end], wanted, model.adapter, len(ids))])[0]
 
 
 @dataclass
@@ -88,21 +103,32 @@ def _add_batch(
 ) -> None:
     measured = [np.flatnonzero(one.targets != UNTRAINED) for one in batch]
     asked = [(one.ids.tolist(), len(one.ids) - int(places[0])) for one, places in zip(batch, measured, strict=True)]
-    logits, expected = model(asked), reference(asked) if reference else []
+
+    def pieces(predictor: Predictor) -> list[Iterable[np.ndarray]]:
+        if asked[0][1] > _PIECE:  # Such a sequence is alone in its batch.
+            return [predictor.in_pieces(*asked[0])]
+        return [[logits] for logits in predictor(asked)]
+
+    ours, theirs = pieces(model), pieces(reference) if reference else [itertools.repeat(np.empty(0))] * len(batch)
     for row, (sequence, all_places) in enumerate(zip(batch, measured, strict=True)):
-        predicted, at_once = np.full_like(sequence.targets, UNTRAINED), max(1, _LOGITS_AT_ONCE // logits[row].shape[1])
-        for start in range(0, len(all_places), at_once):
-            places = all_places[start : start + at_once]
-            rows, targets = places - all_places[0], sequence.targets[places]
-            found = _log_softmax(logits[row][rows])
-            predicted[places] = top = found.argmax(1)
-            sums.tokens += len(places)
-            sums.loss += _summed_loss(found, targets, model.name)
-            if reference:
-                wanted = _log_softmax(expected[row][rows])
-                sums.reference_loss += _summed_loss(wanted, targets, reference.name)
-                sums.divergence += _summed_divergence(wanted, found)
-                sums.agreements += int((wanted.argmax(1) == top).sum())
+        predicted = np.full_like(sequence.targets, UNTRAINED)
+        for first, logits, expected in zip(
+            itertools.count(all_places[0], _PIECE), ours[row], theirs[row], strict=False
+        ):
+            within = all_places[(first <= all_places) & (all_places < first + _PIECE)]
+            at_once = max(1, _LOGITS_AT_ONCE // logits.shape[1])
+            for start in range(0, len(within), at_once):
+                places = within[start : start + at_once]
+                rows, targets = places - first, sequence.targets[places]
+                found = _log_softmax(logits[rows])
+                predicted[places] = top = found.argmax(1)
+                sums.tokens += len(places)
+                sums.loss += _summed_loss(found, targets, model.name)
+                if reference:
+                    wanted = _log_softmax(expected[rows])
+                    sums.reference_loss += _summed_loss(wanted, targets, reference.name)
+                    sums.divergence += _summed_divergence(wanted, found)
+                    sums.agreements += int((wanted.argmax(1) == top).sum())
         if judge and sequence.has_replies:
             verdicts = judge.verdicts(sequence, predicted)
             sums.replies, sums.matches = sums.replies + len(verdicts), sums.matches + sum(verdicts)

@@ -149,7 +149,9 @@ class TransformersBackend:
 
     def __init__(self, architecture: Architecture | None, bytes_for: Callable[[int], int], *, stacks: bool) -> None:
         self.architecture, self._bytes_for = architecture, bytes_for
-        self._steady_length, self._may_stack = _steady_length(architecture) if architecture else 0, stacks
+        self.steady_length = _steady_length(architecture) if architecture else 0
+        """A sequence up to this length can be fed in any pieces."""
+        self._may_stack = stacks
         self._stacks: list[_Stack] = []
         self._padding_bytes = sys.maxsize
 
@@ -160,7 +162,7 @@ class TransformersBackend:
 
     def leaps(self, cache: _Cache, neighbours: int) -> bool:
         """Whether to feed several tokens of a reply at once. That would take a sequence out of its stack."""
-        is_steady = not self.architecture or cache.length + MAX_DRAFT < self._steady_length
+        is_steady = not self.architecture or cache.length + MAX_DRAFT < self.steady_length
         return cache.is_plain and is_steady and not (neighbours and self._may_stack)
 
     def new_cache(self, dtype: str = "") -> _Cache:
@@ -174,7 +176,7 @@ class TransformersBackend:
         for place, feed in enumerate(feeds):
             cache: Any = feed.cache
             cache.tokens += feed.tokens
-            is_steady = max(cache.length, feed.prompt_length) <= self._steady_length
+            is_steady = max(cache.length, feed.prompt_length) <= self.steady_length
             if is_steady and self._may_stack and feed.wanted == 1 and cache.length - 1 == cache.computed > 0:
                 together[feed.adapter][place] = cache
             elif is_steady:
