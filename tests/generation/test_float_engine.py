@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lmkin
+from lmkin.adapters.record import AdapterRecord, write_record
 from lmkin.chat import Conversation
+from lmkin.checkpoints.fingerprint import fingerprint
 from lmkin.checkpoints.jsonfile import write_json
 from lmkin.engine.step import Feed
 from lmkin.errors import CheckpointError
@@ -98,6 +100,10 @@ def test_weights_that_are_no_numbers_give_an_error_and_no_reply(base, tmp_path):
 
 def test_no_job_imports_torch_or_transformers_for_any_family(folders, base, tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "say cat", "completion": "the cat sat"}))
+    write_adapter(base, tmp_path / "first")
+    merged = lmkin.merge_adapter(base, tmp_path / "first", tmp_path / "merged").folder
+    write_record(write_adapter(merged, tmp_path / "second", 1), AdapterRecord(fingerprint=fingerprint(merged)))
+    (tmp_path / "second" / "chat_template.jinja").write_text(TEMPLATE + " ")
     code = """
 import http.client, json, sys, threading, urllib.parse
 import lmkin, lmkin.cli, lmkin.generation.accelerators as accelerators
@@ -109,7 +115,8 @@ def run(*arguments):
     except SystemExit as leaving:
         assert not leaving.code, arguments
     assert not {"torch", "transformers"} & sys.modules.keys(), arguments
-data, *folders = sys.argv[1:]
+data, merged, adapter, *folders = sys.argv[1:]
+run("chat", merged, "--adapter", adapter, "--prompt", "Hello", "--max-new-tokens", "2")
 run("eval", folders[0], data)
 run("batch", folders[0], data, data + ".out.jsonl", "--max-new-tokens", "2")
 for folder in folders:
@@ -132,7 +139,7 @@ Server.run, statuses = ask_once, []
 run("serve", folders[0], "--port", "0", "--name", "m")
 assert statuses == [200]
 """
-    command = [sys.executable, "-c", code, tmp_path / "in.jsonl", base, *folders.values()]
+    command = [sys.executable, "-c", code, tmp_path / "in.jsonl", merged, tmp_path / "second", base, *folders.values()]
     done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stderr[-2000:]
 

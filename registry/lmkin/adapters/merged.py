@@ -14,7 +14,7 @@ def digest(tensors: Mapping[str, LazyTensor]) -> str:
     """Of an adapter's values. Merged models and tuning runs keep it, so what it computes must never change."""
     total = hashlib.sha256()
     for _, tensor in sorted(tensors.items()):
-        total.update(tensor.load().float().numpy().tobytes())
+        total.update(tensor.array().tobytes())
     return total.hexdigest()
 
 

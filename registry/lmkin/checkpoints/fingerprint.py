@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from lmkin.checkpoints.reader import Checkpoint
+from lmkin.checkpoints.reader import Checkpoint, mapped_rows
 
 _SAMPLE_LENGTH = 4096
 
@@ -23,6 +23,10 @@ def fingerprint(folder: str | Path | Checkpoint) -> str:
             continue
         middle = info.shape[0] // 2
         rows = slice(middle, middle + 1) if len(info.shape) == 2 else slice(_SAMPLE_LENGTH)
-        sample = checkpoint.read(name, rows).flatten()[:_SAMPLE_LENGTH].float()
-        digests.add(hashlib.sha256(repr(info.shape).encode() + sample.numpy().tobytes()).digest())
+        if info.pieces or info.strides:
+            sample = checkpoint.read(name, rows).float().numpy()
+        else:  # Without torch, for which a chat with an adapter should not wait.
+            stored = mapped_rows(info, rows)
+            sample = stored.astype("uint32") << 16 if info.dtype == "bfloat16" else stored.astype("float32")
+        digests.add(hashlib.sha256(repr(info.shape).encode() + sample.ravel()[:_SAMPLE_LENGTH].tobytes()).digest())
     return "v1:" + hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
