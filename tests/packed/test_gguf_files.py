@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp's own programs wrote, and broken ones."""
 
 import os
+import re
 import shutil
 import signal
 import struct
@@ -93,6 +94,18 @@ def test_random_bytes_of_every_type(kind, seed):
         assert (dequantize(tensor.exact_blocks(form, None), form) == values).all()
 
 
+def test_a_type_that_is_left_over_says_its_true_memory_first(gguf_of, tmp_path, caplog):
+    def ternary(tensors):
+        kind = gguf.GGMLQuantizationType.TQ2_0
+        tensors |= {
+            name: (gguf.quantize(one.astype("float32"), kind), kind) for name, one in tensors.items() if one.ndim > 1
+        }
+
+    model = lowbit.AutoModelForCausalLM.from_pretrained(rewritten(gguf_of("F16"), tmp_path / "t.gguf", edit=ternary))
+    stated = float(re.search(r"TQ2_0.* takes (\S+) GB", caplog.text)[1])
+    assert stated * 1e9 == pytest.approx(model.get_memory_footprint(), rel=0.02)
+
+
 def test_a_split_file_by_any_of_its_parts_or_its_folder(gguf_of, tmp_path, run_cli):
     run_llama_cpp("llama-gguf-split", "--split-max-tensors", 8, gguf_of("Q4_K_M"), tmp_path / "part")
     first, second, third = sorted(tmp_path.iterdir())
@@ -145,14 +158,19 @@ def test_no_way_of_ending_leaves_its_temporary_folder(gguf_of, tmp_path, command
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_leaves_its_parents_temporary_folder(gguf_of):
+def test_a_forked_child_removes_only_its_own_temporary_folder(gguf_of):
     code = f"""
-import os
+import multiprocessing, os
+from concurrent.futures import ProcessPoolExecutor
 from lmkin.host.resolve import resolve
-folder = resolve({str(gguf_of("F16"))!r}).folder
+def opened():
+    return resolve({str(gguf_of("F16"))!r}).folder
+folder = opened()
 if os.fork():
     os.wait()
-    assert folder.is_dir()"""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+        theirs = workers.submit(opened).result()
+    assert folder.is_dir() and not theirs.exists()"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
@@ -68,6 +69,9 @@ def temporary_folder() -> Path:
     """It lasts as long as the process, since a model or tokenizer may go on reading from it."""
     folder = Path(tempfile.mkdtemp(prefix="lmkin-"))
     _temporary[folder] = os.getpid()
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():  # A forked worker ends without `atexit`.
+        multiprocessing.util.Finalize(None, remove_temporary_folders, exitpriority=0)
     return folder
 
 

@@ -113,7 +113,9 @@ def _on_engine(plan: Plan) -> Plan:
         raise NotCovered(network)
     require_covered(network)
     runs_as = unfused(network) if resolved.gguf and plan.in_blocks and not plan.low_bit else None
-    variants = [replace(one, updates=one.adapter and _updates(one.adapter, network, runs_as)) for one in plan.variants]
+    variants = [
+        replace(one, updates=_updates(one.adapter, network, runs_as)) if one.adapter else one for one in plan.variants
+    ]
     types = BlockTypes(weights := open_weights(resolved, network=runs_as), plan.low_bit)
     if weights.is_paddle:
         raise NotCovered("its weights are Paddle's")
