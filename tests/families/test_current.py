@@ -100,6 +100,14 @@ def test_it_loads_chats_and_is_measured_as_its_class(name, published, tmp_path):
     assert lmkin.evaluate(published(name), data, dtype="float32")["loss"] == pytest.approx(float(loss), abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["image", "input_audio"])
+def test_a_wrapper_refuses_what_only_its_towers_could_read(kind, published):
+    chat = Conversation.open(published("gemma4_small"))
+    with pytest.raises(lmkin.LmkinError, match=kind):
+        chat.reply({"role": "user", "content": [{"type": kind, "url": "a"}, {"type": "text", "text": "What is it?"}]})
+    assert not chat.messages
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_low_bit_folder_holds_the_experts_in_blocks_and_opens_in_both_libraries(name, published, tmp_path):
     saved = lmkin.quantize(published(name), tmp_path / "low", low_bit="sym_int8").folder

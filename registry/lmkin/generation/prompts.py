@@ -1,5 +1,6 @@
 """From a request to its prompt's ids, and to the places where later prompts are likely to part from it."""
 
+import re
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ _SET_BY_LMKIN = ("messages", "tools", "add_generation_prompt", "bos_token", "eos
 _PROMPT_END = 128
 """How many tokens surely hold the markers with which a prompt opens its reply."""
 _OTHER_TEXT = "~ Something else."
+_MEDIA = re.compile("(input_)?(image|audio|video|file)(_url)?")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def prompt_ids(model: TextModel, request: Request) -> Sequence[int]:
     """Unchecked. A prompt that is too long gets only enough of them to tell."""
     tokenizer, limit, text = model.tokenizer, model.context_length, request.text
     tools, options = request.tools or None, request.template_options
+    _refuse_media(request.messages)
     if is_conversation(model, request):
         check_template_options(model, options, with_tools=bool(tools))
         with _blaming("tools"):
@@ -58,6 +61,14 @@ def prompt_ids(model: TextModel, request: Request) -> Sequence[int]:
         text = request.messages[0]["content"]
     with _blaming("text"):
         return encode_text(tokenizer, text, max_tokens=limit) if isinstance(text, str) else text
+
+
+def _refuse_media(messages: Sequence[Mapping[str, Any]]) -> None:
+    """A wrapper's template would write the place of an image, and the model would answer without having seen it."""
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list | tuple))
+    kinds = (part.get("type") for content in contents for part in content if isinstance(part, Mapping))
+    if kind := next((kind for kind in kinds if _MEDIA.fullmatch(str(kind))), None):
+        raise RequestError(f"A message has a part of type {kind!r}, and lmkin reads only text.", "messages")
 
 
 def is_conversation(model: TextModel, request: Request) -> bool:
