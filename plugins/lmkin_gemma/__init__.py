@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lmkin import ModelSource, ModelSpec, StockTokenizer, hookimpl
-from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size, wrapped
+from lmkin.architecture import Architecture, ModuleNames, llama_style, read_rotary, require, size, unwrapped, wrapped
 from lmkin_gemma.gguf import export_targets as export_targets
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def ollama_parsers() -> dict[str, tuple[str, ...]]:
 def describe_decoder(config: Mapping[str, Any]) -> Architecture:
     if config["model_type"] == "gemma3":
         return wrapped({"tie_word_embeddings": True, **config}, _text, "vision_tower", "multi_modal_projector")
-    return _text(config)
+    return _text(config) if config["model_type"] == "gemma2" else unwrapped(_text(config))
 
 
 def _text(config: Mapping[str, Any]) -> Architecture:

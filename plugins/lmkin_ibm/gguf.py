@@ -53,7 +53,9 @@ def _settings(network: Architecture) -> dict[str, Any]:
     attention = network.attentions[0].score_scale
     scales = (network.embedding_scale, network.residual_scale, attention, 1 / network.logit_scale)
     turns = [bool(one.positions) for one in network.attentions.values()]
-    positions = {_TURNS_BY_BLOCK: turns} if network.attentions[0].sinks else {_TURNS: turns[0]}
+    # As in the converter's files, the key also marks a dense Granite 4.0, whose adapters name a fused MLP.
+    is_usual = turns[0] and len(network.names.gate_up) > 1
+    positions = {_TURNS_BY_BLOCK: turns} if network.attentions[0].sinks else {} if is_usual else {_TURNS: turns[0]}
     return {**dict(zip(_SCALES, map(float, scales), strict=True)), **positions}
 
 
@@ -66,7 +68,7 @@ def _refusal(network: Architecture) -> str | None:
 
 
 def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """As the simplest of transformers' classes that computes it."""
+    """As the simplest of transformers' classes that computes it and has its layers' names."""
     usual = {"attention_multiplier": config["head_dim"] ** -0.5}
     config |= {own: metadata.get(key) or usual.get(own, 1.0) for key, own in _SCALES.items()}
     if config.pop("qkv_bias", False):
@@ -81,9 +83,9 @@ def _reopen(config: dict[str, Any], metadata: Mapping[str, Any]) -> dict[str, An
         config["layer_rope_theta"] = [config["rope_theta"] if one else 0 for one in turns]
         title = _CLASSES[has_experts]
         return config | {"model_type": f"{title.lower()}_swa", "architectures": [f"{title}SWAForCausalLM"]}
-    if not metadata.get(_TURNS, True):
+    if not (turns := metadata.get(_TURNS, True)) or (_TURNS in metadata and not has_experts):
         title, kinds = _CLASSES[-1], ["attention"] * config["num_hidden_layers"]
-        config |= {"position_embedding_type": "nope", "layer_types": kinds, "mamba_n_heads": 1}
+        config |= {"position_embedding_type": "rope" if turns else "nope", "layer_types": kinds, "mamba_n_heads": 1}
         config["shared_intermediate_size"] = shared if has_experts else config["intermediate_size"]
         config = {"num_local_experts": 0, "num_experts_per_tok": 0} | config
     return config | {"model_type": title.lower(), "architectures": [f"{title}ForCausalLM"]}

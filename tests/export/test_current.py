@@ -12,11 +12,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
 
 import lmkin
-from lmkin.adapters.peft_adapter import LoraAdapter
-from lmkin.engine.adapter import read_adapter
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
 from lmkin.host.resolve import resolve
@@ -28,8 +25,9 @@ from lmkin.weights.tensor import chosen_columns
 from tests.export.llama_cpp import run_llama_cpp
 from tests.export.test_modern import IDS, assert_llama_cpp_gives, export, field, quantized
 from tests.families.current import CONFIGS, stock_model, write_current, write_mxfp4
+from tests.families.test_current_engine import adapted, in_pieces, opened, save_adapter
 from tests.packed.support import logits_of, rewritten
-from tests.support import ROOT, read
+from tests.support import ROOT, edit_json, read
 
 CONVERTED = read(ROOT / "tests" / "data" / "converted.json")
 FUSED = {
@@ -69,6 +67,14 @@ def test_llama_cpp_and_lmkin_compute_from_the_export_what_the_class_does(name, e
     assert_opens_with(file, logits)
 
 
+@pytest.mark.parametrize("name", ["qwen3_next", "lfm2_moe"])
+def test_in_float32_llama_cpp_also_makes_the_close_choices_between_experts(name, tmp_path):
+    """In fewer bits, a rounding tips some of them, and those tokens are far off."""
+    folder = write_current(tmp_path / "model", name)
+    edit_json(folder / "config.json", dtype="float32", lmkin_least_dtype="float32")
+    assert_llama_cpp_gives(export(folder), stock_model(folder)(IDS).logits[0], 1e-4, lengths=range(1, 49))
+
+
 @pytest.mark.parametrize("name", CONVERTED)
 def test_the_file_of_llama_cpps_converter_opens(name, exported, tmp_path):
     _, ours, logits = exported(name, "turning") if name == "granite4_moe" else exported(name)
@@ -97,16 +103,15 @@ def test_every_row_comes_back_to_its_place_where_an_adapter_expects_it(name, exp
         np.testing.assert_allclose(tensor.array(), source[key].array(), rtol=1e-3, atol=1e-6, err_msg=key)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_small", "ministral3"])
-def test_an_adapter_of_the_wrapper_fits_the_file(name, exported, tmp_path):
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_moe", "gemma3", "ministral3", "mistral3", "granite4"])
+def test_an_adapter_of_the_checkpoint_runs_on_the_file_and_merges_into_it(name, exported, tmp_path):
     folder, file, _ = exported(name)
-    targets = r".*language_model.*\.(q_proj|down_proj|out_proj|in_proj_z)"
-    live = get_peft_model(stock_model(folder), LoraConfig(r=4, init_lora_weights=False, target_modules=targets))
-    live.save_pretrained(tmp_path / "adapter")
-    theirs, ours = (
-        read_adapter(LoraAdapter(tmp_path / "adapter"), resolve(one).architecture) for one in (folder, file)
-    )
-    assert ours.updates and [*ours.updates] == [path.replace("language_model.", "") for path in theirs.updates]
+    wanted = save_adapter(folder, adapter := tmp_path / "adapter", target_modules="all-linear")(IDS).logits
+    found = [stock_model(lmkin.merge_adapter(file, adapter, tmp_path / "merged", dtype="float32").folder)(IDS).logits]
+    if name != "mistral3":  # Its file is a plain Mistral's, so peft runs that adapter.
+        found.append(in_pieces(stepper := opened(file), adapted(stepper, adapter)))
+    assert all((one - wanted).std() < 0.005 * wanted.std() for one in found)
 
 
 def blocks_of(file):

@@ -258,6 +258,8 @@ def joined(parts: Sequence[LazyTensor]) -> LazyTensor:
 
     def values(rows: Rows) -> np.ndarray:
         found = [parts[index].narrow_array(share) for index, share in shares(rows)]
+        if len(found) == 1:
+            return found[0]  # So it stays a map of its file.
         return np.concatenate(found if len({one.dtype for one in found}) == 1 else list(map(widened, found)))
 
     packing = shared_packing([(part.packing, part.shape[0]) for part in parts])

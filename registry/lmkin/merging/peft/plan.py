@@ -17,7 +17,7 @@ from lmkin.merging.completeness import refuse_missing
 from lmkin.merging.misfits import Misfit, no_place, skipped_target, wrong_shape
 from lmkin.merging.peft.output import LiveTensors
 from lmkin.merging.peft.rounding import round_trip
-from lmkin.merging.peft.skeleton import Skeleton
+from lmkin.merging.peft.skeleton import Skeleton, out_of_wrapper
 from lmkin.merging.peft.updates import bias_update, expert_rows, expert_update, in_window, lora_update, residual
 from lmkin.merging.recipe import MergePlan, Recipe, main_dtype, same_values
 from lmkin.weights.encoding import Weights
@@ -298,8 +298,10 @@ class PeftPlanner:
         ]
         # A tower that training did not load has layers of the adapted names, but in other places.
         adapted_names = {name.split(".")[-2] for name in self.adapted}
+        # The config of a wrapper's adapter excludes modules by paths that its text model alone does not have.
+        has_own_paths = not out_of_wrapper(self.base, next(iter(self.adapter.modules), ""))
         for name in skipped:
-            if _without_numbers(name) in kinds or name.split(".")[-2] not in adapted_names:
+            if _without_numbers(name) in kinds or (has_own_paths and name.split(".")[-2] not in adapted_names):
                 raise skipped_target(self.config.path, name.removesuffix(".weight"), self.base)
         for name, recipe in self.recipes.items():
             is_saved = name in self.skeleton.slots and self.config.saves_whole(name.rpartition(".")[0])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lmkin.architecture import unwrapped
 from lmkin.weights.encoding import Weights
 
 Kind = Literal["linear", "transposed", "embedding", "convolution", "experts", "transposed experts", "custom", "other"]
@@ -62,6 +63,12 @@ class Skeleton:
         return next((found for found in (name, self.rename(name)) if found in self.slots), None)
 
 
+def out_of_wrapper(base: Weights, name: str) -> str | None:
+    """What a GGUF file's model calls a tensor that an adapter names as a part of its vision or audio wrapper."""
+    alone = unwrapped(base.architecture).names.spelled(name) if base.resolved.gguf and base.architecture else name
+    return None if alone == name else alone
+
+
 def described_skeleton(base: Weights) -> Skeleton | None:
     """The skeleton of a decoder that a plugin describes. It spares the import of transformers."""
     architecture = base.architecture
@@ -84,7 +91,7 @@ def described_skeleton(base: Weights) -> Skeleton | None:
 
     def rename(name: str) -> str:
         # An adapter of the decoder without its head lacks the first part of each name.
-        return f"{names.blocks.partition('.')[0]}.{name}"
+        return out_of_wrapper(base, name) or f"{names.blocks.partition('.')[0]}.{name}"
 
     ties = [[embedding, head]] if architecture.tied_head else []
     return Skeleton(

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from lmkin.checkpoints.config_edits import Config, untied, with_floats
 from lmkin.compat import transformers as private
 from lmkin.errors import CheckpointError
-from lmkin.merging.peft.skeleton import ExpertPart, Kind, Skeleton, Slot
+from lmkin.merging.peft.skeleton import ExpertPart, Kind, Skeleton, Slot, out_of_wrapper
 from lmkin.weights.encoding import Weights
 
 TASK_MAPPINGS = {
@@ -97,6 +97,10 @@ def transformers_skeleton(base: Weights, model_class: Any) -> Skeleton:
         live, pattern = private.rename_source_key(name, renamings, using, model.base_model_prefix, state)
         return (name, None) if live not in state and name in state else (live, pattern)
 
+    def rename(name: str) -> str:
+        live = convert(name, [])[0]
+        return live if live in state else out_of_wrapper(base, name) or live
+
     skeleton = Skeleton(
         slots,
         _weight_name(model, "get_input_embeddings"),
@@ -106,7 +110,7 @@ def transformers_skeleton(base: Weights, model_class: Any) -> Skeleton:
         required=_required(model),
         model_class=None if config_class else model_class.__name__,
         flag_only_ties=bool(config_class) or _flag_only_ties(model_class, base.config),
-        rename=lambda name: convert(name, [])[0],
+        rename=rename,
     )
     fused: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     always_float32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
