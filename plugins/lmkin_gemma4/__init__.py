@@ -39,6 +39,7 @@ model_specs, resolve_model_id, identify_model = Catalog(
     family="Gemma 4",
     generic={kind: kind.replace("_", "-") for kind in _TYPES},
     models={f"google/gemma-4-{scale}{ending}": _MODELS[scale] for scale in _MODELS for ending in ("", "-it")},
+    overflows_float16=True,
 ).hooks
 
 _TOWERS = ("vision_tower", "embed_vision", "vision_embedder", "audio_tower", "embed_audio")

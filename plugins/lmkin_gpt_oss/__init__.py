@@ -24,6 +24,7 @@ model_specs, resolve_model_id, identify_model = Catalog(
     generic={"gpt_oss": "gpt-oss"},
     models={"openai/gpt-oss-20b": ("gpt_oss", 20.9), "openai/gpt-oss-120b": ("gpt_oss", 116.8)},
     on_modelscope=lambda model_id: model_id.replace("openai/", "openai-mirror/"),
+    overflows_float16=True,
 ).hooks
 
 _EXPERTS = {"num_experts_per_tok": 4, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}

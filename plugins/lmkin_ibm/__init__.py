@@ -33,7 +33,9 @@ model_specs, resolve_model_id, identify_model = Catalog(
     family="Granite 3, 4",
     generic={kind: kind.replace("_", "-") for kind in _TYPES},
     models={f"ibm-granite/granite-{title}": facts for title, facts in _MODELS.items()},
-    on_modelscope=lambda model_id: model_id.replace("ibm-granite/granite-3", "AI-ModelScope/granite-3"),
+    on_modelscope=lambda model_id: (
+        model_id.replace("ibm-granite", "AI-ModelScope") if "/granite-3" in model_id else None
+    ),
 ).hooks
 
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")

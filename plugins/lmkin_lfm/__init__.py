@@ -28,10 +28,12 @@ _MODELS = {
     "LFM2-8B-A1B": ("lfm2_moe", 8.34),
     "LFM2-24B-A2B": ("lfm2_moe", 23.8),
 }
+_ON_MODELSCOPE = ("LiquidAI/LFM2-350M", "LiquidAI/LFM2.5-1.2B-Instruct", "LiquidAI/LFM2.5-1.2B-Thinking")
 model_specs, resolve_model_id, identify_model = Catalog(
     family="LFM2",
     generic={"lfm2": "lfm2", "lfm2_moe": "lfm2-moe", "lfm2_vl": "lfm2-vl"},
     models={f"LiquidAI/{title}": facts for title, facts in _MODELS.items()},
+    on_modelscope={one: one for one in _ON_MODELSCOPE}.get,
 ).hooks
 
 _NAMES = ModuleNames(

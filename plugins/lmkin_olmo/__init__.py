@@ -16,6 +16,7 @@ model_specs, resolve_model_id, identify_model = Catalog(
     family="OLMo 2, 3",
     generic={"olmo2": "olmo2", "olmo3": "olmo3"},
     models={f"allenai/Olmo-{title}": ("olmo3", billions) for title, billions in _BILLIONS.items()},
+    on_modelscope=lambda model_id: model_id if model_id.endswith("3-7B-Think") else None,
 ).hooks
 
 _NAMES = ModuleNames(attention_post_norm="post_attention_layernorm", mlp_post_norm="post_feedforward_layernorm")

@@ -13,6 +13,7 @@ model_specs, resolve_model_id, identify_model = Catalog(
     family="SmolLM3",
     generic={"smollm3": "smollm3"},
     models={f"HuggingFaceTB/SmolLM3-3B{ending}": ("smollm3", 3.075) for ending in ("-Base", "")},
+    on_modelscope=lambda model_id: None if model_id.endswith("-Base") else model_id,
 ).hooks
 
 _DEFAULTS = {

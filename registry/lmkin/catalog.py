@@ -17,8 +17,9 @@ class Catalog:
     """For each `model_type`, the name that stands for any folder of it."""
     models: Mapping[str, tuple[str, float]]
     """For each id on Hugging Face, its `model_type` and its billions of parameters."""
-    on_modelscope: Callable[[str], str] = str
-    """The id there, given that on Hugging Face."""
+    on_modelscope: Callable[[str], str | None] = str
+    """The id there, given that on Hugging Face, or `None` if none is known."""
+    overflows_float16: bool = False
 
     @property
     def hooks(self) -> tuple[Callable[..., Any], ...]:
@@ -28,6 +29,7 @@ class Catalog:
     @hookimpl
     def model_specs(self) -> list[ModelSpec]:
         def spec(name: str, kind: str, description: str, **more: Any) -> ModelSpec:
+            more["overflows_float16"] = self.overflows_float16
             return ModelSpec(name=name, description=description, family=self.family, config_type=kind, **more)
 
         listed = ((name, model_id, *self.models[model_id]) for name, model_id in self._ids.items())
@@ -38,9 +40,9 @@ class Catalog:
 
     @hookimpl
     def resolve_model_id(self, model_type: str, hub: str) -> ModelSource | None:
-        if (model_id := self._ids.get(model_type)) is None:
-            return None
-        return ModelSource(model_id=self.on_modelscope(model_id) if hub == "modelscope" else model_id)
+        if (model_id := self._ids.get(model_type)) and hub == "modelscope":
+            model_id = self.on_modelscope(model_id)
+        return ModelSource(model_id=model_id) if model_id else None
 
     @hookimpl
     def identify_model(self, config: Mapping[str, Any]) -> str | None:

@@ -12,7 +12,7 @@ import lmkin
 from lmkin import lowbit
 from lmkin.architecture import llama_style
 from lmkin.host import dispatch
-from lmkin.host.resolve import resolve
+from lmkin.host.resolve import locate, resolve
 from lmkin.kit.jobs import jobs_for_config
 from lmkin.modeling.classes import stock_class
 from lmkin.modeling.description_check import why_untrusted
@@ -82,13 +82,17 @@ def test_what_cannot_be_computed_exactly_is_refused_by_name(name, changes, said,
         ("gemma-3-4b-it", "google/gemma-3-4b-it", "LLM-Research/gemma-3-4b-it"),
         ("gpt-oss-20b", "openai/gpt-oss-20b", "openai-mirror/gpt-oss-20b"),
         ("granite-3.3-2b-base", "ibm-granite/granite-3.3-2b-base", "AI-ModelScope/granite-3.3-2b-base"),
+        ("granite-4.0-350m", "ibm-granite/granite-4.0-350m", None),
+        ("lfm2-350m", "LiquidAI/LFM2-350M", "LiquidAI/LFM2-350M"),
         ("ministral-3-3b-base", "mistralai/Ministral-3-3B-Base-2512", "mistralai/Ministral-3-3B-Base-2512"),
     ],
 )
 def test_names_and_ids(name, huggingface, modelscope):
     entry = dispatch.find_name(name)
-    assert [source.model_id for source in entry.sources().values()] == [huggingface, modelscope]
+    assert [source.model_id for source in entry.sources().values()] == [*filter(None, (huggingface, modelscope))]
     assert dispatch.find_hub_id(huggingface) == entry
+    _, sources = locate(huggingface, ownerless_ids=False, hub="modelscope")
+    assert sources["modelscope"].model_id == (modelscope or huggingface)
 
 
 def test_the_released_readmes_plugin_still_owns_its_name_and_its_folders(register, tmp_path, monkeypatch):

@@ -10,6 +10,9 @@ import lmkin
 from lmkin.host.resolve import resolve
 from lmkin.modeling import devices
 from lmkin.tuning.training import _fast_dtype
+from tests.export.llama_cpp import run_llama_cpp
+from tests.export.test_modern import IDS, assert_llama_cpp_gives, export
+from tests.families.current import stock_model, write_current
 from tests.merging.models import MODELS, load, train, write_base
 from tests.merging.test_paddle import PADDLE, reference
 from tests.support import edit_json, read, write_llama
@@ -17,6 +20,7 @@ from tests.support import edit_json, read, write_llama
 # Sizes of the adapter's factors, with the narrowest dtype that keeps such an update to weights of about 0.1.
 SIZES = {"bfloat16": 0.1, "float16": 2e-3, "float32": 1e-4}
 Q = "model.layers.0.self_attn.q_proj.weight"
+TEXT_QUERIES = r"(?!.*vision).*q_proj"
 
 
 def stored(folder):
@@ -92,7 +96,8 @@ def test_a_base_beyond_the_range_of_float16_is_widened_further(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("llama", "float16"), ("gemma2", "float32"), ("gemma3_text", "float32"), ("glm4", "float32")]
+    ("kind", "dtype"),  # No plugin knows the last.
+    [("llama", "float16"), *((kind, "float32") for kind in ("gemma2", "gemma3_text", "glm4", "gemma"))],
 )
 def test_a_family_whose_activations_overflow_float16_is_never_given_it(kind, dtype, tmp_path, monkeypatch):
     sizes = {**MODELS["llama"][1], "head_dim": 8, "eos_token_id": 2, "initializer_range": 0.1}
@@ -106,6 +111,25 @@ def test_a_family_whose_activations_overflow_float16_is_never_given_it(kind, dty
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(devices, "_has_bfloat16", lambda _: False)
     assert devices.fast_dtype(resolve(base)) == getattr(torch, dtype)
+
+
+@pytest.mark.parametrize("name", ["gemma4_small", "gpt_oss"])
+def test_no_copy_of_such_a_family_runs_in_float16(name, tmp_path):
+    base = write_current(tmp_path / "base", name, decisive=True)
+    rewrite(base, lambda _, tensor: tensor.bfloat16())
+    edit_json(base / "config.json", dtype="bfloat16")
+    file, in_blocks = export(base), lmkin.export_model(base, tmp_path / "q.gguf", "gguf", low_bit="Q8_0")[0]
+    assert {one.tensor_type.name for one in gguf.GGUFReader(file).tensors} == {"BF16", "F32"}
+    assert_llama_cpp_gives(file, stock_model(base)(IDS).logits[0], 0.03, lengths=(1,))
+    run_llama_cpp("llama-quantize", file, half := tmp_path / "half.gguf", "F16", 1)
+    low = lmkin.quantize(base, tmp_path / "low", low_bit="sym_int8").folder
+    train(stock_model(base), adapter := tmp_path / "adapter", size=SIZES["float16"], target_modules=TEXT_QUERIES)
+    for source in (half, in_blocks, low):
+        merged = lmkin.merge_adapter(source, adapter, tmp_path / "merged", overwrite=True).folder
+        (stock,) = lmkin.export_model(source, tmp_path / "stock", "transformers", overwrite=True)
+        assert lmkin.get_model_tokenizer(source)[0].dtype != torch.float16
+        assert not [one for one in (merged, stock) if '"float16"' in (one / "config.json").read_text()]
+    assert lmkin.build_qlora_model(base)[0].config.quantization_config.bnb_4bit_compute_dtype == torch.float32
 
 
 def test_a_paddle_adapter_is_kept_too(tmp_path):

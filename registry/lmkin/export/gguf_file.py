@@ -18,6 +18,7 @@ from lmkin.errors import UsageError
 from lmkin.export.model import ExportedModel, float_chunks, runs
 from lmkin.export.modelfile import Modelfile
 from lmkin.gguf.agreement import fit_templates, other_ids
+from lmkin.gguf.header import PLAIN_TYPES
 from lmkin.gguf.metadata import TITLE_KEY
 from lmkin.gguf.network import network_keys
 from lmkin.gguf.tensors import stored_shape
@@ -54,7 +55,11 @@ class GgufExport:
         rows, mapping = model.architecture.vocab_size, model.mapping
         least = None if main else least_dtype(resolved.config)
         self._float_dtype = "float32" if least and least != "float16" else "float16"
-        self._keys = general_keys(title, main.ggml_name if main else "F32" if self._float_dtype == "float32" else "F16")
+        if resolved.may_overflow_float16 and not least:  # llama.cpp rounds a matrix's inputs to that matrix's type.
+            own = model.weights.outer["embedding.weight"].dtype
+            self._float_dtype = own if own in COMPUTE_DTYPES else "float32"
+        plain_name = next(name for name, dtype in PLAIN_TYPES.items() if dtype == self._float_dtype)
+        self._keys = general_keys(title, main.ggml_name if main else plain_name)
         self._keys |= Provenance.of_a_copy(model.stored.checkpoint).metadata | {LEAST_DTYPE_KEY: least}
         self._keys |= {GUESSED_TEMPLATE_KEY: "true"} if resolved.may_be_base else {}
         self._keys |= network_keys(model.architecture, model.target, length)

@@ -42,6 +42,7 @@ def write_stock(model: ExportedModel, target: Path, shard_size: int, *, overwrit
         ids["eos_token_id"] = model.stop_ids[0] if len(model.stop_ids) == 1 else model.stop_ids
         stored = model.weights.outer["embedding.weight"].dtype
         dtype = stored if model.stored.form and not model.as_itself else model.resolved.dtype or stored
+        dtype = model.resolved.unpacked_dtype if dtype == "float16" and model.stored.stored_quant else dtype
         kept: dict[str, Any] = {LEAST_DTYPE_KEY: least} if (least := least_dtype(model.resolved.config)) else {}
         kept |= {GUESSED_TEMPLATE_KEY: True} if model.resolved.may_be_base else {}
         write_json(folder / "config.json", {**_config(model, length), "torch_dtype": dtype, **ids, **kept})

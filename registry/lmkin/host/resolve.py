@@ -61,6 +61,10 @@ class ResolvedModel:
         """The table's, else the checkpoint's own. What lmkin saved comes back in the dtype that it was saved in."""
         listed = self.entry.spec.dtype if self.entry else None
         own = dtype_name(self.config.get("dtype") or self.stated("torch_dtype") or self.stated("dtype") or "") or None
+        if (
+            self.gguf and own == "float16" and self.entry
+        ):  # Unlike transformers, llama.cpp keeps float32 between layers.
+            own = self.unpacked_dtype
         is_ours = not self.config.keys().isdisjoint((NAME_KEY, GUESS_KEY))
         if listed and own not in (None, listed) and is_ours and entry_file(self.folder):
             # A vendor's config can name another dtype than its weights have, and merging keeps both.
@@ -70,8 +74,14 @@ class ResolvedModel:
         return listed or own
 
     @property
-    def overflows_float16(self) -> bool:
-        return self.entry is not None and self.entry.spec.overflows_float16
+    def may_overflow_float16(self) -> bool:
+        """As its plugin says. Without one, only a config that names float16 shows that the model runs in it."""
+        return self.entry.spec.overflows_float16 if self.entry else self.dtype != "float16"
+
+    @property
+    def unpacked_dtype(self) -> str:
+        """For quantised weights and GGUF files, which do not say what the model runs in."""
+        return "float32" if self.may_overflow_float16 else "float16"
 
     @property
     def may_be_base(self) -> bool:
@@ -285,6 +295,8 @@ def locate(
         # A name stands for the revision that its plugin pins. An id means the same here as in any other tool.
         sources = {name: replace(source, revision=None) for name, source in entry.sources().items()}
         exact = {name: source for name, source in sources.items() if canonical(source.model_id) == canonical(text)}
+        if hub and hub not in sources and exact:  # The user may know of a copy that the plugin does not.
+            sources[hub] = ModelSource(model_id=text)
         return entry, _local_source(sources, hub) or (sources if hub or not exact else exact)
     if "/" in text:
         return None, {name: ModelSource(model_id=text) for name in dispatch.HUBS}

@@ -163,7 +163,11 @@ def fetch_model(
     if not sources:
         raise UsageError("This model is on no hub. Give its folder with model_dir= (--model-dir).")
     if hub is not None and hub not in sources:
-        raise HubError(f"This model is not on {TITLES[hub]}, only on {TITLES[next(iter(sources))]}.")
+        other, source = next(iter(sources.items()))
+        raise HubError(
+            f"This model is not on {TITLES[hub]} as far as its plugin knows, only on {TITLES[other]}. To try anyway, "
+            f"give an id in place of the name, such as {source.model_id}."
+        )
     access = access or Access()
     return _announced(_fetch(_copies(sources, MODEL, hub, revision, weights, access), access, wants_code))
 

@@ -38,7 +38,7 @@ def load_packed(resolved: ResolvedModel, dtype: torch.dtype | None, **options: A
     if on_cpu:
         options.pop("device_map", None)
     build = Build(dataclasses.replace(resolved, config=weights.config), None, options)
-    dtype = dtype or getattr(torch, resolved.dtype or "float16")
+    dtype = dtype or getattr(torch, resolved.dtype or resolved.unpacked_dtype)
     model = _with_packed_weights(build, weights, dtype) if on_cpu else _with_float_weights(build, weights, dtype)
     model.name_or_path = model.config.name_or_path = str(resolved.model_id if resolved.gguf else resolved.folder)
     return model

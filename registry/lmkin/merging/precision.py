@@ -73,6 +73,13 @@ class Rounding:
         return not any(_share(group, dtype_of) > MOST_ROUNDED_AWAY for group in self._groups)
 
 
+def out_of_float16(plan: MergePlan, config_key: str) -> MergePlan:
+    """With float32 in its place, for a base whose float16 is only the default of its encoding."""
+    wide = {name: replace(one, dtype="float32") for name, one in plan.recipes.items() if one.dtype == "float16"}
+    config = with_dtype(plan.config, "float32", config_key) if wide else plan.config
+    return replace(plan, recipes=plan.recipes | wide, config=config)
+
+
 def _share(measured: list[_Measured], dtype_of: Callable[[Recipe], str]) -> float:
     update = sum(one.update for one in measured)
     return math.sqrt(sum(one.errors.get(dtype_of(one.recipe), 0.0) for one in measured) / update) if update else 0.0

@@ -15,7 +15,7 @@ from lmkin.checkpoints.provenance import Provenance
 from lmkin.checkpoints.writer import CheckpointWriter
 from lmkin.merging.companions import choose_companions
 from lmkin.merging.inputs import WeightedAdapter
-from lmkin.merging.precision import MOST_ROUNDED_AWAY, Rounding
+from lmkin.merging.precision import MOST_ROUNDED_AWAY, Rounding, out_of_float16
 from lmkin.merging.recipe import MergePlan
 from lmkin.merging.report import MergeReport, Verification
 from lmkin.merging.streaming import Overflow, write_plan
@@ -40,8 +40,10 @@ def write_merge(
     if device is None:
         is_slow = plan.base_quant != "none" or any(recipe.needs_whole_tensors for recipe in plan.recipes.values())
         device = torch.device("cuda" if is_slow and torch.cuda.is_available() else "cpu")
-    rounding = Rounding(plan, device, overflows_float16=base.resolved.overflows_float16)
-    config_key = "dtype" if base.is_paddle else "torch_dtype"
+    config_key, overflows = "dtype" if base.is_paddle else "torch_dtype", base.resolved.may_overflow_float16
+    if overflows and (base.stored_quant or base.resolved.gguf):
+        plan = out_of_float16(plan, config_key)
+    rounding = Rounding(plan, device, overflows_float16=overflows)
     final = rounding.planned(dtype, config_key)
     try:
         changed, verification = _publish(base, adapters, final, target, device=device, **options)

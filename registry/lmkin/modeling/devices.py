@@ -59,7 +59,7 @@ def supported_dtype(dtype: str, resolved: ResolvedModel) -> torch.dtype:
     """`dtype`, but for bfloat16 on an accelerator that lacks it, the narrowest in which the model runs."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if dtype == "bfloat16" and accelerator is not None and not _has_bfloat16(accelerator.type):
-        if resolved.overflows_float16:
+        if resolved.may_overflow_float16:
             return torch.float32
         logger.warning(
             "This GPU has no bfloat16, so the model runs in float16. If that overflows, use --dtype float32."

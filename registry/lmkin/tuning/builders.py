@@ -71,15 +71,19 @@ def build_qlora_model(
 ) -> Any:
     """Like `build_lora_model`, on a base that bitsandbytes quantises as it loads.
 
-    The default `quantization_config` is 4-bit NF4 with double quantisation, computing in float16.
+    The default `quantization_config` is 4-bit NF4 with double quantisation, computing in float16, or in float32 for a
+    family that overflows it.
     """
     if isinstance(quantization_config, PeftConfig):
         raise UsageError("the second argument is the BitsAndBytesConfig; pass the LoraConfig as lora_config=")
-    if quantization_config is None:
-        quantization_config = bnb_config(BaseQuantization(method="nf4", dtype="float16"))
+    quantization_config = _usual_nf4 if quantization_config is None else quantization_config
     return build_lora_model(
         model_name_or_path, lora_config, return_tokenizer, quantization_config=quantization_config, **load_options
     )
+
+
+def _usual_nf4(resolved: ResolvedModel) -> Any:
+    return bnb_config(BaseQuantization(method="nf4", dtype=resolved.unpacked_dtype if resolved.entry else "float16"))
 
 
 def _load(name: Location, with_tokenizer: bool, options: dict[str, Any]) -> tuple[Any, Any, ResolvedModel]:
@@ -88,6 +92,8 @@ def _load(name: Location, with_tokenizer: bool, options: dict[str, Any]) -> tupl
     dtype, with_weights = options.pop("torch_dtype", None), options.pop("load_model", True)
     resolved = resolve_keywords(name, options, weights=with_weights)
     tokenizer = load_tokenizer(resolved) if with_tokenizer else None
+    if options.get("quantization_config") is _usual_nf4:
+        options["quantization_config"] = _usual_nf4(resolved)
     if options.get("quantization_config") is not None:
         import_bitsandbytes()
     model = load_model(resolved, dtype, tokenizer=tokenizer, **options) if with_weights else None

@@ -42,7 +42,9 @@ def decode(weights: Weights) -> Weights:
     by_role = DecoderWeights(replace(weights, tensors=tensors | _absent_biases(in_file, tensors)), in_file)
     tensors = for_model(by_role, target, network)
     kinds = sorted({info.ggml_type for info in weights.checkpoint.tensors.values() if info.ggml_type})
-    config = with_dtype(weights.config, "float16", "torch_dtype") if kinds else weights.config
+    config = weights.config
+    if kinds or config.get("torch_dtype") == "float16":
+        config = with_dtype(config, weights.resolved.unpacked_dtype, "torch_dtype")
     return replace(weights, tensors=tensors, config=config, stored_quant=" and ".join(kinds) or None)
 
 
