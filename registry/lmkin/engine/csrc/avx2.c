@@ -24,6 +24,18 @@ static bool is_supported(void) {
 
 INLINE Ints whole_sum(Ints pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 
+/* The instruction that widens a sum can multiply it too. */
+#define HAS_OWN_HALVES
+INLINE Ints as_factor(Ints multiple) {
+    return (Ints)_mm256_shuffle_epi8((__m256i)multiple,
+                                     (__m256i)((Words){0, 1, 2, 3, 0, 1, 2, 3} * 0x04040404 + 0x01000100));
+}
+
+INLINE Floats add_halves(Ints first, Ints second, const Ints factors[2]) {
+    __m256i earlier = _mm256_madd_epi16((__m256i)first, (__m256i)factors[0]);
+    return _mm256_cvtepi32_ps(_mm256_add_epi32(earlier, _mm256_madd_epi16((__m256i)second, (__m256i)factors[1])));
+}
+
 INLINE Ints add_group(Ints pairs, Words weights, const int8_t *inputs, int group) {
     __m256i sum = _mm256_add_epi16((__m256i)pairs, _mm256_maddubs_epi16((__m256i)weights, four_inputs(inputs, group)));
     IN_REGISTER(sum); /* keeps the sum in order: as a tree, it runs out of registers */

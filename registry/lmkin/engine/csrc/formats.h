@@ -21,7 +21,7 @@ typedef struct {
     int reach;                      /* 8, 16, 32, 64 or WIDE: no integer's magnitude is larger */
     bool has_minimum;               /* otherwise the integers are signed */
     bool in_halves;                 /* each 16 weights have their own scale and minimum */
-    bool narrows_inputs;            /* so that 16 bits hold the sums of WIDE weights. See inputs.h */
+    bool narrows_inputs;            /* so that 16 bits hold longer sums. See inputs.h */
     const int8_t *levels;           /* what 4-bit codes stand for, or NULL */
     size_t grid_size;               /* words in the table that it looks its codes up in */
     int bits;                       /* for those that quantize.h can write */
@@ -64,11 +64,12 @@ static inline int indices_beside_signs(int bit) {
     X(IQ4_XS,  256, 136,   0, 4, WIDE, .levels = LEVELS, .narrows_inputs = true)                                       \
     X(IQ3_S,   256, 110,   0, 2,   16, .levels = IQ3_S_LEVELS, .grid_size = 256, .moves = {18, 4, eight_signs})        \
     X(IQ3_XXS, 256,  98,   0, 2,   32, .levels = IQ3_XXS_LEVELS, .grid_size = 256, .moves = {16, 4, seven_signs})      \
-    X(IQ2_XXS, 256,  66,   0, 2,   64, .levels = IQ2_LEVELS, .grid_size = 256, .moves = {0, 8, indices_then_signs})    \
+    X(IQ2_XXS, 256,  66,   0, 2,   64, .levels = IQ2_LEVELS, .grid_size = 256, .narrows_inputs = true,                 \
+      .moves = {0, 8, indices_then_signs})                                                                             \
     X(IQ2_XS,  256,  74,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 256,                      \
-      .moves = {0, 8, indices_beside_signs})                                                                           \
+      .narrows_inputs = true, .moves = {0, 8, indices_beside_signs})                                                   \
     X(IQ2_S,   256,  82,   0, 2,   64, .in_halves = true, .levels = IQ2_LEVELS, .grid_size = 512,                      \
-      .moves = {8, 4, eight_signs})
+      .narrows_inputs = true, .moves = {8, 4, eight_signs})
 /* clang-format on */
 
 #define AS_ID(name, ...) name,

@@ -10,13 +10,13 @@ typedef struct {
 /* A block's product is summed in runs of groups. Where sums have 16 bits, a run is as long as its true sum is sure to
    fit; what the zero point adds on the way may wrap around, since the run starts from minus as much. */
 INLINE int runs_of(const Format *format) {
-    return larger(1 + format->in_halves, !SHORT_SUMS ? 1 : format->narrows_inputs ? 4 : format->reach / 16);
+    return larger(1 + format->in_halves, !SHORT_SUMS ? 1 : format->reach / (format->narrows_inputs ? 32 : 16));
 }
 
 INLINE int32_t start_of(const Format *format, const InputBlock *input, int run) {
     int zero = zero_point(format);
     if (!zero) return 0;
-    if (SHORT_SUMS) return input->starts[smaller(zero / 16, 4) + run];
+    if (SHORT_SUMS) return input->starts[zero < 32 ? zero / 16 : runs_of(format) + run];
     if (format->in_halves) return input->starts[2 + run] * (zero / 32);
     return zero == WIDE ? input->starts[1] : input->starts[0] * (zero / 8);
 }
@@ -45,8 +45,8 @@ INLINE void add_sums(InputBlock *out, float scale, bool narrow) {
     FourFloats scaled = CONVERT(totals, FourFloats) * scale;
     out->scale = scale, out->scaled_sum = scaled[1], out->scaled_halves[0] = scaled[2],
     out->scaled_halves[1] = scaled[3];
-    EightFields starts[] = {-(EightFields)pairs * (EightFields){8, 8, 16, 16, 32, 32, 32, 32},
-                            -(EightFields)quarters << (6 + narrow)};
+    EightFields starts[] = {-(EightFields)pairs * (EightFields){8, 8, 16, 16, 32, 32, 32, 32} << (int)narrow,
+                            -(EightFields)quarters * WIDE};
     if (!SHORT_SUMS) starts[0] = (EightFields)(-totals * (FourSums){8, WIDE, 32, 32});
     memcpy(out->starts, starts, sizeof out->starts);
 }
@@ -55,7 +55,8 @@ INLINE Floats larger_magnitude(Floats a, Floats b) { return choose((Ints)a > (In
 
 /* AVX2 adds the products of two neighbours in 16 bits, where a weight plus 128 is up to 241: their inputs may add up to
    135. A run adds two such pairs, four apart, with weights up to 127: their magnitudes may add up to 258. Where that
-   takes a larger step than the largest input does, this gives 127 such steps. On average it costs a fifth of a bit. */
+   takes a larger step than the largest input does, this gives 127 such steps. On average it costs a fifth of a bit.
+   Weights of half the reach then get runs of twice the length. */
 INLINE Floats narrow_peaks(const float *values) {
     Floats peaks = {0};
     UNROLL for (int part = 0; part < BLOCK; part += 2 * LANES) {

@@ -9,6 +9,7 @@
    SHORT_SUMS         whether add_group sums in pairs of 16 bits
    add_group          a sum + the dot product of each lane's four weights with a group of inputs
    whole_sum          such a sum in 32 bits
+   add_halves         two such sums, each times a multiple that went through as_factor. It is optional
    look_up            table[byte] + offset for each byte
    gather             the grid's word for every fourth byte, and gather_pairs its two words
    multiply_add       which is fused everywhere or nowhere

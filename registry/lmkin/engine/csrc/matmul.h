@@ -9,18 +9,30 @@
 #define EACH_VECTOR UNROLL for (int vector = 0; vector < vectors; vector++)
 #define EACH_SUM UNROLL for (int token = 0; token < tokens; token++) EACH_VECTOR
 
-INLINE void add_scaled(const Format *format, const Unpacked *weights, const InputBlock *input, int half, Ints product,
+INLINE void add_scaled(const Format *format, const Unpacked *weights, const InputBlock *input, Floats product,
                        float *sum) {
-    Floats found = multiply_add(CONVERT(product, Floats), weights->scales[half] * input->scale, load(sum));
-    float of_inputs = format->in_halves ? input->scaled_halves[half] : input->scaled_sum;
-    store(sum, format->has_minimum ? multiply_add(weights->minimums[half], splat(of_inputs), found) : found);
+    Floats found = load(sum);
+    UNROLL for (int half = 0; half < format->has_minimum * (1 + format->in_halves); half++) {
+        float of_inputs = format->in_halves ? input->scaled_halves[half] : input->scaled_sum;
+        found = multiply_add(weights->minimums[half], splat(of_inputs), found);
+    }
+    store(sum, multiply_add(product, weights->scale * input->scale, found));
 }
+
+#ifndef HAS_OWN_HALVES
+INLINE Ints as_factor(Ints multiple) { return (Ints)CONVERT(multiple, Floats); }
+
+INLINE Floats add_halves(Ints first, Ints second, const Ints factors[2]) {
+    return multiply_add(CONVERT(whole_sum(second), Floats), (Floats)factors[1],
+                        CONVERT(whole_sum(first), Floats) * (Floats)factors[0]);
+}
+#endif
 
 /* Adds the products of some vectors of rows with some tokens. Their sums advance side by side, since one alone would
    wait for its own last step. */
 INLINE void add_products(const Format *format, const Unpacked *weights, int vectors, const InputBlock *inputs,
                          int tokens, float *restrict sums) {
-    int runs = runs_of(format), length = 8 / runs, runs_to_scale = runs / (1 + format->in_halves);
+    int runs = runs_of(format), length = 8 / runs;
     Ints dots[TOKENS_AT_ONCE][VECTORS_AT_ONCE], totals[TOKENS_AT_ONCE][VECTORS_AT_ONCE];
     UNROLL for (int run = 0; run < runs; run++) {
         EACH_SUM dots[token][vector] = (Ints){0} + start_of(format, &inputs[token], run);
@@ -39,12 +51,14 @@ INLINE void add_products(const Format *format, const Unpacked *weights, int vect
             }
         }
         EACH_SUM {
-            Ints *total = &totals[token][vector], dot = whole_sum(dots[token][vector]);
-            *total = run % runs_to_scale ? *total + dot : dot;
+            Ints *total = &totals[token][vector], dot = dots[token][vector];
+            if (!format->in_halves) *total = run ? *total + whole_sum(dot) : whole_sum(dot);
+            else if (run == 0) *total = dot;
             if (length == 1) IN_REGISTER(*total);
-            if ((run + 1) % runs_to_scale == 0)
-                add_scaled(format, &weights[vector], &inputs[token], run / runs_to_scale, *total,
-                           sums + token * TILE_ROWS + vector * LANES);
+            if (run < runs - 1) continue;
+            Floats product =
+                format->in_halves ? add_halves(*total, dot, weights[vector].multiples) : CONVERT(*total, Floats);
+            add_scaled(format, &weights[vector], &inputs[token], product, sums + token * TILE_ROWS + vector * LANES);
         }
     }
 }
@@ -52,6 +66,7 @@ INLINE void add_products(const Format *format, const Unpacked *weights, int vect
 INLINE void unpack_integers(FormatId id, Stored at, Unpacked *out) {
     unpack(id, at, out);
     EACH_GROUP out->groups[group] = integers_of(&FORMATS[id], out->groups[group]);
+    if (FORMATS[id].in_halves) EACH_HALF out->multiples[half] = as_factor(out->multiples[half]);
 #ifdef NEEDS_MAGNITUDES
     if (runs_of(&FORMATS[id]) == 8) EACH_GROUP out->magnitudes[group] = byte_magnitudes(out->groups[group]);
 #endif
@@ -124,14 +139,13 @@ INLINE void multiply_blocks_as(FormatId id, bool alone, const Matrix *matrix, si
     const Format *format = &FORMATS[id];
     size_t size = TILE_ROWS * format->bytes, parts = format->values / BLOCK, share = size / parts;
     size_t blocks = runs_in(matrix->columns, format->values), ahead = PREFETCH_BYTES + (parts > 1) * size;
-    bool in_streams =
-        READS_IN_STREAMS && alone && !(parts == 1 && format->levels == LEVELS); /* else arithmetic is the limit */
+    bool in_streams = READS_IN_STREAMS && alone;
     Stored at = {matrix->data + tile * blocks * size, format->header_bytes, matrix->grid};
     for (size_t index = 0; index < blocks; index++, at.block += size, inputs += parts * tokens) {
         for (size_t line = index * parts; line < (index + 1) * parts && 64 * line < upcoming.bytes; line++)
             prefetch(upcoming.start, 64 * line);
         if (parts == 1) {
-            fetch_lines(at.block, size, in_streams);
+            fetch_piece(stretch_after(at.block, size, in_streams, ahead), size, 0, 1);
             multiply_part(id, alone, at, inputs, tokens, sums);
         } else if (alone && UNROLLS_PARTS && !format->levels) { /* so that its shifts are constants */
             Stretch next = stretch_after(at.block, size, in_streams, ahead);

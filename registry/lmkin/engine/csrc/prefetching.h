@@ -12,16 +12,8 @@ INLINE void prefetch(const void *address, size_t ahead) {
 /* In streams, what comes next is the window after the one that an address lies in, from four places in turn. */
 #define WINDOW 32768
 
-/* Fetches as many bytes as these, but later ones. */
-INLINE void fetch_lines(const uint8_t *start, size_t bytes, bool in_streams) {
-    UNROLL_ALL for (size_t line = 0; line < bytes; line += 64) {
-        uintptr_t at = (uintptr_t)start + line, stream = at / 64 % 4, step = at % WINDOW / 256;
-        if (in_streams) prefetch((const void *)((at / WINDOW + 1) * WINDOW), stream * (WINDOW / 4) + step * 64);
-        else prefetch(start, PREFETCH_BYTES + line);
-    }
-}
-
-/* The same for a long stretch, whose lines then take one instruction each: they lie in four rows, `stride` apart. */
+/* What to fetch while some bytes are used. Its lines lie in four rows, `stride` apart, and take one instruction each.
+ */
 typedef struct {
     uintptr_t first, stride;
 } Stretch;

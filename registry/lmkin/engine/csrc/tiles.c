@@ -92,7 +92,7 @@ static void expand_part(FormatId id, Stored at, float *restrict out) {
     for (int index = 0; format->levels && index < BLOCK; index++)
         integers[index] = format->levels[integers[index] & 15];
     EACH_HALF {
-        float scale = weights.scales[half && format->in_halves][0],
+        float scale = weights.scale[0] * (format->in_halves ? weights.multiples[half][0] : 1),
               minimum = weights.minimums[half && format->in_halves][0];
         ROLLED for (int index = 16 * half; index < 16 * half + 16; index++) out[index] =
             scale * (integers[index] - zero) + minimum;

@@ -8,10 +8,11 @@ typedef struct {
 } Stored;
 
 /* Each lane of `groups[g]` holds its row's values 4g to 4g + 3, a byte each: a code if the format has levels, and else
-   the integer plus `zero_point`. A second scale and minimum are for the last 16 values, if it is `in_halves`. */
+   the integer plus `zero_point`. If it is `in_halves`, each 16 values have a minimum and a multiple of the scale. */
 typedef struct {
     Words groups[8];
-    Floats scales[2], minimums[2];
+    Floats scale, minimums[2];
+    Ints multiples[2];
 #ifdef NEEDS_MAGNITUDES
     Words magnitudes[8];
 #endif
@@ -22,7 +23,7 @@ typedef struct {
 
 INLINE int zero_point(const Format *format) {
 #ifdef NEEDS_MAGNITUDES
-    if (format->narrows_inputs) return WIDE;
+    if (format->narrows_inputs) return format->reach;
 #endif
     return format->has_minimum || (format->reach == WIDE && !UNSIGNED_BYTES) ? 0 : format->reach;
 }
@@ -52,7 +53,7 @@ INLINE void take_nibbles(Stored at, size_t first, Unpacked *out) {
 }
 
 INLINE void unpack_Q4_0(Stored at, Unpacked *out) {
-    out->scales[0] = float_at(at, 0);
+    out->scale = float_at(at, 0);
     take_nibbles(at, 0, out);
 }
 
@@ -62,7 +63,7 @@ INLINE void unpack_Q4_1(Stored at, Unpacked *out) {
 }
 
 INLINE void unpack_Q5_0(Stored at, Unpacked *out) {
-    out->scales[0] = float_at(at, 0);
+    out->scale = float_at(at, 0);
     take_nibbles(at, 1, out);
     EACH_GROUP out->groups[group] |= byte_bits(word_at(at, 0), group, 1, 4);
 }
@@ -73,7 +74,7 @@ INLINE void unpack_Q5_1(Stored at, Unpacked *out) {
 }
 
 INLINE void unpack_Q8_0(Stored at, Unpacked *out) {
-    out->scales[0] = float_at(at, 0);
+    out->scale = float_at(at, 0);
     EACH_GROUP out->groups[group] = word_at(at, group) ^ UNSIGNED_BYTES * 0x80808080u;
 }
 
@@ -82,13 +83,14 @@ INLINE void unpack_IQ4_NL(Stored at, Unpacked *out) { unpack_Q4_0(at, out); }
 /* The scale is 2^(byte - 128), of which the first two are subnormal. */
 INLINE void unpack_MXFP4(Stored at, Unpacked *out) {
     Words power = widen_bytes(at.block + at.row);
-    out->scales[0] = maximum_of((Floats)((power - 1) << 23), (Floats)((power + 1) << 21));
+    out->scale = maximum_of((Floats)((power - 1) << 23), (Floats)((power + 1) << 21));
     take_nibbles(at, 0, out);
 }
 
 INLINE void unpack_Q2_K(Stored at, Unpacked *out) {
+    out->scale = float_at(at, 0);
     EACH_HALF {
-        out->scales[half] = float_at(at, 0) * as_floats(number_at(at, 0, 16 * at.part + 8 * half, 4));
+        out->multiples[half] = (Ints)number_at(at, 0, 16 * at.part + 8 * half, 4);
         out->minimums[half] = -float_at(at, 1) * as_floats(number_at(at, 0, 16 * at.part + 8 * half + 4, 4));
     }
     EACH_GROUP out->groups[group] = byte_bits(word_at(at, 4 + at.part / 4 * 8 + group), at.part % 4 * 2, 2, 0);
@@ -98,10 +100,8 @@ INLINE void unpack_Q2_K(Stored at, Unpacked *out) {
 INLINE void unpack_Q3_K(Stored at, Unpacked *out) {
     Words low = byte_bits(word_at(at, 24 + at.part / 2 % 2), at.part / 4 * 4, 4, 0);
     Words sixes = low | byte_bits(word_at(at, 26), at.part / 2 * 2, 2, 4);
-    EACH_HALF {
-        Words scale = sixes >> (int)(at.part % 2 * 16 + 8 * half) & 63;
-        out->scales[half] = float_at(at, 0) * 0.125f * as_floats(scale - 32);
-    }
+    out->scale = float_at(at, 0) * 0.125f;
+    EACH_HALF out->multiples[half] = (Ints)(sixes >> (int)(at.part % 2 * 16 + 8 * half) & 63) - 32;
     EACH_GROUP {
         Words two = byte_bits(word_at(at, 8 + at.part / 4 * 8 + group), at.part % 4 * 2, 2, 3);
         out->groups[group] = two | byte_bits(word_at(at, group), at.part, 1, 5);
@@ -116,7 +116,7 @@ INLINE Floats six_bits(Stored at, int kind) {
 }
 
 INLINE void take_k_nibbles(Stored at, size_t first, Unpacked *out) {
-    out->scales[0] = float_at(at, 0) * six_bits(at, 0);
+    out->scale = float_at(at, 0) * six_bits(at, 0);
     out->minimums[0] = -float_at(at, 1) * six_bits(at, 1);
     EACH_GROUP out->groups[group] = byte_bits(word_at(at, first + at.part / 2 * 8 + group), at.part % 2 * 4, 4, 0);
 }
@@ -129,10 +129,9 @@ INLINE void unpack_Q5_K(Stored at, Unpacked *out) {
 }
 
 INLINE void unpack_Q6_K(Stored at, Unpacked *out) {
-    EACH_HALF {
-        Words topmost = word_at(at, 48 + at.part / 2) << (int)(24 - at.part % 2 * 16 - 8 * half);
-        out->scales[half] = float_at(at, 0) * CONVERT((Ints)topmost >> 24, Floats);
-    }
+    Words four = word_at(at, 48 + at.part / 2);
+    out->scale = float_at(at, 0);
+    EACH_HALF out->multiples[half] = (Ints)(four << (int)(24 - at.part % 2 * 16 - 8 * half)) >> 24;
     EACH_GROUP {
         Words low = byte_bits(word_at(at, at.part / 4 * 16 + at.part % 2 * 8 + group), at.part % 4 / 2 * 4, 4, 0);
         out->groups[group] = low | byte_bits(word_at(at, 32 + at.part / 4 * 8 + group), at.part % 4 * 2, 2, 4);
@@ -141,7 +140,7 @@ INLINE void unpack_Q6_K(Stored at, Unpacked *out) {
 
 INLINE void unpack_IQ4_XS(Stored at, Unpacked *out) {
     Words high = widen(field_at(at, 1)) >> (int)(2 * at.part) & 3;
-    out->scales[0] = float_at(at, 0) * as_floats((number_at(at, 0, 4 * at.part, 4) | high << 4) - 32);
+    out->scale = float_at(at, 0) * as_floats((number_at(at, 0, 4 * at.part, 4) | high << 4) - 32);
     take_nibbles(at, 1 + 4 * at.part, out);
 }
 
@@ -169,13 +168,13 @@ INLINE void take_fours(Stored at, bool has_ninths, Words ninths, Words signs, Un
 }
 
 INLINE void unpack_IQ3_S(Stored at, Unpacked *out) {
-    out->scales[0] = odd_scale(at, 1, number_at(at, 26, 4 * at.part, 4));
+    out->scale = odd_scale(at, 1, number_at(at, 26, 4 * at.part, 4));
     take_fours(at, true, number_at(at, 16, 8 * at.part, 8), word_at(at, 18 + at.part), out);
 }
 
 INLINE void unpack_IQ3_XXS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 16 + at.part);
-    out->scales[0] = odd_scale(at, 0.5f, signs >> 28);
+    out->scale = odd_scale(at, 0.5f, signs >> 28);
     take_fours(at, false, (Words){0}, with_eighth_signs(signs), out);
 }
 
@@ -195,18 +194,23 @@ INLINE void take_eights(Stored at, size_t word, int high_bits, Words high, Words
 
 INLINE void unpack_IQ2_XXS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 2 * at.part + 1);
-    out->scales[0] = odd_scale(at, 0.125f, signs >> 28);
+    out->scale = odd_scale(at, 0.125f, signs >> 28);
     take_eights(at, 2 * at.part, 0, (Words){0}, with_eighth_signs(signs), out);
+}
+
+INLINE void take_odd_multiples(Stored at, size_t first, Unpacked *out) {
+    out->scale = float_at(at, 0) * 0.125f;
+    EACH_HALF out->multiples[half] = (Ints)number_at(at, first, 8 * at.part + 4 * half, 4) * 2 + 1;
 }
 
 INLINE void unpack_IQ2_XS(Stored at, Unpacked *out) {
     Words signs = word_at(at, 2 * at.part + 1);
-    EACH_HALF out->scales[half] = odd_scale(at, 0.125f, number_at(at, 16, 8 * at.part + 4 * half, 4));
+    take_odd_multiples(at, 16, out);
     take_eights(at, 2 * at.part, 1, signs >> 28, with_eighth_signs(signs), out);
 }
 
 INLINE void unpack_IQ2_S(Stored at, Unpacked *out) {
-    EACH_HALF out->scales[half] = odd_scale(at, 0.125f, number_at(at, 18, 8 * at.part + 4 * half, 4));
+    take_odd_multiples(at, 18, out);
     take_eights(at, at.part, 2, number_at(at, 16, 8 * at.part, 8), word_at(at, 8 + at.part), out);
 }
 

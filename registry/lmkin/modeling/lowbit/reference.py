@@ -38,7 +38,7 @@ def round_inputs(inputs: Tensor, form: BlockFormat) -> Tensor:
         return round_inputs(inputs[:, places], replace(form, order=b""))[:, places.argsort()]
     blocks = torch.nn.functional.pad(inputs, (0, -inputs.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
     limits = [blocks.abs()]
-    if form.levels:
+    if form.ggml_name.startswith(("IQ4", "IQ2")):
         even, odd = blocks[..., 0::2], blocks[..., 1::2]
         fours = (even.abs() + odd.abs()).unflatten(2, (4, 2, 2)).sum(dim=3).flatten(2)
         limits += [(even + odd).abs() * 0.95, fours * 0.5]
