@@ -61,7 +61,7 @@ def first_token(model: Path, threads: int) -> tuple[float, float]:
         if not chat.stdout.read(1):
             raise RuntimeError(f"lmkin chat {model} failed")
         seconds, status = time.perf_counter() - start, Path(f"/proc/{chat.pid}/status").read_text()
-        chat.kill()
+        chat.terminate()
     return seconds, int(status.partition("VmHWM:")[2].split()[0]) / 2**20
 
 

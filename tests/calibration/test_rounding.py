@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkin.calibration.allocation import allocate
+from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.metric import Metric
 from lmkin.calibration.rounding import round_rows
 from lmkin.engine import matrix, native
@@ -106,6 +107,31 @@ def test_any_shape_and_size_stays_near_the_weights_with_silent_inputs_and_empty_
     for found in (fitted(weights, low_bit, inputs), plain(weights, low_bit)):
         assert found[0].abs().max() < 1e-7
         assert (found - weights).norm() <= 2.5 * 2.0**-form.bits * weights.norm()
+
+
+@pytest.mark.parametrize("length", [0.1, 1, 300])
+def test_the_errors_on_first_tokens_are_cancelled_at_little_cost_to_the_others(length):
+    weights, inputs, new = draw(64, 512), draw(1024, 512, seed=1), draw(512, 512, seed=2)
+    inputs[::128] = length * (first := draw(512, seed=3))
+    marks = mark_anchors(inputs.norm(dim=1), torch.empty(8, 128))
+    assert marks.nonzero().flatten().tolist() == list(range(0, 1024, 128))
+    usual = fitted(weights, "iq4_xs", inputs[~marks]) - weights
+    anchored = round_rows(weights, Metric(inputs, anchors=Anchors(marks, 1e6)), HELD_FORMATS["iq4_xs"])[0]
+    errors = decoded(anchored, "iq4_xs") - weights
+    assert (errors @ first).square().sum() < 0.01 * (usual @ first).square().sum()
+    assert (errors @ new.T).square().sum() < 1.05 * (usual @ new.T).square().sum()
+
+
+def test_first_tokens_that_all_differ_cost_the_others_nothing():
+    weights, inputs, marks = draw(256, 64), draw(1024, 64, seed=1), torch.arange(1024) % 64 == 0
+    metrics = Metric(inputs, anchors=Anchors(marks, 1e6)), Metric(inputs[~marks])
+    anchored, usual = (round_rows(weights, one, HELD_FORMATS["iq4_nl"])[1].square().sum() for one in metrics)
+    assert anchored < 1.05 * usual
+
+
+def test_an_experts_anchors_are_known_by_their_size_alone():
+    lengths = torch.tensor([1.0, 2, 500, 3, 1])
+    assert mark_anchors(lengths, torch.empty(2, 8)).tolist() == [False, False, True, False, False]
 
 
 def test_a_layer_that_is_given_only_zeros_is_rounded_as_usual():

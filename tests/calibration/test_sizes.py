@@ -3,11 +3,13 @@
 import json
 import logging
 import re
+import shutil
 from functools import partial
 
 import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import lmkin
 from lmkin.calibration import sweep
@@ -151,7 +153,28 @@ def test_the_measured_loss_is_the_divergence_that_a_matrix_adds(tmp_path):
     assert added.max() > 10 * added.min() and ratios.abs().max() < 1.5 and ratios.mean().abs() < 0.4
 
 
-def test_it_goes_on_after_a_kill_and_gives_the_same_file(wide, tmp_path, monkeypatch, caplog):
+def test_a_layer_with_one_huge_input_takes_a_type_whose_inputs_llama_cpp_rounds_finely(wide, tmp_path):
+    tensors = load_file((folder := shutil.copytree(wide, tmp_path / "float")) / "model.safetensors")
+    tensors["model.layers.1.post_attention_layernorm.weight"][7] *= 100
+    for name in ("gate", "up"):
+        tensors[f"model.layers.1.mlp.{name}_proj.weight"][:, 7] = 0
+    save_file(tensors, folder / "model.safetensors")
+    types = types_in(lmkin.export_model(folder, tmp_path / "a.gguf", "gguf", size="700kB")[0])
+    sizes = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0] for name, kind in types.items()}
+    assert [sizes[f"blk.{block}.ffn_{name}.weight"] for block in (0, 1) for name in ("gate", "up")] == [
+        256,
+        256,
+        32,
+        32,
+    ]
+
+
+@pytest.mark.parametrize("from_gguf", [False, True])
+def test_it_goes_on_after_a_kill_and_gives_the_same_file(
+    from_gguf, wide, tmp_path_factory, tmp_path, monkeypatch, caplog
+):
+    if from_gguf:
+        wide = lmkin.export_model(wide, tmp_path_factory.mktemp("source") / "f16.gguf", "gguf")[0]
     whole = lmkin.quantize(wide, tmp_path / "whole")
     rounded, done, last = sweep._rounded, [], 9
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lmkin.weights.block_formats import HELD_FORMATS, BlockFormat
+from lmkin.weights.block_formats import HELD_FORMATS, SUPER_BLOCK, BlockFormat
 
-# The types that are best at their size, narrowest first, for rows that hold whole super-blocks and for others.
+# The types that are best at their size, narrowest first, for rows that hold whole super-blocks and for others. The
+# first kind may take types with blocks of 32 as well, for which llama.cpp rounds the inputs more finely.
 _LADDERS = (
-    ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "sym_int8"),
+    ("q2_k", "q3_k", "iq4_xs", "q4_k", "iq4_nl", "q5_k", "sym_int5", "asym_int5", "q6_k", "sym_int8"),
     ("iq4_nl", "sym_int5", "asym_int5", "sym_int8"),
 )
 _MOST_STEPS = 2**16
@@ -17,7 +18,7 @@ _MOST_STEPS = 2**16
 
 def types_for(run: int, narrowest: BlockFormat | None = None) -> list[BlockFormat]:
     """For a matrix whose columns stay together in runs of this many. A plain `narrowest` keeps to plain types."""
-    is_plain = run % 256 or (narrowest and narrowest.is_plain)
+    is_plain = run % SUPER_BLOCK or (narrowest and narrowest.is_plain)
     forms = [HELD_FORMATS[name] for name in _LADDERS[bool(is_plain)]]
     if narrowest is None:
         return forms

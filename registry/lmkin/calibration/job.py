@@ -10,6 +10,7 @@ from lmkin.calibration.journal import Workplace
 from lmkin.calibration.model import Calibrated, load_calibrated
 from lmkin.checkpoints.claim import remove
 from lmkin.data.corpus import Corpus
+from lmkin.gguf.header import gguf_parts
 from lmkin.host.resolve import ResolvedModel
 from lmkin.modeling.lowbit.saving import write_hollow
 from lmkin.weights.block_formats import BlockFormat
@@ -30,7 +31,7 @@ def calibrated_for(
 
     `size_from` tells what `target` would take, from a low-bit folder whose weights are only holes.
     """
-    files = [*sorted(resolved.folder.iterdir()), *([resolved.gguf] if resolved.gguf else [])]
+    files = gguf_parts(resolved.gguf) if resolved.gguf else sorted(resolved.folder.iterdir())
     files += [corpus.path, *sorted(corpus.path.glob("*"))] if corpus else []
     settings = [form and form.name, size, max_shard_size, options, getattr(corpus, "encoding", None)]
     with Workplace(target, files, [resolved.config, resolved.model_type, *settings]) as workplace:

@@ -11,22 +11,41 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.metric import Metric, for_products
 from lmkin.calibration.rounding import round_rows
 from lmkin.calibration.sources import float_product, float_rows, float_runs, is_same, standing_in
 from lmkin.errors import CheckpointError
 from lmkin.modeling.lowbit.conversion import Source
-from lmkin.weights.block_formats import BlockFormat
+from lmkin.weights.block_formats import BLOCK, SUPER_BLOCK, BlockFormat
 
 _SEED = 0
 _ROWS_ROUNDED = 32
 _EXPERTS_ROUNDED = 2
 _GRAPH_BYTES = 3 * 2**29
+
+
+class Emphasis(NamedTuple):
+    """What a matrix's `Metric` needs to know beyond its inputs."""
+
+    blind_share: float
+    anchor_odds: float
+
+
+@dataclass
+class _Inputs:
+    """Those of one pass, for all the matrices that share them."""
+
+    directions: Tensor
+    lengths: Tensor
+    is_anchor: Tensor
+    weights: Tensor = field(default_factory=lambda: torch.zeros(2))
+    """As a `_Use`'s, summed for the ordinary tokens and for the anchors."""
 
 
 @dataclass
@@ -37,14 +56,16 @@ class _Use:
     """Each row's squared gradients, times the squared length of the inputs that they belong to."""
     blind: float = 0.0
     """The part of their sum that comes from its use as an embedding."""
-    directions: list[Tensor] = field(default_factory=list)
-    """Its inputs, at length 1."""
-    lengths: list[Tensor] = field(default_factory=list)
-    """Of the inputs whose gradients have not come back yet."""
+    anchored: float = 0.0
+    """The part that comes from the anchors."""
+    of_inputs: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """The squared change that comes of rounding its inputs to 8 bits, by the size of their blocks."""
+    inputs: list[_Inputs] = field(default_factory=list)
+    waiting: list[_Inputs] = field(default_factory=list)
+    """Those whose gradients have not come back yet."""
 
-    @property
-    def blind_share(self) -> float:
-        return min(1.0, self.blind / float(self.weights.sum())) if self.blind else 0.0
+    def share(self, part: float) -> float:
+        return min(1.0, part / float(self.weights.sum())) if part else 0.0
 
 
 class Probe:
@@ -54,9 +75,10 @@ class Probe:
         self._model, self._sources, self._traffic = model, list(traffic), traffic
         self._uses = {source: _Use(torch.zeros(source.matrix.rows)) for source in traffic}
         self._tokens, self._generator = 0, torch.Generator().manual_seed(_SEED)
-        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
+        self._ids = torch.empty(0, 0)
+        self._latest: tuple[Tensor, _Inputs] | None = None
         self._lookups: list[tuple[Source, Tensor, Tensor]] = []
-        self._metric: tuple[Tensor, Metric] | None = None
+        self._metric: tuple[_Inputs | None, Metric] | None = None
 
     def run(self, ids: Tensor, advance: Callable[[int], object]) -> None:
         """`advance` hears of each batch's tokens."""
@@ -72,6 +94,7 @@ class Probe:
 
     @torch.enable_grad()
     def _pass(self, ids: Tensor) -> None:
+        self._ids = ids
         logits = self._model(input_ids=ids, use_cache=False).logits.flatten(0, -2).float()
         chances = logits.detach().softmax(1)
         if chances.isnan().any():
@@ -101,19 +124,31 @@ class Probe:
         inputs = inputs.detach()
         if self._latest is None or not is_same(self._latest[0], inputs):
             lengths = inputs.float().norm(dim=1)
-            self._latest = inputs, (inputs.float() / lengths.clamp(min=1e-20)[:, None]).bfloat16(), lengths
-        self._uses[source].directions.append(self._latest[1])
-        self._uses[source].lengths.append(self._latest[2])
+            directions = (inputs.float() / lengths.clamp(min=1e-20)[:, None]).bfloat16()
+            self._latest = inputs, _Inputs(directions, lengths, mark_anchors(lengths, self._ids))
+        self._uses[source].inputs.append(self._latest[1])
+        self._uses[source].waiting.append(self._latest[1])
         return float_product(source, inputs, bias)
 
     def _multiply_back(self, source: Source, gradient: Tensor) -> Tensor:
         use, narrow = self._uses[source], for_products(gradient)
-        use.weights += use.lengths.pop().square() @ gradient.float().square()
-        onward = sum(narrow[:, run] @ weights.to(narrow) for run, weights in float_runs(source.rows))
-        return torch.as_tensor(onward).to(gradient)
+        inputs = use.waiting.pop()
+        by_kind = (torch.stack([~inputs.is_anchor, inputs.is_anchor]) * inputs.lengths**2) @ gradient.float().square()
+        use.weights += by_kind.sum(0)
+        use.anchored += float(by_kind[1].sum())
+        inputs.weights += by_kind.sum(1)
+        parts = (narrow[:, run] @ weights.to(narrow) for run, weights in float_runs(source.rows))
+        onward = torch.as_tensor(sum(parts)).to(gradient)
+        # llama.cpp rounds inputs in blocks as long as the weights', so one huge input costs a K type more.
+        for size in () if source.matrix.columns % SUPER_BLOCK else (BLOCK, SUPER_BLOCK):
+            changes = _rounding_errors(inputs.directions, size).mul_(onward)
+            use.of_inputs[size] += float((changes.norm(dim=1) * inputs.lengths).square().sum())
+        return onward
 
-    def blind_share(self, source: Source) -> float:
-        return self._uses[source].blind_share
+    def emphasis(self, source: Source) -> Emphasis:
+        use = self._uses[source]
+        ordinary, anchored = sum((one.weights for one in use.inputs), torch.zeros(2)).tolist()
+        return Emphasis(use.share(use.blind), anchored / ordinary if ordinary else 0.0)
 
     def losses(
         self, options: Mapping[str, Sequence[BlockFormat]], on_done: Callable[[list[Source]], object]
@@ -127,7 +162,9 @@ class Probe:
             chosen = sorted(filter(weights.get, weights), key=weights.__getitem__)[-_EXPERTS_ROUNDED:]
             if chosen and len(forms) > 1:
                 found = torch.stack([self._measured(source, forms) for source in chosen]).sum(0)
-                losses[name] = (found * sum(weights.values()) / sum(weights[one] for one in chosen)).tolist()
+                found *= sum(weights.values()) / sum(weights[one] for one in chosen)
+                of_inputs = [sum(self._uses[one].of_inputs[form.block_size] for one in weights) for form in forms]
+                losses[name] = ((found + torch.tensor(of_inputs)) / (2 * self._tokens)).tolist()
             on_done(groups[name])
 
         def usual(name: str, form: BlockFormat) -> float:
@@ -147,13 +184,30 @@ class Probe:
             return torch.zeros(len(forms))
         rows = torch.searchsorted(totals, (torch.arange(_ROWS_ROUNDED) + 0.5) / _ROWS_ROUNDED * totals[-1])
         # Feedback flatters itself on the tokens that it was made for, so the errors are tried on others.
-        directions = torch.cat(use.directions) if use.directions else torch.zeros(1, columns)
-        known, new = directions[: max(1, 2 * len(directions) // 3)], directions[2 * len(directions) // 3 :].float()
-        if self._metric is None or not use.directions or self._metric[0] is not use.directions[0]:
+        directions = torch.cat([one.directions for one in use.inputs] or [torch.zeros(1, columns)])
+        is_anchor = torch.cat([one.is_anchor for one in use.inputs] or [torch.zeros(1, dtype=torch.bool)])
+        known, new = slice(max(1, 2 * len(directions) // 3)), slice(2 * len(directions) // 3, None)
+        first, (blind_share, odds) = next(iter(use.inputs), None), self.emphasis(source)
+        if self._metric is None or first is None or self._metric[0] is not first:
             self._metric = None
-            self._metric = (use.directions or [known])[0], Metric(known, use.blind_share)
+            self._metric = first, Metric(directions[known], blind_share, Anchors(is_anchor[known], odds))
         sample, metric = float_rows(source, rows), self._metric[1]
         errors = torch.stack([round_rows(sample, metric, form)[1].cpu() for form in forms])
         errors = errors[..., metric.order.argsort()[:columns]]
-        costs = (errors @ new.T).square().mean(2).lerp(errors.square().mean(2), use.blind_share)
-        return (costs / sizes[rows]).mean(1).double() * totals[-1] / (2 * self._tokens)
+        by_token = (errors @ directions[new].float().T).square_()
+        ordinary, anchored = (
+            by_token[..., kind if kind.any() else ~kind].mean(2) for kind in (~is_anchor[new], is_anchor[new])
+        )
+        costs = (
+            ordinary
+            + use.share(use.anchored) * (anchored - ordinary)
+            + blind_share * (errors.square().mean(2) - ordinary)
+        )
+        return (costs / sizes[rows]).mean(1).double() * totals[-1]
+
+
+def _rounding_errors(inputs: Tensor, size: int) -> Tensor:
+    """In 8 bits, with a scale for each `size` values."""
+    blocks = inputs.float().unflatten(1, (-1, size))
+    steps = blocks.abs().amax(2, keepdim=True).clamp_(min=1e-20) / 127
+    return (blocks / steps).round_().mul_(steps).sub_(blocks).flatten(1)

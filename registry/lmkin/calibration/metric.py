@@ -5,15 +5,18 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from lmkin.calibration.anchors import Anchors, weighed_anchors
 from lmkin.modeling.devices import has_fast_bfloat16
-from lmkin.weights.block_formats import BLOCK, blocks_in
+from lmkin.weights.block_formats import BLOCK, SUPER_BLOCK, blocks_in
 
 TOKENS_AT_ONCE = 2048
-_PANEL = 256
-_SUPER_BLOCK = 256
+_PANEL = 128
 # Each input's own energy is raised by this share, and by one for few tokens, since text in use differs from the sample.
-_DAMPING, _SPARSE_DAMPING = 0.07, 0.7
+_DAMPING, _SPARSE_DAMPING = 0.07, 1.2
+# Keeps the factorisation within float32's precision.
+_ANCHOR_DAMPING = 1e-3
 
 
 @functools.cache
@@ -33,24 +36,31 @@ class Metric:
 
     That is the sum over the columns j of `cost[j] * (shares[j] @ e) ** 2`, for a lower triangular `shares` with ones on
     its diagonal. Columns are numbered as in `order`. Only one square matrix is ever held: for a 7B model it takes up
-    to 1.4 GB. `blind_share` of the whole cost is for the error as such, whatever the inputs.
+    to 1.4 GB. `blind_share` of the whole cost is for the error as such, whatever the inputs. The `anchors` among the
+    tokens are not damped.
     """
 
-    def __init__(self, inputs: Tensor, blind_share: float = 0.0) -> None:
-        tokens, columns = inputs.shape
-        energy = torch.zeros(blocks_in(columns) * BLOCK)
-        for some in inputs.split(TOKENS_AT_ONCE):
-            energy[:columns] += some.float().square().sum(0)
-        self.order = _dearest_first(energy, (BLOCK,) if columns % _SUPER_BLOCK else (BLOCK, BLOCK // 2))
+    def __init__(self, inputs: Tensor, blind_share: float = 0.0, anchors: Anchors | None = None) -> None:
+        marks, odds = anchors or (torch.zeros(len(inputs), dtype=torch.bool), 0.0)
+        ordinary, columns = (~marks).nonzero()[:, 0], inputs.shape[1]
+        tokens, energy = max(len(ordinary), 1), torch.zeros(blocks_in(columns) * BLOCK)
+        for some in ordinary.split(TOKENS_AT_ONCE):
+            energy[:columns] += inputs[some].float().square_().sum(0)
+        fixed = pad(weighed_anchors(inputs[marks], odds), (0, len(energy) - columns))
+        fixed *= math.sqrt((1 - blind_share) * float(energy.sum()))
+        runs = (BLOCK,) if columns % SUPER_BLOCK else (BLOCK, BLOCK // 2)
+        self.order = _dearest_first(energy + fixed.square().sum(0), runs)
 
         # Cholesky's factor is the one wanted when rows and columns are both taken backwards.
         backwards = self.order.flip(0)
-        moments, own = _moments(inputs, backwards), energy[backwards].to(device())
+        moments, own = _moments(inputs, ordinary, backwards), energy[backwards].to(device())
         moments *= (1 - _noise_share(moments, own, tokens)) * (1 - blind_share)
         # An input that the sample left silent may well speak later, the more likely the smaller the sample.
         floor = max(float(energy[:columns].median()), float(energy.mean()) * 1e-6, 1e-20) * (0.001 + 64 / tokens)
         damped = own * (1 + _DAMPING + _SPARSE_DAMPING * columns / tokens) + floor
         moments.diagonal().copy_(damped.lerp(own.mean().clamp(min=floor), blind_share))
+        fixed = fixed[:, backwards].to(device())
+        moments.addmm_(fixed.T, fixed).diagonal().add_(fixed.square().sum(0), alpha=_ANCHOR_DAMPING)
         torch.linalg.cholesky(moments.T, out=moments.T)
         _reverse(moments.view(-1))
         self.cost = moments.diagonal().square()
@@ -67,14 +77,18 @@ def _dearest_first(energy: Tensor, runs: tuple[int, ...]) -> Tensor:
     return order.flatten()
 
 
-def _moments(inputs: Tensor, order: Tensor) -> Tensor:
-    """The upper triangle of `inputs.T @ inputs` with the columns in this order, summed in float32."""
+def _moments(inputs: Tensor, tokens: Tensor, order: Tensor) -> Tensor:
+    """The upper triangle of `inputs.T @ inputs` for these tokens, with the columns in this order, summed in float32."""
     moments = torch.zeros(len(order), len(order), device=device())
-    for some in inputs.split(TOKENS_AT_ONCE):
-        some = torch.nn.functional.pad(for_products(some), (0, len(order) - some.shape[1]))
+    for chosen in tokens.split(TOKENS_AT_ONCE):
+        some = pad(for_products(inputs[chosen]), (0, len(order) - inputs.shape[1]))
         some = some.gather(1, order.to(some.device).expand(len(some), -1))
         for start in range(0, len(order), _PANEL):
-            moments[start : start + _PANEL, start:] += some[:, start : start + _PANEL].T @ some[:, start:]
+            sums, panel = moments[start : start + _PANEL, start:], some[:, start : start + _PANEL].T
+            if some.dtype == sums.dtype:
+                sums.addmm_(panel, some[:, start:])
+            else:
+                sums += panel @ some[:, start:]
     return moments
 
 

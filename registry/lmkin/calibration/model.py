@@ -13,7 +13,7 @@ from lmkin.calibration import sampling
 from lmkin.calibration.budget import Budget, SizeLimit, retype
 from lmkin.calibration.fidelity import Fidelity
 from lmkin.calibration.journal import Journal
-from lmkin.calibration.losses import Probe
+from lmkin.calibration.losses import Emphasis, Probe
 from lmkin.calibration.progress import Progress
 from lmkin.calibration.sources import standing_in
 from lmkin.calibration.sweep import Sweep
@@ -35,8 +35,8 @@ from lmkin.weights.folder import is_low_bit, open_weights
 
 logger = logging.getLogger(__name__)
 
-# A model with more weights writes its text in 4 bits and not in 8, to save memory.
-_LARGEST_IN_EIGHT_BITS = 2**31
+# A model with more weights writes its text in 4 bits and not in 5, to save memory.
+_LARGEST_IN_FIVE_BITS = 2**31
 _LOGITS_AT_ONCE = 2**26
 
 
@@ -105,8 +105,9 @@ class _Calibration:
         rows = self._given(corpus, count) if ids is None else ids.tolist()
         rounding = {source: work.rounding(source, journal.has(str(source.number))) for source in self._sources}
         total = sum(rounding.values()) + (count - len(rows) + 2 * work.held_out) * work.length * per_token
-        if choice is None and budget.has_choice:
-            total += 2.5 * work.probed * work.length * per_token + sum(map(work.measuring, self._sources))
+        if choice is None:
+            total += 2.5 * work.probed * work.length * per_token
+            total += budget.has_choice * sum(map(work.measuring, self._sources))
         if ids is not None:
             logger.info("Going on from where an earlier run stopped.")
 
@@ -118,10 +119,12 @@ class _Calibration:
             used, held_out = torch.tensor(rows).split([work.count, work.held_out])
             if choice is None:
                 journal.keep_array("types", choice := self._choose(budget, used[: work.probed], progress))
-            budget.give(dict(zip(budget.options, map(int, choice), strict=False)))
+            choices = dict(zip(self._sources, choice.tolist(), strict=True))
+            budget.give({source.group: int(own[0]) for source, own in choices.items()})
+            emphases = {source: Emphasis(*own[1:]) for source, own in choices.items()}
             progress.begin(f"Calibrating on {used.numel():,} tokens")
-            sweep = Sweep(self._sources, journal, lambda source: progress.advance(rounding[source]))
-            sweep.run(self._model, used, self._head, float(choice[-1]))
+            sweep = Sweep(emphases, used, journal, lambda source: progress.advance(rounding[source]))
+            sweep.run(self._model, self._head)
             return self._compare(held_out)
 
     def _given(self, corpus: Corpus | None, count: int) -> list[list[int]]:
@@ -132,7 +135,7 @@ class _Calibration:
 
     def _written(self, count: int, advance: Callable[[int], object]) -> list[list[int]]:
         length, weights = self._work.length, sum(one.matrix.rows * one.matrix.columns for one in self._sources)
-        draft = FORMATS["sym_int8" if weights <= _LARGEST_IN_EIGHT_BITS else "sym_int4"]
+        draft = FORMATS["sym_int5" if weights <= _LARGEST_IN_FIVE_BITS else "sym_int4"]
         texts = sampling.texts_to_write(self._model, self._tokenizer, count, length)
         if (plan := make_plan(self._resolved, low_bit=draft.name)).on_engine:
             sampling.write_on_engine(load_models(plan, [self._tokenizer])[0].backend, texts, length, advance)
@@ -146,18 +149,20 @@ class _Calibration:
         return [[*text.prompt, *text.tokens] for text in texts]
 
     def _choose(self, budget: Budget, ids: Tensor, progress: Progress) -> np.ndarray:
-        """The option that each group takes, and last the head's blind share."""
-        if not budget.has_choice:
-            return np.zeros(len(budget.options) + 1)
-        losses, blind_share = self._measure(budget, ids, progress)
-        return np.array([*map(budget.spend(losses).get, budget.options), blind_share])
+        """For each matrix, the option that its group takes, and its `Emphasis`."""
+        losses, emphases = self._measure(budget, ids, progress)
+        chosen = budget.spend(losses) if losses else dict.fromkeys(budget.options, 0)
+        return np.array([(chosen[one.group], *own) for one, own in zip(self._sources, emphases, strict=True)])
 
-    def _measure(self, budget: Budget, ids: Tensor, progress: Progress) -> tuple[dict[str, list[float]], float]:
-        progress.begin("Measuring what each tensor loses in each type")
-        work, probe = self._work, Probe(self._model, self._work.traffic)
+    def _measure(
+        self, budget: Budget, ids: Tensor, progress: Progress
+    ) -> tuple[dict[str, list[float]], list[Emphasis]]:
+        progress.begin("Measuring what each tensor loses")
+        work, probe, losses = self._work, Probe(self._model, self._work.traffic), {}
         probe.run(ids, lambda tokens: progress.advance(2.5 * tokens * work.per_token))
-        losses = probe.losses(budget.options, lambda group: progress.advance(sum(map(work.measuring, group))))
-        return losses, probe.blind_share(self._head) if self._head else 0.0
+        if budget.has_choice:
+            losses = probe.losses(budget.options, lambda group: progress.advance(sum(map(work.measuring, group))))
+        return losses, [probe.emphasis(source) for source in self._sources]
 
     def _compare(self, ids: Tensor) -> Fidelity:
         def log_chances(batch: Tensor) -> Tensor:

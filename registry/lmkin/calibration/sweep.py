@@ -4,14 +4,17 @@ So each is fitted to the inputs that the layers before it give once they are rou
 statistics are held at a time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.journal import Journal
+from lmkin.calibration.losses import Emphasis
 from lmkin.calibration.metric import TOKENS_AT_ONCE, Metric
 from lmkin.calibration.rounding import round_rows
 from lmkin.calibration.sources import float_runs, is_same, standing_in
@@ -34,22 +37,22 @@ class _ReachedHead(Exception):
 class Sweep:
     """Fills every matrix, from the `journal` if that has it. `on_done` hears of each."""
 
-    def __init__(self, sources: list[Source], journal: Journal, on_done: Callable[[Source], object]) -> None:
-        self._sources, self._journal, self._on_done = sources, journal, on_done
-        self._waiting = set(sources)
+    def __init__(
+        self, emphases: Mapping[Source, Emphasis], ids: Tensor, journal: Journal, on_done: Callable[[Source], object]
+    ) -> None:
+        self._emphases, self._ids, self._journal, self._on_done = emphases, ids, journal, on_done
+        self._sources, self._waiting = list(emphases), set(emphases)
         self._latest: tuple[Tensor, Metric] | None = None
 
-    def run(self, model: Any, ids: Tensor, head: Source | None, blind_share: float) -> None:
-        """`blind_share` is how much of a tied head's error counts in its other use, as the embedding."""
-
+    def run(self, model: Any, head: Source | None) -> None:
         def finish(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             if head:
-                self._fill(head, arguments[0].flatten(0, -2), blind_share)
+                self._fill(head, arguments[0].flatten(0, -2))
             raise _ReachedHead  # The logits of all the tokens would take gigabytes.
 
         stop = model.get_output_embeddings().register_forward_pre_hook(finish)
         with stop, standing_in(self._sources, self._multiply), suppress(_ReachedHead):
-            model(input_ids=ids, use_cache=False)
+            model(input_ids=self._ids, use_cache=False)
         for source in self._sources:
             self._fill(source)
 
@@ -62,22 +65,24 @@ class Sweep:
             outputs.copy_(PackedMatrix.multiply(source.matrix, some, bias))
         return out
 
-    def _fill(self, source: Source, inputs: Tensor | None = None, blind_share: float = 0.0) -> None:
+    def _fill(self, source: Source, inputs: Tensor | None = None) -> None:
         if source not in self._waiting:  # A layer that is used again keeps what it got the first time.
             return
         self._waiting.remove(source)
         blocks, enough = self._journal.array(name := str(source.number)), source.matrix.columns // 32
         if blocks is None and inputs is not None and len(inputs) >= max(_FEWEST_TOKENS, enough) and not source.is_exact:
-            self._journal.keep_array(name, blocks := _rounded(source, self._metric(source, inputs, blind_share)))
+            self._journal.keep_array(name, blocks := _rounded(source, self._metric(source, inputs)))
         source.fill(blocks)
         self._on_done(source)
 
-    def _metric(self, source: Source, inputs: Tensor, blind_share: float) -> Metric:
+    def _metric(self, source: Source, inputs: Tensor) -> Metric:
         if self._latest is None or not is_same(self._latest[0], inputs):
             self._latest = None
             if not peak(inputs) < 1e15:
                 raise CheckpointError(f"{source.rows.label} is given NaN or infinity: the model is damaged")
-            self._latest = inputs, Metric(inputs, blind_share)
+            blind_share, odds = self._emphases[source]
+            lengths = torch.cat([some.float().norm(dim=1) for some in inputs.split(TOKENS_AT_ONCE)])
+            self._latest = inputs, Metric(inputs, blind_share, Anchors(mark_anchors(lengths, self._ids), odds))
         return self._latest[1]
 
 

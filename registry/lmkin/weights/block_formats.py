@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from lmkin.errors import CheckpointError, UsageError, from_a_newer_lmkin
 
 BLOCK = 32
+SUPER_BLOCK = 256
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from lmkin.weights.block_formats import HELD_FORMATS, BlockFormat, Mix
+from lmkin.weights.block_formats import HELD_FORMATS, SUPER_BLOCK, BlockFormat, Mix
 
 # What stands in for a type where a row is no whole number of its 256 values.
 _IN_BLOCKS_OF_32 = {"q4_k": "sym_int5", "q5_k": "asym_int5", "q6_k": "sym_int8"}
@@ -56,4 +56,8 @@ def type_in(form: BlockFormat, columns: int, place: Place | None = None) -> Bloc
         role = "qkv" if {"q", "v"} <= {*place.roles} else next(iter(place.roles), "")
         name = _WIDER[form.name](place).get(role)
     found = HELD_FORMATS[str(name)] if name else form.base
-    return HELD_FORMATS[_IN_BLOCKS_OF_32.get(found.name, "iq4_nl")] if columns % 256 and not found.is_plain else found
+    return (
+        HELD_FORMATS[_IN_BLOCKS_OF_32.get(found.name, "iq4_nl")]
+        if columns % SUPER_BLOCK and not found.is_plain
+        else found
+    )

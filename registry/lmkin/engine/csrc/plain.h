@@ -15,9 +15,9 @@ INLINE Words gather(const uint32_t *grid, const uint8_t *indices) {
 }
 
 INLINE void gather_pairs(const uint32_t *grid, const uint8_t *indices, Words *first, Words *second) {
-    Words found[2] = {0};
+    uint32_t found[2][LANES];
     UNROLL for (int at = 0; at < 2 * LANES; at++) found[at % 2][at / 2] = grid[2 * indices[at / 2 * 4] + at % 2];
-    *first = found[0], *second = found[1];
+    *first = LOAD(Words, found[0]), *second = LOAD(Words, found[1]);
 }
 
 #ifndef HAS_OWN_LOADS
