@@ -9,11 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkin.calibration.allocation import allocate
+from lmkin.calibration.allocation import allocate, types_for
 from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.metric import Metric
 from lmkin.calibration.rounding import round_rows
 from lmkin.engine import matrix, native
+from lmkin.engine.rounding import CODEBOOK_TYPES, Feedback, grid_of
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import FORMATS, HELD_FORMATS
 from lmkin.weights.super_blocks import SUPER_BLOCKS
@@ -80,10 +81,36 @@ def test_every_type_has_far_less_error_on_new_inputs_as_ggml_decodes_it(low_bit,
 def test_every_instruction_set_writes_the_same_blocks_and_numpy_as_good_ones(low_bit, metric, monkeypatch):
     weights, found = draw(19, 512), []
     for name in native.instruction_sets():
+        if name == native.REFERENCE and low_bit in CODEBOOK_TYPES:
+            name = "portable"
         monkeypatch.setenv("LMKIN_INSTRUCTION_SET", name)
         found.append(round_rows(weights, metric, HELD_FORMATS[low_bit]))
     assert all(np.array_equal(blocks, found[0][0]) for blocks, _ in found[:-1])
     assert cost(found[-1][1], metric) == pytest.approx(cost(found[0][1], metric), rel=0.03)
+
+
+@pytest.mark.parametrize("low_bit", CODEBOOK_TYPES)
+def test_each_four_weights_take_the_nearest_entry_of_ggmls_codebook(low_bit):
+    kind, weights = getattr(gguf.quants, low_bit.upper()), draw(24, 256).abs()
+    kind.init_grid()
+    grid = grid_of(HELD_FORMATS[low_bit])
+    no_feedback = Feedback(
+        *map(np.float32, (np.eye(256), np.ones(256))),
+        np.arange(256, dtype=np.uint8) % 8,
+        np.zeros((24, 256), np.float32),
+    )
+    rounded = grid.round(weights.numpy(), units := grid.units(weights.numpy()), no_feedback)
+    missed = (decoded(grid.blocks(rounded, units), low_bit) - weights).view(24, 8, 8, 4).square().sum(-1)
+    entries = torch.from_numpy(kind.grid).view(-1, 4) / kind.grid_map[0]
+    scales = torch.from_numpy(rounded.groups[..., 0])[..., None, None]
+    least = torch.cdist(weights.view(24, 8, 8, 4), scales * entries).square().amin(-1)
+    assert (missed <= least + 0.01 * scales[..., 0] ** 2 + 1e-3 * least).all()
+
+
+def test_without_the_kernels_no_codebook_type_is_chosen(monkeypatch):
+    with_kernels = {form.name for form in types_for(256)}
+    monkeypatch.setenv("LMKIN_INSTRUCTION_SET", native.REFERENCE)
+    assert with_kernels - {form.name for form in types_for(256)} == set(CODEBOOK_TYPES)
 
 
 @pytest.mark.parametrize("low_bit", SUPER_BLOCKS)

@@ -90,8 +90,8 @@ def test_the_smallest_size_that_a_refusal_names_is_met_and_more_bytes_lose_less(
 
 
 def test_llama_cpp_runs_a_sized_file_as_lmkin_does(wide, tmp_path):
-    file = lmkin.export_model(wide, tmp_path / "a.gguf", "gguf", size="600kB")[0]
-    assert len(set(types_in(file).values()) & {"Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K"}) > 1
+    file = lmkin.export_model(wide, tmp_path / "a.gguf", "gguf", size="500kB")[0]
+    assert set(types_in(file).values()) >= {"IQ3_XXS", "IQ3_S", "IQ4_XS"}
     ids = random_ids(1, 20)
     with serve(file) as peer, torch.no_grad():
         theirs = peer.log_probabilities(ids[0].tolist(), 608, 400)

@@ -5,12 +5,27 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lmkin.engine import native
+from lmkin.engine.rounding import CODEBOOK_TYPES
 from lmkin.weights.block_formats import HELD_FORMATS, SUPER_BLOCK, BlockFormat
 
 # The types that are best at their size, narrowest first, for rows that hold whole super-blocks and for others. The
 # first kind may take types with blocks of 32 as well, for which llama.cpp rounds the inputs more finely.
 _LADDERS = (
-    ("q2_k", "q3_k", "iq4_xs", "q4_k", "iq4_nl", "q5_k", "sym_int5", "asym_int5", "q6_k", "sym_int8"),
+    (
+        "q2_k",
+        "iq3_xxs",
+        "q3_k",
+        "iq3_s",
+        "iq4_xs",
+        "q4_k",
+        "iq4_nl",
+        "q5_k",
+        "sym_int5",
+        "asym_int5",
+        "q6_k",
+        "sym_int8",
+    ),
     ("iq4_nl", "sym_int5", "asym_int5", "sym_int8"),
 )
 _MOST_STEPS = 2**16
@@ -19,7 +34,8 @@ _MOST_STEPS = 2**16
 def types_for(run: int, narrowest: BlockFormat | None = None) -> list[BlockFormat]:
     """For a matrix whose columns stay together in runs of this many. A plain `narrowest` keeps to plain types."""
     is_plain = run % SUPER_BLOCK or (narrowest and narrowest.is_plain)
-    forms = [HELD_FORMATS[name] for name in _LADDERS[bool(is_plain)]]
+    left_out = CODEBOOK_TYPES if native.instruction_set() == native.REFERENCE else ()
+    forms = [HELD_FORMATS[name] for name in _LADDERS[bool(is_plain)] if name not in left_out]
     if narrowest is None:
         return forms
     return [narrowest, *(form for form in forms if form.bits_per_weight > narrowest.bits_per_weight)]

@@ -48,7 +48,7 @@ class Metric:
             energy[:columns] += inputs[some].float().square_().sum(0)
         fixed = pad(weighed_anchors(inputs[marks], odds), (0, len(energy) - columns))
         fixed *= math.sqrt((1 - blind_share) * float(energy.sum()))
-        runs = (BLOCK,) if columns % SUPER_BLOCK else (BLOCK, BLOCK // 2)
+        runs = (BLOCK,) if columns % SUPER_BLOCK else (BLOCK, BLOCK // 2, BLOCK // 4)
         self.order = _dearest_first(energy + fixed.square().sum(0), runs)
 
         # Cholesky's factor is the one wanted when rows and columns are both taken backwards.
@@ -68,7 +68,7 @@ class Metric:
 
 
 def _dearest_first(energy: Tensor, runs: tuple[int, ...]) -> Tensor:
-    """When most others are left to make up for them. The columns of each run, which share a scale, stay together."""
+    """When most others are left to make up for them. Columns that share a scale or signs stay together."""
     order = torch.arange(len(energy)).view(1, -1)
     for run in (*runs, 1):
         order = order.view(len(order), -1, run)

@@ -20,11 +20,13 @@ def round_rows(weights: Tensor, metric: Metric, form: BlockFormat) -> tuple[np.n
     grid, order, shares = grid_of(form), metric.order.numpy(), metric.shares
     padded, cost = whole_blocks(weights.numpy()), metric.cost.numpy(force=True)
     units, groups = grid.units(padded), order[:: grid.group] // grid.group
-    errors, panels = shares.new_empty(padded.shape), []
+    errors, panels, places = shares.new_empty(padded.shape), [], (order % 8).astype(np.uint8)
     for start in range(0, len(order), _PANEL):
         panel, own = slice(start, start + _PANEL), groups[start // grid.group :][: _PANEL // grid.group]
         carried = (errors[:, :start] @ shares[panel, :start].T).cpu()
-        feedback = Feedback(shares[panel, panel].contiguous().numpy(force=True), cost[panel], carried.numpy())
+        feedback = Feedback(
+            shares[panel, panel].contiguous().numpy(force=True), cost[panel], places[panel], carried.numpy()
+        )
         wanted, own_units = padded.take(order[panel], 1), None if units is None else units.take(own, 1)
         panels.append(grid.round(wanted, own_units, feedback, torch.get_num_threads()))
         errors[:, panel] = carried

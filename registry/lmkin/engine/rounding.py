@@ -12,17 +12,20 @@ import numpy as np
 
 from lmkin.engine import native
 from lmkin.weights.block_formats import BLOCK, BlockFormat
-from lmkin.weights.blocks import join_fields
+from lmkin.weights.blocks import codebook_of, join_fields
 from lmkin.weights.super_blocks import SUPER_BLOCKS
 
 _SMALLEST_FLOAT16 = 2.0**-24
 # How much of its widest group's range a super-block's largest scale covers. Coarse levels do better to cut some off.
 _REACH, _REACH_IN_TWO_BITS = 1.08, 0.92
+CODEBOOK_TYPES = ("iq3_xxs", "iq3_s")
 
 
 class Feedback(NamedTuple):
     shares: np.ndarray
     cost: np.ndarray
+    places: np.ndarray
+    """Uint8: where each column belongs in its run of eight. The runs themselves are whole."""
     owed: np.ndarray
     """`[rows, columns]`: what the errors of earlier panels add to each term. Rounding puts the new errors here."""
 
@@ -38,6 +41,8 @@ class Rounded(NamedTuple):
 
 class Grid:
     """The values that a type's blocks can take, and the scales that are worth trying for them."""
+
+    _codebook: tuple[np.ndarray | None, bool] = None, False
 
     def __init__(self, form: BlockFormat) -> None:
         self.form, self._super = form, SUPER_BLOCKS.get(form.name)
@@ -89,29 +94,33 @@ class Grid:
                 self._round_slowly(wanted, units, feedback, rounded)
             return rounded
         kind = self.group, self.form.has_minimum, bool(self.form.levels), self._ends, self._multiples
-        arrays = wanted, units, *(feedback or (None, None, None)), *rounded
-        grid = *kind, len(self._trials), self._trials
+        arrays = wanted, units, *(feedback or (None,) * 4), *rounded
+        grid = *kind, len(self._trials), self._trials, *self._codebook
         native.kernels.round_panel(native.instruction_set(), threads, grid, rows, columns, *arrays)
         return rounded
 
     def blocks(self, rounded: Rounded, units: np.ndarray | None) -> np.ndarray:
         """GGML's bytes, `[rows, bytes]`. A group that could not be rounded leaves a scale that is not finite."""
         form, fields = self.form, rounded.groups[..., : 1 + self.form.has_minimum]
-        integers = rounded.levels.view(np.uint8).reshape(-1, form.block_size)
-        if form.levels:
-            integers = np.searchsorted(self._levels, np.arange(256, dtype=np.uint8).view(np.int8)).astype("B")[integers]
-        elif form.bits < 8:
-            integers = integers + np.uint8(-self._ends[0])
+        integers = self._stored_levels(rounded.levels.view(np.uint8).reshape(-1, form.block_size))
         if self._super is None or units is None:
             return join_fields(fields.reshape(len(integers), -1), integers, form).reshape(len(fields), -1)
         shape = len(integers), -1, fields.shape[2]
         fields, units = fields.reshape(shape), units[..., : shape[2]].reshape(shape)
         with np.errstate(invalid="ignore"):
-            multiples = (np.rint(fields / units) - self._multiples[0]).astype(np.uint8)
+            multiples = self._stored_multiples(np.rint(fields / units)).astype(np.uint8)
         header = np.where(np.isfinite(fields).all(1), abs(units[:, 0]), np.nan).astype(np.float16).view(np.uint8)
         return np.hstack(self._super.join(header, multiples[..., 0], multiples[..., -1], integers)).reshape(
             len(rounded.levels), -1
         )
+
+    def _stored_levels(self, levels: np.ndarray) -> np.ndarray:
+        if self.form.levels:
+            return np.searchsorted(self._levels, np.arange(256, dtype=np.uint8).view(np.int8)).astype("B")[levels]
+        return levels + np.uint8(-self._ends[0]) if self.form.bits < 8 else levels
+
+    def _stored_multiples(self, multiples: np.ndarray) -> np.ndarray:
+        return multiples - self._multiples[0]
 
     def _round_slowly(
         self, wanted: np.ndarray, units: np.ndarray | None, feedback: Feedback | None, out: Rounded
@@ -178,7 +187,29 @@ class Grid:
         return [np.take_along_axis(one, best, 0)[0] for one in (levels, scale, minimum, loss)]
 
 
-grid_of = functools.cache(Grid)
+class CodebookGrid(Grid):
+    """For the IQ3 types, which only the compiled kernels can round. csrc/codebook.h has the search."""
+
+    def __init__(self, form: BlockFormat) -> None:
+        super().__init__(form)
+        is_small, is_entry = form.name == "iq3_xxs", np.zeros((8,) * 4, bool)
+        is_entry[tuple(codebook_of(form.ggml_name).T)] = True
+        self._codebook = np.packbits(is_entry, bitorder="little").view(np.uint64), is_small
+        self._ends = (-15.5, 15.5) if is_small else (-15, 15)
+
+    def _trial_table(self) -> np.ndarray:
+        return np.pad(np.geomspace(0.054, 0.075, 5)[:, None], ((0, 0), (0, 1)))
+
+    def _stored_levels(self, levels: np.ndarray) -> np.ndarray:
+        return levels
+
+    def _stored_multiples(self, multiples: np.ndarray) -> np.ndarray:
+        return multiples // 2
+
+
+@functools.cache
+def grid_of(form: BlockFormat) -> Grid:
+    return CodebookGrid(form) if form.name in CODEBOOK_TYPES else Grid(form)
 
 
 def super_blocks(values: np.ndarray, form: BlockFormat, threads: int = 1) -> np.ndarray:

@@ -64,14 +64,21 @@ def _as_order(order: bytes) -> np.ndarray:
 
 
 @functools.cache
-def grid_of(ggml_name: str) -> np.ndarray | None:
-    """The ranks of the magnitudes that an IQ2 or IQ3 type looks up, packed as csrc/unpacking.h reads them."""
-    if not ggml_name.startswith(("IQ2", "IQ3")):
-        return None
+def codebook_of(ggml_name: str) -> np.ndarray:
+    """`[entries, 4 or 8]`: the ranks of the magnitudes that an IQ2 or IQ3 type looks up."""
     from gguf import quants
 
     (kind := getattr(quants, ggml_name)).init_grid()
-    ranks = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(-1, 256, kind.grid_shape[1])
+    return np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8).reshape(kind.grid_shape)
+
+
+@functools.cache
+def grid_of(ggml_name: str) -> np.ndarray | None:
+    """The codebook of a type that has one, packed as csrc/unpacking.h reads them."""
+    if not ggml_name.startswith(("IQ2", "IQ3")):
+        return None
+    codebook = codebook_of(ggml_name)
+    ranks = codebook.reshape(-1, 256, codebook.shape[1])
     entries, width = (ranks[..., :4] | ranks[..., 4:] << 4, 2) if ranks.shape[2] == 8 else (ranks, 4)
     words = entries[0::2] | entries[1::2] << width if len(entries) > 1 else entries
     return np.ascontiguousarray(words.swapaxes(0, 1)).view(np.uint32)

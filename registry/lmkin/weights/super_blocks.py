@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmkin.weights.blocks import codebook_of
+
 Field = np.ndarray
 """Uint8 `[blocks, bytes or values]`."""
 
@@ -58,6 +60,26 @@ def _iq4_xs(units: Field, scales: Field, _: Field, integers: Field) -> list[Fiel
     return [units, _packed(scales, 2, 1, 4), _packed(scales, 4, 1), _packed(integers, 4, 16)]
 
 
+def _entries(ggml_name: str, integers: Field) -> np.ndarray:
+    """The number in its codebook of each four magnitudes."""
+    entries, numbers = codebook_of(ggml_name), np.zeros((8,) * 4, np.uint16)
+    numbers[tuple(entries.T)] = np.arange(len(entries))
+    ranks = (abs(integers.view(np.int8)) >> 1).reshape(len(integers), -1, 4)
+    return numbers[tuple(np.moveaxis(ranks, 2, 0))]
+
+
+def _iq3_s(units: Field, scales: Field, _: Field, integers: Field) -> list[Field]:
+    entries = _entries("IQ3_S", integers)
+    ninths, signs = _packed((entries >> 8).astype(np.uint8), 1, 1), _packed(integers, 1, 1, 7)
+    return [units, entries.astype(np.uint8), ninths, signs, _packed(scales, 4, 1)]
+
+
+def _iq3_xxs(units: Field, scales: Field, _: Field, integers: Field) -> list[Field]:
+    sevens = (_packed(integers, 1, 1, 7) & 127).reshape(len(units), -1, 4)
+    words = (sevens << np.arange(0, 28, 7, np.uint32)).sum(2, np.uint32) | scales.astype(np.uint32) << 28
+    return [units, _entries("IQ3_XXS", integers).astype(np.uint8), words.view(np.uint8)]
+
+
 SUPER_BLOCKS = {
     "q2_k": SuperBlock(16, (0, 15), _q2_k),
     "q3_k": SuperBlock(16, (-32, 31), _q3_k),
@@ -65,4 +87,7 @@ SUPER_BLOCKS = {
     "q5_k": SuperBlock(32, (0, 63), _q5_k),
     "q6_k": SuperBlock(16, (-128, 127), _q6_k),
     "iq4_xs": SuperBlock(32, (-32, 31), _iq4_xs),
+    # These have only odd multiples, and their integers keep their signs.
+    "iq3_s": SuperBlock(32, (1, 31), _iq3_s),
+    "iq3_xxs": SuperBlock(32, (1, 31), _iq3_xxs),
 }

@@ -69,22 +69,26 @@ static PyObject *round_panel(PyObject *module, PyObject *args) {
     const Kernels *kernels;
     int threads;
     Panel panel;
-    PyObject *trials, *wanted, *units, *shares, *cost, *owed, *chosen, *found;
-    if (!PyArg_ParseTuple(args, "O&O&(O&pp(ff)(ff)O&O)O&O&OOOOOOO", as_kernels, &kernels, as_threads, &threads,
+    PyObject *trials, *codebook, *wanted, *units, *shares, *cost, *places, *owed, *chosen, *found;
+    if (!PyArg_ParseTuple(args, "O&O&(O&pp(ff)(ff)O&OOp)O&O&OOOOOOOO", as_kernels, &kernels, as_threads, &threads,
                           SIZE(panel.group), &panel.has_minimum, &panel.uneven, panel.levels, panel.levels + 1,
-                          panel.multiples, panel.multiples + 1, SIZE(panel.trial_count), &trials, SIZE(panel.rows),
-                          SIZE(panel.columns), &wanted, &units, &shares, &cost, &owed, &chosen, &found))
+                          panel.multiples, panel.multiples + 1, SIZE(panel.trial_count), &trials, &codebook,
+                          &panel.even_signs, SIZE(panel.rows), SIZE(panel.columns), &wanted, &units, &shares, &cost,
+                          &places, &owed, &chosen, &found))
         return NULL;
     size_t rows = panel.rows, columns = panel.columns;
     bool fits = (panel.group == 16 || panel.group == BLOCK) && columns <= MAX_PANEL && columns % panel.group == 0;
+    fits &= codebook == Py_None || panel.group == BLOCK;
     if (!require(fits && panel.trial_count, "the panel is not one of whole groups, or has no trials")) return NULL;
     Pin *pins = NULL;
     int feedback = shares == Py_None ? OPTIONAL : READ;
     panel.trials = pin(&pins, trials, READ, "the trials", panel.trial_count, 2, sizeof(float));
+    panel.codebook = pin(&pins, codebook, OPTIONAL, "the codebook", 1, 64, sizeof(uint64_t));
     panel.wanted = pin(&pins, wanted, READ, "the input", rows, columns, sizeof(float));
     panel.units = pin(&pins, units, OPTIONAL, "the units", rows, columns / panel.group * 2, sizeof(float));
     panel.shares = pin(&pins, shares, feedback, "the shares", columns, columns, sizeof(float));
     panel.cost = pin(&pins, cost, feedback, "the cost", 1, columns, sizeof(float));
+    panel.places = pin(&pins, places, feedback, "the places", 1, columns, 1);
     panel.owed = pin(&pins, owed, feedback | WRITE, "what is owed", rows, columns, sizeof(float));
     panel.chosen = pin(&pins, chosen, WRITE, "the levels", rows, columns, 1);
     panel.found = pin(&pins, found, WRITE, "the scales", rows, columns / panel.group * 3, sizeof(float));

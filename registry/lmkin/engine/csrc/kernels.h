@@ -43,3 +43,7 @@
 #include "quantize.h"
 
 #include "feedback.h"
+
+#include "codebook.h"
+
+#include "panel.h"

@@ -9,12 +9,14 @@
 /* Columns to round, as engine/rounding.py describes them. */
 typedef struct {
     size_t rows, columns, group, trial_count;
-    int has_minimum, uneven;
+    int has_minimum, uneven, even_signs;
+    const uint64_t *codebook; /* or NULL. Bit 8c + d of word 8a + b tells whether the ranks a, b, c, d are an entry */
     float levels[2], multiples[2]; /* the lowest and the highest */
     const float *trials;           /* [trial_count][2] */
     const float *wanted;           /* [rows][columns] */
     const float *units;            /* [rows][groups][2], or NULL where scales are float16 */
     const float *shares, *cost;    /* [columns][columns] and [columns], or NULL for no feedback */
+    const uint8_t *places;         /* [columns] with feedback: where each belongs among its eight */
     float *owed;                   /* [rows][columns] with feedback. It becomes the errors */
     int8_t *chosen;                /* [rows][columns] levels */
     float *found;                  /* [rows][groups] of scale, minimum and loss */
