@@ -9,6 +9,7 @@ are kept in `--work`, so a later run adds only what is missing, and two runs can
 
 import argparse
 import json
+import pickle
 import statistics
 import subprocess
 from collections.abc import Callable, Iterator
@@ -51,7 +52,9 @@ def sharing_stages(work: Path) -> Iterator[None]:
         return rows
 
     def measured(self: Any, *arguments: Any) -> Any:
-        return kept(work / "losses.json", lambda: measure(self, *arguments))
+        if not (file := work / "losses.pickle").exists():
+            file.write_bytes(pickle.dumps(measure(self, *arguments)))
+        return pickle.loads(file.read_bytes())
 
     with patch.multiple(_Calibration, _written=written, _measure=measured):
         yield

@@ -13,6 +13,7 @@ from lmkin.calibration.allocation import allocate, types_for
 from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.metric import Metric
 from lmkin.calibration.rounding import round_rows
+from lmkin.calibration.row_feedback import gradient_moments, round_runs, tried
 from lmkin.engine import matrix, native
 from lmkin.engine.rounding import CODEBOOK_TYPES, Feedback, grid_of
 from lmkin.errors import CheckpointError
@@ -154,6 +155,19 @@ def test_first_tokens_that_all_differ_cost_the_others_nothing():
     metrics = Metric(inputs, anchors=Anchors(marks, 1e6)), Metric(inputs[~marks])
     anchored, usual = (round_rows(weights, one, HELD_FORMATS["iq4_nl"])[1].square().sum() for one in metrics)
     assert anchored < 1.05 * usual
+
+
+@pytest.mark.parametrize("rows", [64, 200])
+def test_rows_undo_each_others_errors_where_new_gradients_show_that_it_pays(rows):
+    weights, metric, form = draw(rows, 64), Metric(draw(500, 64, seed=1)), HELD_FORMATS["sym_int4"]
+    known, new, unseen = (torch.nn.functional.normalize(correlated(400, rows, seed)) for seed in (3, 4, 5))
+    moments, left = tried(gradient_moments(known), gradient_moments(new))
+    found = round_runs(weights, moments, metric, form), round_rows(weights, metric, form)[0]
+    with_feedback, without = ((unseen @ (decoded(one, "sym_int4") - weights)).square().sum() for one in found)
+    assert with_feedback / without == pytest.approx(left, rel=0.4) and left < 0.3
+
+    moments, left = tried(gradient_moments(known), gradient_moments(draw(400, rows)))
+    assert left == 1 and np.array_equal(round_runs(weights, moments, metric, form), found[1])
 
 
 def test_an_experts_anchors_are_known_by_their_size_alone():

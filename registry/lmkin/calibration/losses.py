@@ -7,34 +7,30 @@ each row matters, and rounding a sample of the rows in earnest tells how large t
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lmkin.calibration.anchors import Anchors, mark_anchors
+from lmkin.calibration.choice import Emphasis
 from lmkin.calibration.metric import Metric, for_products
 from lmkin.calibration.rounding import round_rows
+from lmkin.calibration.row_feedback import gradient_moments, tried
 from lmkin.calibration.sources import float_product, float_rows, float_runs, is_same, standing_in
 from lmkin.errors import CheckpointError
 from lmkin.modeling.lowbit.conversion import Source
 from lmkin.weights.block_formats import BLOCK, SUPER_BLOCK, BlockFormat
 
 _SEED = 0
+_KNOWN_SHARE = 0.66
 _ROWS_ROUNDED = 32
 _EXPERTS_ROUNDED = 2
 _GRAPH_BYTES = 3 * 2**29
-
-
-class Emphasis(NamedTuple):
-    """What a matrix's `Metric` needs to know beyond its inputs."""
-
-    blind_share: float
-    anchor_odds: float
 
 
 @dataclass
@@ -60,22 +56,34 @@ class _Use:
     """The part that comes from the anchors."""
     of_inputs: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The squared change that comes of rounding its inputs to 8 bits, by the size of their blocks."""
+    row_moments: Tensor | None = None
+    """From the known tokens and from the new ones, where rows get feedback."""
     inputs: list[_Inputs] = field(default_factory=list)
     waiting: list[_Inputs] = field(default_factory=list)
     """Those whose gradients have not come back yet."""
+
+    @cached_property
+    def row_feedback(self) -> tuple[Tensor | None, float]:
+        """Its moments, if it pays, and the share of the loss that it leaves."""
+        moments, left = (None, 1.0) if self.row_moments is None else tried(*self.row_moments)
+        self.row_moments = None
+        return moments if left < 1 else None, left
 
     def share(self, part: float) -> float:
         return min(1.0, part / float(self.weights.sum())) if part else 0.0
 
 
 class Probe:
-    """`traffic` has every matrix, with the share of the tokens that it gets."""
+    """`traffic` has every matrix, with the share of the tokens that it gets. The groups `by_rows` get row feedback.
 
-    def __init__(self, model: Any, traffic: Mapping[Source, float]) -> None:
+    Feedback flatters itself on the tokens that it was made for, so it is made for known ones and tried on new ones.
+    """
+
+    def __init__(self, model: Any, traffic: Mapping[Source, float], by_rows: Collection[str] = ()) -> None:
         self._model, self._sources, self._traffic = model, list(traffic), traffic
         self._uses = {source: _Use(torch.zeros(source.matrix.rows)) for source in traffic}
         self._tokens, self._generator = 0, torch.Generator().manual_seed(_SEED)
-        self._ids = torch.empty(0, 0)
+        self._by_rows, self._ids, self._is_new = by_rows, torch.empty(0, 0), torch.empty(0)
         self._latest: tuple[Tensor, _Inputs] | None = None
         self._lookups: list[tuple[Source, Tensor, Tensor]] = []
         self._metric: tuple[_Inputs | None, Metric] | None = None
@@ -88,13 +96,14 @@ class Probe:
         with ExitStack() as hooks, standing_in(self._sources, self._multiply, multiply_back=self._multiply_back):
             for module in {self._model.get_input_embeddings(), *embeddings}:
                 hooks.enter_context(module.register_forward_hook(partial(self._look_up, embeddings.get(module))))
-            for batch in ids.split(max(1, at_once // ids.shape[1])):
-                self._pass(batch[:, :at_once])
-                advance(batch.numel())
+            for batch in torch.arange(len(ids)).split(max(1, at_once // ids.shape[1])):
+                self._ids = ids[batch, :at_once]
+                self._is_new = (batch >= _KNOWN_SHARE * len(ids)).repeat_interleave(self._ids.shape[1])
+                self._pass(self._ids)
+                advance(ids[batch].numel())
 
     @torch.enable_grad()
     def _pass(self, ids: Tensor) -> None:
-        self._ids = ids
         logits = self._model(input_ids=ids, use_cache=False).logits.flatten(0, -2).float()
         chances = logits.detach().softmax(1)
         if chances.isnan().any():
@@ -137,6 +146,9 @@ class Probe:
         use.weights += by_kind.sum(0)
         use.anchored += float(by_kind[1].sum())
         inputs.weights += by_kind.sum(1)
+        if source.group in self._by_rows and len(gradient) == len(self._is_new):
+            moments = torch.stack([gradient_moments(gradient[some]) for some in (~self._is_new, self._is_new)])
+            use.row_moments = moments if use.row_moments is None else use.row_moments + moments
         parts = (narrow[:, run] @ weights.to(narrow) for run, weights in float_runs(source.rows))
         onward = torch.as_tensor(sum(parts)).to(gradient)
         # llama.cpp rounds inputs in blocks as long as the weights', so one huge input costs a K type more.
@@ -148,7 +160,7 @@ class Probe:
     def emphasis(self, source: Source) -> Emphasis:
         use = self._uses[source]
         ordinary, anchored = sum((one.weights for one in use.inputs), torch.zeros(2)).tolist()
-        return Emphasis(use.share(use.blind), anchored / ordinary if ordinary else 0.0)
+        return Emphasis(use.share(use.blind), anchored / ordinary if ordinary else 0.0, use.row_feedback[0])
 
     def losses(
         self, options: Mapping[str, Sequence[BlockFormat]], on_done: Callable[[list[Source]], object]
@@ -183,11 +195,12 @@ class Probe:
         if not totals[-1] > 0:
             return torch.zeros(len(forms))
         rows = torch.searchsorted(totals, (torch.arange(_ROWS_ROUNDED) + 0.5) / _ROWS_ROUNDED * totals[-1])
-        # Feedback flatters itself on the tokens that it was made for, so the errors are tried on others.
         directions = torch.cat([one.directions for one in use.inputs] or [torch.zeros(1, columns)])
         is_anchor = torch.cat([one.is_anchor for one in use.inputs] or [torch.zeros(1, dtype=torch.bool)])
-        known, new = slice(max(1, 2 * len(directions) // 3)), slice(2 * len(directions) // 3, None)
-        first, (blind_share, odds) = next(iter(use.inputs), None), self.emphasis(source)
+        # The sweep will know several times as many anchors, so here none is kept back.
+        new, known = slice(int(_KNOWN_SHARE * len(directions)), None), is_anchor.clone()
+        known[: max(1, new.start)] = True
+        first, (blind_share, odds, _) = next(iter(use.inputs), None), self.emphasis(source)
         if self._metric is None or first is None or self._metric[0] is not first:
             self._metric = None
             self._metric = first, Metric(directions[known], blind_share, Anchors(is_anchor[known], odds))
@@ -203,7 +216,7 @@ class Probe:
             + use.share(use.anchored) * (anchored - ordinary)
             + blind_share * (errors.square().mean(2) - ordinary)
         )
-        return (costs / sizes[rows]).mean(1).double() * totals[-1]
+        return (costs / sizes[rows]).mean(1).double() * totals[-1] * use.row_feedback[1]
 
 
 def _rounding_errors(inputs: Tensor, size: int) -> Tensor:

@@ -11,10 +11,12 @@ from transformers import PreTrainedModel
 
 from lmkin.calibration import sampling
 from lmkin.calibration.budget import Budget, SizeLimit, retype
+from lmkin.calibration.choice import Choice, Emphasis
 from lmkin.calibration.fidelity import Fidelity
 from lmkin.calibration.journal import Journal
-from lmkin.calibration.losses import Emphasis, Probe
+from lmkin.calibration.losses import Probe
 from lmkin.calibration.progress import Progress
+from lmkin.calibration.row_feedback import queries_and_keys
 from lmkin.calibration.sources import standing_in
 from lmkin.calibration.sweep import Sweep
 from lmkin.calibration.text import given_rows
@@ -101,7 +103,7 @@ class _Calibration:
     def run(self, budget: Budget, corpus: Corpus | None) -> Fidelity:
         work, journal = self._work, self._journal
         count, per_token = work.count + work.held_out, work.per_token
-        ids, choice = journal.array("text"), journal.array("types")
+        ids, choice = journal.array("text"), Choice.kept(journal, self._sources)
         rows = self._given(corpus, count) if ids is None else ids.tolist()
         rounding = {source: work.rounding(source, journal.has(str(source.number))) for source in self._sources}
         total = sum(rounding.values()) + (count - len(rows) + 2 * work.held_out) * work.length * per_token
@@ -117,11 +119,8 @@ class _Calibration:
                 rows += self._written(count - len(rows), lambda tokens: progress.advance(tokens * per_token))
             journal.keep_array("text", np.array(rows))
             used, held_out = torch.tensor(rows).split([work.count, work.held_out])
-            if choice is None:
-                journal.keep_array("types", choice := self._choose(budget, used[: work.probed], progress))
-            choices = dict(zip(self._sources, choice.tolist(), strict=True))
-            budget.give({source.group: int(own[0]) for source, own in choices.items()})
-            emphases = {source: Emphasis(*own[1:]) for source, own in choices.items()}
+            chosen, emphases = choice or self._choose(budget, used[: work.probed], progress)
+            budget.give(chosen)
             progress.begin(f"Calibrating on {used.numel():,} tokens")
             sweep = Sweep(emphases, used, journal, lambda source: progress.advance(rounding[source]))
             sweep.run(self._model, self._head)
@@ -148,17 +147,19 @@ class _Calibration:
             retype(forms)
         return [[*text.prompt, *text.tokens] for text in texts]
 
-    def _choose(self, budget: Budget, ids: Tensor, progress: Progress) -> np.ndarray:
-        """For each matrix, the option that its group takes, and its `Emphasis`."""
+    def _choose(self, budget: Budget, ids: Tensor, progress: Progress) -> Choice:
         losses, emphases = self._measure(budget, ids, progress)
         chosen = budget.spend(losses) if losses else dict.fromkeys(budget.options, 0)
-        return np.array([(chosen[one.group], *own) for one, own in zip(self._sources, emphases, strict=True)])
+        choice = Choice(chosen, dict(zip(self._sources, emphases, strict=True)))
+        choice.keep(self._journal)
+        return choice
 
     def _measure(
         self, budget: Budget, ids: Tensor, progress: Progress
     ) -> tuple[dict[str, list[float]], list[Emphasis]]:
         progress.begin("Measuring what each tensor loses")
-        work, probe, losses = self._work, Probe(self._model, self._work.traffic), {}
+        work, losses = self._work, {}
+        probe = Probe(self._model, work.traffic, queries_and_keys(self._resolved.architecture))
         probe.run(ids, lambda tokens: progress.advance(2.5 * tokens * work.per_token))
         if budget.has_choice:
             losses = probe.losses(budget.options, lambda group: progress.advance(sum(map(work.measuring, group))))

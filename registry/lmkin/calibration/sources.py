@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lmkin.calibration.metric import for_products
 from lmkin.modeling.lowbit.conversion import Source
-from lmkin.weights.block_formats import BLOCK
 from lmkin.weights.tensor import LazyTensor
 
+ROW_RUN = 128
+"""Rows that are always read together."""
 _VALUES_AT_ONCE = 2**23
 
 Multiply = Callable[[Source, Tensor, Tensor | None], Tensor]
@@ -22,8 +23,7 @@ Multiply = Callable[[Source, Tensor, Tensor | None], Tensor]
 
 def float_runs(rows: LazyTensor) -> Iterator[tuple[slice, Tensor]]:
     count, columns = rows.shape
-    most = max(BLOCK, _VALUES_AT_ONCE // columns)
-    step, read = -(-count // -(-count // most)), rows.open("cpu")
+    step, read = max(1, _VALUES_AT_ONCE // columns // ROW_RUN) * ROW_RUN, rows.open("cpu")
     for start in range(0, count, step):
         run = slice(start, min(start + step, count))
         yield run, read(run)

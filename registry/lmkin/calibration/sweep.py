@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from lmkin.calibration.anchors import Anchors, mark_anchors
+from lmkin.calibration.choice import Emphasis
 from lmkin.calibration.journal import Journal
-from lmkin.calibration.losses import Emphasis
 from lmkin.calibration.metric import TOKENS_AT_ONCE, Metric
 from lmkin.calibration.rounding import round_rows
-from lmkin.calibration.sources import float_runs, is_same, standing_in
+from lmkin.calibration.row_feedback import round_runs
+from lmkin.calibration.sources import ROW_RUN, float_runs, is_same, standing_in
 from lmkin.engine.matrix import checked_blocks
 from lmkin.errors import CheckpointError
 from lmkin.modeling.lowbit.conversion import Source
@@ -71,7 +72,8 @@ class Sweep:
         self._waiting.remove(source)
         blocks, enough = self._journal.array(name := str(source.number)), source.matrix.columns // 32
         if blocks is None and inputs is not None and len(inputs) >= max(_FEWEST_TOKENS, enough) and not source.is_exact:
-            self._journal.keep_array(name, blocks := _rounded(source, self._metric(source, inputs)))
+            blocks = _rounded(source, self._metric(source, inputs), self._emphases[source].row_moments)
+            self._journal.keep_array(name, blocks)
         source.fill(blocks)
         self._on_done(source)
 
@@ -80,15 +82,19 @@ class Sweep:
             self._latest = None
             if not peak(inputs) < 1e15:
                 raise CheckpointError(f"{source.rows.label} is given NaN or infinity: the model is damaged")
-            blind_share, odds = self._emphases[source]
+            blind_share, odds, _ = self._emphases[source]
             lengths = torch.cat([some.float().norm(dim=1) for some in inputs.split(TOKENS_AT_ONCE)])
             self._latest = inputs, Metric(inputs, blind_share, Anchors(mark_anchors(lengths, self._ids), odds))
         return self._latest[1]
 
 
-def _rounded(source: Source, metric: Metric) -> np.ndarray:
+def _rounded(source: Source, metric: Metric, row_moments: Tensor | None) -> np.ndarray:
     form = source.matrix.form
     blocks = np.empty((source.matrix.rows, form.row_bytes(source.matrix.columns)), np.uint8)
     for run, weights in float_runs(source.rows):
-        blocks[run] = round_rows(weights.float(), metric, form)[0]
+        if row_moments is None:
+            blocks[run] = round_rows(weights.float(), metric, form)[0]
+        else:
+            own = row_moments[run.start // ROW_RUN : -(-run.stop // ROW_RUN)]
+            blocks[run] = round_runs(weights.float(), own, metric, form)
     return checked_blocks(blocks, form, source.rows.label)
