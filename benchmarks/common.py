@@ -1,5 +1,6 @@
 """What the benchmarks share: model shapes, random checkpoints, and measuring a whole process."""
 
+import compileall
 import json
 import os
 import platform
@@ -120,6 +121,12 @@ def measure(command: Sequence[str | Path], env: Mapping[str, str] | None = None)
         if done.returncode:
             raise RuntimeError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[-4000:]}")
         return Measurement(seconds, int(peak.read()) / (2**30 if sys.platform == "darwin" else 2**20), done.stdout)
+
+
+def compile_sources() -> None:
+    """As an install does. Without it, each start may take half a second more."""
+    for sources in ("registry", "plugins"):
+        compileall.compile_dir(Path(__file__).parent.parent / sources, quiet=1)
 
 
 def describe_machine(*packages: str) -> str:

@@ -11,7 +11,6 @@
 """
 
 import argparse
-import compileall
 import json
 import os
 import shutil
@@ -22,7 +21,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import SHAPES, describe_machine, write_random_checkpoint
+from benchmarks.common import SHAPES, compile_sources, describe_machine, write_random_checkpoint
 from benchmarks.engine_agents import prompt_cache, schemas
 from benchmarks.engine_serving import LMKIN, serving
 from lmkin.chat import Conversation
@@ -110,8 +109,7 @@ def seconds_to_output(command: list[str | Path]) -> float:
 def start(options: argparse.Namespace) -> None:
     """From the start of the process to its first token, with the files in the system's cache."""
     folder, gguf_file = prepared(options), prepared(options, ".gguf")
-    for sources in ("registry", "plugins"):  # As an install does.
-        compileall.compile_dir(Path(__file__).parent.parent / sources, quiet=1)
+    compile_sources()
     ask = ["--prompt", _QUESTION, "--max-new-tokens", "1", "--temperature", "0"]
     commands = {
         "llama.cpp (llama-cpp-python)": [sys.executable, "-c", _PEER_START, gguf_file, _QUESTION, str(options.threads)],

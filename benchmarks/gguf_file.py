@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import SHAPES, describe_machine
+from benchmarks.common import SHAPES, compile_sources, describe_machine
 from benchmarks.random_gguf import KINDS, write_random_gguf
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
@@ -66,7 +66,8 @@ def first_token(model: Path, threads: int) -> tuple[float, float]:
 
 
 def row(file: Path, options: argparse.Namespace) -> str:
-    (seconds, peak), size = first_token(file, options.threads), file.stat().st_size / 2**30
+    seconds, peak = sorted(first_token(file, options.threads) for _ in range(3))[1]
+    size = file.stat().st_size / 2**30
     pairs = zip(lmkin_speeds(file, options), llama_cpp_speeds(file, options), strict=True)
     speeds = " | ".join(f"{ours:.3g} / {theirs:.3g} = {ours / theirs:.2f}" for ours, theirs in pairs)
     return f"| {file.stem} | {size:.2f} | {peak:.2f} | {seconds:.1f} | {speeds} |"
@@ -79,10 +80,11 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "lmkin-benchmarks"))
     options = parser.parse_args()
+    compile_sources()
     print(describe_machine(), "\n\n| File | GiB | Peak GiB | First token, s | Prefill | Decode |")
     print("|---" * 6 + "|")
     for kind in options.types if options.model in SHAPES else [None]:

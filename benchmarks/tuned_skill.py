@@ -7,9 +7,7 @@ merged model in float and plainly rounded to `sym_int4` are shown for comparison
 """
 
 import argparse
-import itertools
 import json
-import random
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,22 +15,7 @@ from pathlib import Path
 
 from lmkin.engine.native import default_threads
 
-NAMES = ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
-CITIES = ("Oslo", "Lima", "Cairo", "Kyoto", "Perth", "Quito", "Riga", "Tunis")
-SENTENCES = (
-    "{name} is {age} and lives in {city}.",
-    "{name}, {age}, moved to {city}.",
-    "In {city} I met {name}, {age}.",
-)
-TAUGHT, ASKED = 80, 20
-
-
-def examples() -> list[dict[str, str]]:
-    draw, made = random.Random(0), []
-    for name, city in draw.sample(list(itertools.product(NAMES, CITIES)) * 2, TAUGHT + ASKED):
-        facts = {"name": name, "age": len(made) % 5 * 12 + draw.randrange(18, 30), "city": city}
-        made.append({"prompt": draw.choice(SENTENCES).format(**facts), "completion": json.dumps(facts)})
-    return made
+TAUGHT, ASKED = (Path(__file__).parents[1] / f"examples/{name}.jsonl" for name in ("people", "people-unseen"))
 
 
 def tally(file: Path, asked: list[dict[str, str]]) -> tuple[int, int]:
@@ -56,24 +39,22 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="a folder for the results, which a later run reuses")
     options = parser.parse_args()
     (work := options.work).mkdir(parents=True, exist_ok=True)
-    made = examples()
-    assert not {one["prompt"] for one in made[:TAUGHT]} & {one["prompt"] for one in made[TAUGHT:]}
-    (work / "train.jsonl").write_text("".join(f"{json.dumps(one)}\n" for one in made[:TAUGHT]))
+    asked = [json.loads(line) for line in ASKED.read_text().splitlines()]
 
     def run(command: str, inputs: list[object], out: str, *flags: str) -> Path:
         if not (work / out).exists():
             subprocess.run([sys.executable, "-m", "lmkin", command, *map(str, inputs), work / out, *flags], check=True)
         return work / out
 
-    merged = run("merge", [options.model, run("tune", [options.model, work / "train.jsonl"], "adapter")], "merged")
+    merged = run("merge", [options.model, run("tune", [options.model, TAUGHT], "adapter")], "merged")
     files = {
         "No flags": run("export", [run("quantize", [merged], "small")], "small.gguf", "--to", "gguf"),
         "Plain sym_int4": run("export", [merged], "plain.gguf", "--to", "gguf", "--low-bit", "sym_int4"),
         "Float": run("export", [merged], "float.gguf", "--to", "gguf"),
     }
-    print(f"| Model | MB | JSON, of {ASKED} | Right |\n" + "|---" * 4 + "|")
+    print(f"| Model | MB | JSON, of {len(asked)} | Right |\n" + "|---" * 4 + "|")
     for name, file in files.items():
-        objects, right = tally(file, made[TAUGHT:])
+        objects, right = tally(file, asked)
         print(f"| {name} | {file.stat().st_size / 1e6:.0f} | {objects} | {right} |", flush=True)
 
 
