@@ -2,6 +2,7 @@
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install llama-cpp-python
     python -m benchmarks.current_families qwen3.5-2b [--layers 4]
+    python -m benchmarks.current_families 1.1b --prompts 6000     # a plain Llama
 
 The weights are random Q4_0 blocks, with embeddings and head in Q6_K. With fewer layers, the vocabulary shrinks too, so
 that the head keeps its share of a step. llama.cpp runs with flash attention, as it does by default.
@@ -22,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.common import SHAPES as LLAMAS
 from benchmarks.common import describe_machine, measure
 
 # Each is a real config, and what differs from it.
@@ -37,8 +39,9 @@ Run = Callable[[list[int], int], tuple[float, float]]
 
 
 def _config(shape: str, layers: int | None) -> dict[str, Any]:
-    name, changes = SHAPES[shape]
-    config = json.loads(Path(__file__).parents[1].joinpath("tests/data/current-configs.json").read_bytes())[name]
+    name, changes = SHAPES.get(shape, (shape, {}))
+    real = json.loads(Path(__file__).parents[1].joinpath("tests/data/current-configs.json").read_bytes())
+    config = dict((real | LLAMAS)[name])
     text = config.get("text_config", config)
     share = (layers := layers or text["num_hidden_layers"]) / text["num_hidden_layers"]
     text |= changes | {"num_hidden_layers": layers}
@@ -149,7 +152,7 @@ def time_side(side: str, file: Path, threads: int, lengths: list[int]) -> dict[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[*SHAPES, *LLAMAS])
     parser.add_argument("--layers", type=int)
     parser.add_argument(
         "--prompts", type=int, nargs="*", default=[128, 4096], help="With none, it only writes the file."

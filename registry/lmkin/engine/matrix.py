@@ -12,7 +12,7 @@ from lmkin.engine import native
 from lmkin.engine.rounding import super_blocks
 from lmkin.errors import CheckpointError
 from lmkin.weights.block_formats import BlockFormat, blocks_in
-from lmkin.weights.blocks import column_order, grid_of, scales_are_finite, whole_blocks
+from lmkin.weights.blocks import column_order, packed_codebook, scales_are_finite, whole_blocks
 from lmkin.weights.tensor import LazyTensor, widened
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # In the order of FloatType in csrc/common.h.
@@ -100,7 +100,7 @@ class TiledMatrix:
         return values
 
     def for_kernels(self, bias: np.ndarray | None = None) -> tuple[Any, ...]:
-        kind = self.form.ggml_name, grid_of(self.form.ggml_name), column_order(self.form)
+        kind = self.form.ggml_name, packed_codebook(self.form.ggml_name), column_order(self.form)
         return kind, self.rows, self.columns, self.data, bias
 
     def _retile(self, run: slice, blocks: np.ndarray, threads: int, *, to_tiles: bool) -> None:

@@ -73,7 +73,7 @@ def codebook_of(ggml_name: str) -> np.ndarray:
 
 
 @functools.cache
-def grid_of(ggml_name: str) -> np.ndarray | None:
+def packed_codebook(ggml_name: str) -> np.ndarray | None:
     """The codebook of a type that has one, packed as csrc/unpacking.h reads them."""
     if not ggml_name.startswith(("IQ2", "IQ3")):
         return None
