@@ -36,6 +36,7 @@ model_specs, resolve_model_id, identify_model = Catalog(
     on_modelscope=lambda model_id: (
         model_id.replace("ibm-granite", "AI-ModelScope") if "/granite-3" in model_id else None
     ),
+    overflows_float16=True,  # In the 350M, an input of the third MLP passes 72,000.
 ).hooks
 
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")

@@ -18,8 +18,8 @@ _CLASSES = ("Granite", "GraniteMoe", "GraniteMoeShared", "GraniteMoeHybrid")
 
 
 @hookimpl
-def export_mapping(model_type: str) -> ExportMapping | None:
-    return ExportMapping(gguf_type="granite_swa") if model_type.endswith("swa") else None
+def export_mapping(model_type: str) -> ExportMapping:
+    return ExportMapping(gguf_type="granite_swa" if model_type.endswith("swa") else None, huge_inputs=True)
 
 
 @hookimpl

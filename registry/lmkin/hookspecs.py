@@ -132,6 +132,8 @@ class ExportMapping:
     """Control tokens that llama.cpp must print, since its server reads calls and reasoning from the text."""
     normalizes: bool = False
     """The published tokenizer changes text as llama.cpp cannot, so `lmkin info` says that GGUF needs consent."""
+    huge_inputs: bool = False
+    """Some layer's inputs pass float16's range, so llama.cpp cannot run the family in Q4_1 or Q5_1."""
     refusal: str | None = None
     """Why no other tool computes this family."""
 

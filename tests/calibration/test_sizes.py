@@ -169,6 +169,18 @@ def test_a_layer_with_one_huge_input_takes_a_type_whose_inputs_llama_cpp_rounds_
     ]
 
 
+@torch.no_grad()
+def test_no_layer_takes_a_type_whose_sums_of_inputs_would_overflow_in_llama_cpp(tmp_path):
+    tensors = load_file((folder := write_llama(tmp_path)) / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 1000
+    save_file(tensors, folder / "model.safetensors")
+    sources, forms = [], [FORMATS["sym_int4"], FORMATS["asym_int5"]]
+    model = load_quantized(resolve(folder), forms[0], unfilled=sources)
+    (probe := Probe(model, dict.fromkeys(sources, 1.0))).run(random_ids(6, 32), lambda _: None)
+    losses = probe.losses({source.group: forms for source in sources}, lambda _: None)
+    assert [name for name, (narrow, wide) in losses.items() if wide > narrow] == ["model.layers.1.mlp.down_proj"]
+
+
 @pytest.mark.parametrize("from_gguf", [False, True])
 def test_it_goes_on_after_a_kill_and_gives_the_same_file(
     from_gguf, wide, tmp_path_factory, tmp_path, monkeypatch, caplog

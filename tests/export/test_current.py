@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import lmkin
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
+from lmkin.errors import UsageError
 from lmkin.host.resolve import resolve
 from lmkin.weights.block_formats import HELD_FORMATS
 from lmkin.weights.blocks import dequantize
@@ -224,3 +225,13 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(name, changes, cause,
 def test_a_file_that_cannot_be_followed_is_refused(name, keys, cause, exported, tmp_path):
     with pytest.raises(lmkin.LmkinError, match=cause):
         open_weights(resolve(rewritten(exported(name)[1], tmp_path / "m.gguf", own_keys=keys)))
+
+
+@pytest.mark.parametrize("family", ["granite4", "granite4_moe"])
+def test_granite_is_refused_in_the_types_whose_inputs_llama_cpp_sums_in_float16(family, tmp_path):
+    folder = write_current(tmp_path / "float", family)
+    saved = lmkin.quantize(folder, tmp_path / "saved", low_bit="asym_int5").folder
+    for model, low_bit in ((folder, "Q4_1"), (saved, None)):
+        with pytest.raises(UsageError, match="would write nonsense"):
+            lmkin.export_model(model, tmp_path / "a.gguf", "gguf", low_bit=low_bit)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "saved"]

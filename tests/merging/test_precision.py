@@ -97,7 +97,7 @@ def test_a_base_beyond_the_range_of_float16_is_widened_further(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),  # No plugin knows the last.
-    [("llama", "float16"), *((kind, "float32") for kind in ("gemma2", "gemma3_text", "glm4", "gemma"))],
+    [("llama", "float16"), *((kind, "float32") for kind in ("gemma2", "gemma3_text", "glm4", "granite", "gemma"))],
 )
 def test_a_family_whose_activations_overflow_float16_is_never_given_it(kind, dtype, tmp_path, monkeypatch):
     sizes = {**MODELS["llama"][1], "head_dim": 8, "eos_token_id": 2, "initializer_range": 0.1}

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import avg_pool1d
 
 from lmkin.calibration.anchors import Anchors, mark_anchors
 from lmkin.calibration.choice import Emphasis
@@ -25,12 +26,15 @@ from lmkin.calibration.sources import float_product, float_rows, float_runs, is_
 from lmkin.errors import CheckpointError
 from lmkin.modeling.lowbit.conversion import Source
 from lmkin.weights.block_formats import BLOCK, SUPER_BLOCK, BlockFormat
+from lmkin.weights.tensor import peak
 
 _SEED = 0
 _KNOWN_SHARE = 0.66
 _ROWS_ROUNDED = 32
 _EXPERTS_ROUNDED = 2
 _GRAPH_BYTES = 3 * 2**29
+# A sixteenth of what float16 holds, since other text may give more. Past that, llama.cpp writes nonsense.
+_SAFE_SUM, _RUIN = 2**12, 10.0
 
 
 @dataclass
@@ -56,6 +60,8 @@ class _Use:
     """The part that comes from the anchors."""
     of_inputs: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The squared change that comes of rounding its inputs to 8 bits, by the size of their blocks."""
+    largest_sum: float = 0.0
+    """Of a block of its inputs."""
     row_moments: Tensor | None = None
     """From the known tokens and from the new ones, where rows get feedback."""
     inputs: list[_Inputs] = field(default_factory=list)
@@ -135,8 +141,10 @@ class Probe:
             lengths = inputs.float().norm(dim=1)
             directions = (inputs.float() / lengths.clamp(min=1e-20)[:, None]).bfloat16()
             self._latest = inputs, _Inputs(directions, lengths, mark_anchors(lengths, self._ids))
-        self._uses[source].inputs.append(self._latest[1])
-        self._uses[source].waiting.append(self._latest[1])
+        use, sums = self._uses[source], avg_pool1d(inputs.float(), BLOCK, ceil_mode=True) * BLOCK
+        use.largest_sum = max(use.largest_sum, peak(sums))
+        use.inputs.append(self._latest[1])
+        use.waiting.append(self._latest[1])
         return float_product(source, inputs, bias)
 
     def _multiply_back(self, source: Source, gradient: Tensor) -> Tensor:
@@ -177,6 +185,10 @@ class Probe:
                 found *= sum(weights.values()) / sum(weights[one] for one in chosen)
                 of_inputs = [sum(self._uses[one].of_inputs[form.block_size] for one in weights) for form in forms]
                 losses[name] = ((found + torch.tensor(of_inputs)) / (2 * self._tokens)).tolist()
+                if any(self._uses[one].largest_sum > _SAFE_SUM for one in weights):
+                    losses[name] = [
+                        loss + _RUIN * form.sums_inputs for loss, form in zip(losses[name], forms, strict=True)
+                    ]
             on_done(groups[name])
 
         def usual(name: str, form: BlockFormat) -> float:

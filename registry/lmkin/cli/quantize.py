@@ -19,6 +19,7 @@ def quantize(
     """Save the best model of about 4.5 bits a weight, or of a given size or type, for running on a CPU."""
     ask_for_huge_pages()
     saved = quantizing.quantize(model, out, **options)
-    print(f"Wrote {out}: {saved.low_bit}, {saved.size / 1e6:,.1f} MB")
+    kind = "mixed types" if saved.fidelity and not options.get("low_bit") else saved.low_bit
+    print(f"Wrote {out}: {kind}, {saved.size / 1e6:,.1f} MB")
     if saved.fidelity:
         print(saved.fidelity)

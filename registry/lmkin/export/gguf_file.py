@@ -51,6 +51,11 @@ class GgufExport:
                 f"{resolved.folder} is already {main.name}, and rounding twice loses accuracy. Leave --low-bit "
                 "out, or export the float model."
             )
+        if model.mapping.huge_inputs and _sums_all_inputs(self._types, model):
+            raise UsageError(
+                f"llama.cpp would write nonsense with {model.name} in {main and main.name}, since it sums that type's "
+                "inputs in float16, which this family overflows. Export the float model with --size or another type."
+            )
         title = (resolved.hub and resolved.model_id) or resolved.folder.name
         rows, mapping = model.architecture.vocab_size, model.mapping
         least = None if main else least_dtype(resolved.config)
@@ -136,6 +141,18 @@ class GgufExport:
         if not self._model.stored.form:
             return self._float_dtype
         return matrix.dtype if not matrix.computed and matrix.dtype in COMPUTE_DTYPES else "float32"
+
+
+def _sums_all_inputs(types: BlockTypes, model: ExportedModel) -> bool:
+    """Where only some layers have such a type, calibration has seen that those are safe."""
+    names = model.architecture.names
+    ends = (names.embedding, names.head)
+    forms = [
+        form
+        for name, form in types.by_name().items()
+        if form and names.spelled(name).removesuffix(".weight") not in ends
+    ]
+    return bool(forms) and all(form.sums_inputs for form in forms)
 
 
 def _in_blocks(tensor: LazyTensor, form: BlockFormat) -> TensorToWrite:

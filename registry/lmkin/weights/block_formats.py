@@ -34,6 +34,11 @@ class BlockFormat:
         return not self.own_bytes
 
     @property
+    def sums_inputs(self) -> bool:
+        """Whether llama.cpp keeps the sum of each 32 inputs for it, in float16."""
+        return self.is_plain and self.has_minimum
+
+    @property
     def in_order(self) -> "BlockFormat":
         return replace(self, order=b"") if self.order else self
 
