@@ -170,6 +170,29 @@ def test_a_layer_with_one_huge_input_takes_a_type_whose_inputs_llama_cpp_rounds_
 
 
 @torch.no_grad()
+def test_what_only_the_first_token_needs_costs_no_bytes(tmp_path):
+    def loss(with_sink):
+        sources = []
+        model = load_quantized(resolve(write_llama(tmp_path)), FORMATS["sym_int4"], unfilled=sources)
+        layer, ids = "model.layers.0.mlp.up_proj", random_ids(24, 32)
+        ids[:, 0] = 1
+
+        def amplify(module, arguments, output):
+            """Changes no value, but makes row 5 count for a hundred times as much at the first token."""
+            factors = torch.ones_like(output)
+            factors[:, 0, 5] = 100 if with_sink else 1
+            output.register_hook(lambda gradient: gradient * factors)
+
+        model.get_submodule(layer).register_forward_hook(amplify)
+        (probe := Probe(model, dict.fromkeys(sources, 1.0))).run(ids, lambda _: None)
+        weights = probe._uses[next(one for one in sources if one.group == layer)].weights
+        return float(weights.sum()), probe.losses({layer: [FORMATS["sym_int4"]] * 2}, lambda _: None)[layer][0]
+
+    (plain_weight, plain_loss), (sink_weight, sink_loss) = loss(False), loss(True)
+    assert sink_weight > 5 * plain_weight and sink_loss < 1.3 * plain_loss
+
+
+@torch.no_grad()
 def test_no_layer_takes_a_type_whose_sums_of_inputs_would_overflow_in_llama_cpp(tmp_path):
     tensors = load_file((folder := write_llama(tmp_path)) / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"] *= 1000

@@ -30,7 +30,8 @@ from lmkin.weights.tensor import peak
 
 _SEED = 0
 _KNOWN_SHARE = 0.66
-_ROWS_ROUNDED = 32
+_ROWS_ROUNDED = 24, 8
+"""For the ordinary tokens, and for the anchors, whose loss may lie in a single row."""
 _EXPERTS_ROUNDED = 2
 _GRAPH_BYTES = 3 * 2**29
 # A sixteenth of what float16 holds, since other text may give more. Past that, llama.cpp writes nonsense.
@@ -45,7 +46,7 @@ class _Inputs:
     lengths: Tensor
     is_anchor: Tensor
     weights: Tensor = field(default_factory=lambda: torch.zeros(2))
-    """As a `_Use`'s, summed for the ordinary tokens and for the anchors."""
+    """As a `_Use`'s, summed over the rows."""
 
 
 @dataclass
@@ -53,11 +54,9 @@ class _Use:
     """What the passes have shown of one matrix."""
 
     weights: Tensor
-    """Each row's squared gradients, times the squared length of the inputs that they belong to."""
+    """`[2, rows]`: squared gradients times their inputs' squared length, from ordinary tokens and from anchors."""
     blind: float = 0.0
     """The part of their sum that comes from its use as an embedding."""
-    anchored: float = 0.0
-    """The part that comes from the anchors."""
     of_inputs: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The squared change that comes of rounding its inputs to 8 bits, by the size of their blocks."""
     largest_sum: float = 0.0
@@ -75,8 +74,9 @@ class _Use:
         self.row_moments = None
         return moments if left < 1 else None, left
 
-    def share(self, part: float) -> float:
-        return min(1.0, part / float(self.weights.sum())) if part else 0.0
+    @property
+    def blind_share(self) -> float:
+        return min(1.0, self.blind / float(self.weights[0].sum())) if self.blind else 0.0
 
 
 class Probe:
@@ -87,7 +87,7 @@ class Probe:
 
     def __init__(self, model: Any, traffic: Mapping[Source, float], by_rows: Collection[str] = ()) -> None:
         self._model, self._sources, self._traffic = model, list(traffic), traffic
-        self._uses = {source: _Use(torch.zeros(source.matrix.rows)) for source in traffic}
+        self._uses = {source: _Use(torch.zeros(2, source.matrix.rows)) for source in traffic}
         self._tokens, self._generator = 0, torch.Generator().manual_seed(_SEED)
         self._by_rows, self._ids, self._is_new = by_rows, torch.empty(0, 0), torch.empty(0)
         self._latest: tuple[Tensor, _Inputs] | None = None
@@ -124,7 +124,7 @@ class Probe:
                 rows, places = looked_up.flatten().unique(return_inverse=True)
                 summed = torch.zeros(len(rows), source.matrix.columns)
                 squares = summed.index_add_(0, places, gradient.float().view(len(places), -1)).square_().sum(1)
-                self._uses[source].weights[rows] += squares
+                self._uses[source].weights[0, rows] += squares
                 self._uses[source].blind += float(squares.sum())
         self._tokens += ids.numel()
 
@@ -151,8 +151,7 @@ class Probe:
         use, narrow = self._uses[source], for_products(gradient)
         inputs = use.waiting.pop()
         by_kind = (torch.stack([~inputs.is_anchor, inputs.is_anchor]) * inputs.lengths**2) @ gradient.float().square()
-        use.weights += by_kind.sum(0)
-        use.anchored += float(by_kind[1].sum())
+        use.weights += by_kind
         inputs.weights += by_kind.sum(1)
         if source.group in self._by_rows and len(gradient) == len(self._is_new):
             moments = torch.stack([gradient_moments(gradient[some]) for some in (~self._is_new, self._is_new)])
@@ -168,7 +167,7 @@ class Probe:
     def emphasis(self, source: Source) -> Emphasis:
         use = self._uses[source]
         ordinary, anchored = sum((one.weights for one in use.inputs), torch.zeros(2)).tolist()
-        return Emphasis(use.share(use.blind), anchored / ordinary if ordinary else 0.0, use.row_feedback[0])
+        return Emphasis(use.blind_share, anchored / ordinary if ordinary else 0.0, use.row_feedback[0])
 
     def losses(
         self, options: Mapping[str, Sequence[BlockFormat]], on_done: Callable[[list[Source]], object]
@@ -203,10 +202,11 @@ class Probe:
         use, columns = self._uses[source], source.matrix.columns
         # A row is drawn in proportion to the loss that it is likely to add.
         sizes = torch.cat([weights.float().norm(dim=1).square() for _, weights in float_runs(source.rows)])
-        totals = (use.weights * sizes).double().cumsum(0)
-        if not totals[-1] > 0:
+        totals = (use.weights * sizes).double().cumsum(1)
+        if not totals.sum() > 0:
             return torch.zeros(len(forms))
-        rows = torch.searchsorted(totals, (torch.arange(_ROWS_ROUNDED) + 0.5) / _ROWS_ROUNDED * totals[-1])
+        draws = ((torch.arange(count) + 0.5) / count for count in _ROWS_ROUNDED)
+        rows = torch.cat([torch.searchsorted(own, own[-1] * some) for own, some in zip(totals, draws, strict=True)])
         directions = torch.cat([one.directions for one in use.inputs] or [torch.zeros(1, columns)])
         is_anchor = torch.cat([one.is_anchor for one in use.inputs] or [torch.zeros(1, dtype=torch.bool)])
         # The sweep will know several times as many anchors, so here none is kept back.
@@ -219,16 +219,16 @@ class Probe:
         sample, metric = float_rows(source, rows), self._metric[1]
         errors = torch.stack([round_rows(sample, metric, form)[1].cpu() for form in forms])
         errors = errors[..., metric.order.argsort()[:columns]]
-        by_token = (errors @ directions[new].float().T).square_()
-        ordinary, anchored = (
-            by_token[..., kind if kind.any() else ~kind].mean(2) for kind in (~is_anchor[new], is_anchor[new])
-        )
-        costs = (
-            ordinary
-            + use.share(use.anchored) * (anchored - ordinary)
-            + blind_share * (errors.square().mean(2) - ordinary)
-        )
-        return (costs / sizes[rows]).mean(1).double() * totals[-1] * use.row_feedback[1]
+        ordinary, anchored = (errors / sizes[rows, None].sqrt().clamp(min=1e-15)).split(_ROWS_ROUNDED, dim=1)
+        unseen = directions[new][~is_anchor[new]]
+        usual = _mean_square(ordinary, unseen).lerp(_mean_square(ordinary, unseen[:0]), blind_share)
+        found = usual * totals[0, -1] + _mean_square(anchored, directions[is_anchor]) * totals[1, -1]
+        return found.double() * use.row_feedback[1]
+
+
+def _mean_square(errors: Tensor, directions: Tensor) -> Tensor:
+    """For each type, of its errors' products with these inputs. Without any, with inputs of no special direction."""
+    return (errors @ directions.float().T if len(directions) else errors).square().mean((1, 2))
 
 
 def _rounding_errors(inputs: Tensor, size: int) -> Tensor:
