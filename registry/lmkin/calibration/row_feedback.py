@@ -2,7 +2,7 @@
 
 Attention hardly notices some changes to a head's outputs, such as a shift of all its keys, so a row can undo what the
 rows before it did. Errors `E` in a run of rows then cost as `E.T @ moments @ E` does, where `moments` are those of the
-outputs' gradients (as in BoA, Kim et al., 2025). For other layers this gains nothing.
+outputs' gradients. For other layers this gains nothing.
 """
 
 import numpy as np
