@@ -1,6 +1,7 @@
 """The kernels under AddressSanitizer and UndefinedBehaviorSanitizer, on ARM, and lmkin without them."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -61,14 +62,14 @@ def test_the_kernel_tests_pass_under_the_sanitizers(tmp_path):
     reason="needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user",
 )
 def test_arm_computes_what_this_cpu_does(tmp_path):
-    def build(compiler, level, *sets):
+    def build(compiler, *sets):
         sources = [
             Path(__file__).with_name("random_decoder.c"),
             *(SOURCES / f"{name}.c" for name in (*sets, "team", "tiles")),
         ]
         flags = [
             "-std=gnu11",
-            level,
+            "-O2",
             _ONE_COPY,
             f"-I{SOURCES}",
             "-DBUILT=" + ",".join(f"&{name}_kernels" for name in sets),
@@ -85,8 +86,9 @@ def test_arm_computes_what_this_cpu_does(tmp_path):
             torch.frombuffer(bytearray(written[start:]), dtype=torch.float32).view(3, 2, 70, 50),
         )
 
-    _, blocks, logits = run(build(["gcc"], "-O0", "portable"))
-    program = build(["aarch64-linux-gnu-gcc", "-static"], "-O2", "neon", "portable")
+    # Products are fused as on ARM. Otherwise one early value may round the other way, and stay in the cache.
+    _, blocks, logits = run(build(["gcc", *["-mfma"] * (platform.machine() == "x86_64")], "portable"))
+    program = build(["aarch64-linux-gnu-gcc", "-static"], "neon", "portable")
     for cpu, instruction_set in (("neoverse-n1", b"neon_dotprod"), ("cortex-a53", b"portable")):
         name, arm_blocks, arm_logits = run("qemu-aarch64", "-cpu", cpu, program)
         assert (name, arm_blocks) == (instruction_set, blocks)

@@ -76,7 +76,7 @@ def _iq3_s(units: Field, scales: Field, _: Field, integers: Field) -> list[Field
 
 def _iq3_xxs(units: Field, scales: Field, _: Field, integers: Field) -> list[Field]:
     sevens = (_packed(integers, 1, 1, 7) & 127).reshape(len(units), -1, 4)
-    words = (sevens << np.arange(0, 28, 7, np.uint32)).sum(2, np.uint32) | scales.astype(np.uint32) << 28
+    words = (sevens << np.arange(0, 28, 7, dtype=np.uint32)).sum(2, np.uint32) | scales.astype(np.uint32) << 28
     return [units, _entries("IQ3_XXS", integers).astype(np.uint8), words.view(np.uint8)]
 
 
