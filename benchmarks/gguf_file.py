@@ -2,13 +2,15 @@
 
     python -m benchmarks.gguf_file --llama-bench PATH [--model 1.1b] [--types F16 Q4_K_M IQ3_S]
 
-PATH is llama.cpp's `llama-bench`, built for this CPU. `--model` is a shape, whose files of random blocks are kept in
-`--work` and reused, or a .gguf file. LMKIN_INSTRUCTION_SET=avx2 goes with a build for AVX2.
+PATH is llama.cpp's `llama-bench`, built for this CPU. More may follow, such as a fork's, each quoted with any flags of
+its own. `--model` is a shape, whose files of random blocks are kept in `--work` and reused, or a .gguf file.
+LMKIN_INSTRUCTION_SET=avx2 goes with a build for AVX2.
 """
 
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -37,18 +39,10 @@ def lmkin_speeds(file: Path, options: argparse.Namespace) -> tuple[float, float]
     return max(one[0] for one in rounds), max(one[1] for one in rounds)
 
 
-def llama_cpp_speeds(file: Path, options: argparse.Namespace) -> tuple[float, float]:
-    """The same. Its first round is its warm-up, and it decodes from an empty cache, which is in its favour."""
+def llama_cpp_speeds(bench: list[str], file: Path, options: argparse.Namespace) -> tuple[float, float]:
+    """The same. It decodes from an empty cache, which is in its favour."""
     sizes = {"-t": options.threads, "-p": options.prompt, "-n": options.new_tokens, "-r": options.rounds}
-    command = [
-        options.llama_bench,
-        "-m",
-        file,
-        "-o",
-        "json",
-        "--no-warmup",
-        *(str(x) for one in sizes.items() for x in one),
-    ]
+    command = [*bench, "-m", file, "-o", "json", *(str(x) for one in sizes.items() for x in one)]
     prefill, decode = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return max(prefill["samples_ts"]), max(decode["samples_ts"])
 
@@ -68,14 +62,17 @@ def first_token(model: Path, threads: int) -> tuple[float, float]:
 def row(file: Path, options: argparse.Namespace) -> str:
     seconds, peak = sorted(first_token(file, options.threads) for _ in range(3))[1]
     size = file.stat().st_size / 2**30
-    pairs = zip(lmkin_speeds(file, options), llama_cpp_speeds(file, options), strict=True)
-    speeds = " | ".join(f"{ours:.3g} / {theirs:.3g} = {ours / theirs:.2f}" for ours, theirs in pairs)
+    sides = lmkin_speeds(file, options), *(llama_cpp_speeds(bench, file, options) for bench in options.llama_bench)
+    speeds = " | ".join(
+        f"{ours:.3g} ({', '.join(f'{ours / theirs:.2f}' for theirs in peers)})"
+        for ours, *peers in zip(*sides, strict=True)
+    )
     return f"| {file.stem} | {size:.2f} | {peak:.2f} | {seconds:.1f} | {speeds} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama-bench", type=Path, required=True)
+    parser.add_argument("--llama-bench", type=shlex.split, nargs="+", required=True)
     parser.add_argument("--model", default="1.1b")
     parser.add_argument("--types", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--prompt", type=int, default=128)
@@ -85,7 +82,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "lmkin-benchmarks"))
     options = parser.parse_args()
     compile_sources()
-    print(describe_machine(), "\n\n| File | GiB | Peak GiB | First token, s | Prefill | Decode |")
+    print(describe_machine(), "\n\n| File | GiB | Peak GiB | First token, s | Prefill (ratios) | Decode (ratios) |")
     print("|---" * 6 + "|")
     for kind in options.types if options.model in SHAPES else [None]:
         target = options.work / f"{options.model}-{kind}.gguf"
