@@ -21,7 +21,7 @@ from lmkin.checkpoints.reader import Checkpoint
 from lmkin.errors import UsageError
 from lmkin.host.resolve import resolve
 from lmkin.loading.low_bit import load_quantized
-from lmkin.weights.block_formats import FORMATS
+from lmkin.weights.block_formats import FORMATS, HELD_FORMATS
 from lmkin.weights.blocks import dequantize
 from lmkin.weights.folder import open_weights
 from lmkin.weights.roles import DecoderWeights
@@ -190,6 +190,20 @@ def test_what_only_the_first_token_needs_costs_no_bytes(tmp_path):
 
     (plain_weight, plain_loss), (sink_weight, sink_loss) = loss(False), loss(True)
     assert sink_weight > 5 * plain_weight and sink_loss < 1.3 * plain_loss
+
+
+@torch.no_grad()
+def test_more_text_is_expected_to_shrink_the_loss_from_weights_but_not_that_from_rounded_inputs(tmp_path):
+    sources, layer, ids = [], "model.layers.0.mlp.up_proj", random_ids(6, 32)
+    forms = [HELD_FORMATS["q2_k"], HELD_FORMATS["q6_k"]]
+    model = load_quantized(resolve(write_llama(tmp_path, **WIDE)), FORMATS["sym_int8"], unfilled=sources)
+
+    def losses(**more):
+        (probe := Probe(model, dict.fromkeys(sources, 1.0), **more)).run(ids, lambda _: None)
+        return torch.tensor(probe.losses({layer: forms}, lambda _: None)[layer])
+
+    coarse, fine = losses(more_text=10) / losses()
+    assert 0.7 < coarse < 0.75 and coarse + 0.01 < fine < 1
 
 
 @torch.no_grad()

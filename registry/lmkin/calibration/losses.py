@@ -5,6 +5,7 @@ An error `e` in row r changes it by `gradient[t, r] * (e @ inputs[t])` at token 
 each row matters, and rounding a sample of the rows in earnest tells how large their errors will be.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -30,6 +31,8 @@ from lmkin.weights.tensor import peak
 
 _SEED = 0
 _KNOWN_SHARE = 0.66
+_LEFT_BY_DOUBLING = 0.92
+"""Of the loss on other text, when feedback knows twice as many tokens. Measured on SmolLM2, alike for all layers."""
 _ROWS_ROUNDED = 24, 8
 """For the ordinary tokens, and for the anchors, whose loss may lie in a single row."""
 _EXPERTS_ROUNDED = 2
@@ -83,10 +86,18 @@ class Probe:
     """`traffic` has every matrix, with the share of the tokens that it gets. The groups `by_rows` get row feedback.
 
     Feedback flatters itself on the tokens that it was made for, so it is made for known ones and tried on new ones.
+    The real rounding will know `more_text` times as many as are run here.
     """
 
-    def __init__(self, model: Any, traffic: Mapping[Source, float], by_rows: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        model: Any,
+        traffic: Mapping[Source, float],
+        by_rows: Collection[str] = (),
+        more_text: float = _KNOWN_SHARE,
+    ) -> None:
         self._model, self._sources, self._traffic = model, list(traffic), traffic
+        self._left_with_more = _LEFT_BY_DOUBLING ** math.log2(more_text / _KNOWN_SHARE)
         self._uses = {source: _Use(torch.zeros(2, source.matrix.rows)) for source in traffic}
         self._tokens, self._generator = 0, torch.Generator().manual_seed(_SEED)
         self._by_rows, self._ids, self._is_new = by_rows, torch.empty(0, 0), torch.empty(0)
@@ -221,7 +232,8 @@ class Probe:
         errors = errors[..., metric.order.argsort()[:columns]]
         ordinary, anchored = (errors / sizes[rows, None].sqrt().clamp(min=1e-15)).split(_ROWS_ROUNDED, dim=1)
         unseen = directions[new][~is_anchor[new]]
-        usual = _mean_square(ordinary, unseen).lerp(_mean_square(ordinary, unseen[:0]), blind_share)
+        seeing = _mean_square(ordinary, unseen) * self._left_with_more
+        usual = seeing.lerp(_mean_square(ordinary, unseen[:0]), blind_share)
         found = usual * totals[0, -1] + _mean_square(anchored, directions[is_anchor]) * totals[1, -1]
         return found.double() * use.row_feedback[1]
 

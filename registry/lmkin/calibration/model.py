@@ -159,7 +159,7 @@ class _Calibration:
     ) -> tuple[dict[str, list[float]], list[Emphasis]]:
         progress.begin("Measuring what each tensor loses")
         work, losses = self._work, {}
-        probe = Probe(self._model, work.traffic, queries_and_keys(self._resolved.architecture))
+        probe = Probe(self._model, work.traffic, queries_and_keys(self._resolved.architecture), work.count / len(ids))
         probe.run(ids, lambda tokens: progress.advance(2.5 * tokens * work.per_token))
         if budget.has_choice:
             losses = probe.losses(budget.options, lambda group: progress.advance(sum(map(work.measuring, group))))

@@ -1,6 +1,7 @@
 """Calibration text that the model writes itself, so that it is in the model's own languages and formats."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from lmkin.generation.scheduler import Backend, Generation, Scheduler
 from lmkin.text.encoding import encode_conversation, encode_text
 
 _SEED = 0
-_TOP_K = 50
+# Livelier than a reply would be. The more the tokens differ, the more each one tells of a layer's inputs.
+_SAMPLING = Sampling(temperature=1.3, top_k=50, presence_penalty=0.7, frequency_penalty=0.35)
 _MOST_REPEATS = 2
 # The kinds of text in turn, so that any run of them has each.
 _KINDS = ("chat", "prose", "code", "prose", "chat", "prose", "chat", "prose")
@@ -58,7 +60,7 @@ def texts_to_write(model: Any, tokenizer: Any, count: int, length: int) -> list[
         is_chat = _KINDS[place] == "chat" and 0 < len(user_turn) <= length // 2
         # A chat model would turn any text into a chat, if it could write the control tokens.
         prompt, banned = (user_turn, []) if is_chat else ([*opening, *first][: length - 1], controls)
-        sampler = _Unstuck(Sampling(temperature=1.0, top_k=_TOP_K, suppress_tokens=banned, seed=number), prompt)
+        sampler = _Unstuck(replace(_SAMPLING, suppress_tokens=banned, seed=number), prompt)
         texts.append(Generation(prompt=prompt, max_tokens=length - len(prompt), sampler=sampler))
     return texts
 

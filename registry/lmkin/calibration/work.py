@@ -12,7 +12,7 @@ from lmkin.modeling.lowbit.conversion import Source
 
 _LENGTH = 128
 _USUAL_TOKENS, _MOST_TOKENS = 3 * 2**10, 2**14
-_FEWEST_PER_INPUT, _MOST_PER_INPUT = 0.5, 16
+_FEWEST_PER_INPUT, _MOST_PER_INPUT = 1, 16
 _FEWEST_SEQUENCES = 8
 _ACTIVATION_BYTES = 7 * 2**28
 
