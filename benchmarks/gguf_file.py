@@ -17,34 +17,44 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.common import SHAPES, compile_sources, describe_machine
 from benchmarks.random_gguf import KINDS, write_random_gguf
+from lmkin.engine.decoder import NativeDecoder
 from lmkin.engine.opening import open_stepper
 from lmkin.engine.step import Feed
 from lmkin.host.resolve import resolve
 from lmkin.weights.folder import open_weights
 
 
-def lmkin_speeds(file: Path, options: argparse.Namespace) -> tuple[float, float]:
-    """Tokens a second in prefill and in decoding, each in its best round."""
-    stepper, rounds = open_stepper(open_weights(resolve(file)), threads=options.threads), []
-    stepper.step([Feed(stepper.new_cache(), [1])])
-    for _ in range(options.rounds):
-        cache, pending = stepper.new_cache(), [3 + index % 256 for index in range(options.prompt)]
-        times = [time.perf_counter()]
-        for _ in range(options.new_tokens + 1):
-            pending = [int(stepper.step([Feed(cache, pending)])[0].argmax())]
-            times.append(time.perf_counter())
-        rounds.append((options.prompt / (times[1] - times[0]), options.new_tokens / (times[-1] - times[1])))
-    return max(one[0] for one in rounds), max(one[1] for one in rounds)
+def lmkin_speeds(stepper: NativeDecoder, options: argparse.Namespace) -> tuple[float, float]:
+    """Tokens a second in prefill and in decoding."""
+    cache, pending = stepper.new_cache(), [3 + index % 256 for index in range(options.prompt)]
+    times = [time.perf_counter()]
+    for _ in range(options.new_tokens + 1):
+        pending = [int(stepper.step([Feed(cache, pending)])[0].argmax())]
+        times.append(time.perf_counter())
+    return options.prompt / (times[1] - times[0]), options.new_tokens / (times[-1] - times[1])
 
 
 def llama_cpp_speeds(bench: list[str], file: Path, options: argparse.Namespace) -> tuple[float, float]:
-    """The same. It decodes from an empty cache, which is in its favour."""
-    sizes = {"-t": options.threads, "-p": options.prompt, "-n": options.new_tokens, "-r": options.rounds}
+    """The same, after its own warm-up. It decodes from an empty cache, which is in its favour."""
+    sizes = {"-t": options.threads, "-p": options.prompt, "-n": options.new_tokens, "-r": 1}
     command = [*bench, "-m", file, "-o", "json", *(str(x) for one in sizes.items() for x in one)]
     prefill, decode = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return max(prefill["samples_ts"]), max(decode["samples_ts"])
+    return prefill["avg_ts"], decode["avg_ts"]
+
+
+def best_speeds(file: Path, options: argparse.Namespace) -> np.ndarray:
+    """`[prefill or decode, side]`. The sides take turns, since a shared machine's speed changes by the second."""
+    stepper = open_stepper(open_weights(resolve(file)), threads=options.threads)
+    stepper.step([Feed(stepper.new_cache(), [1])])
+    rounds = [
+        [lmkin_speeds(stepper, options), *(llama_cpp_speeds(bench, file, options) for bench in options.llama_bench)]
+        for _ in range(options.rounds)
+    ]
+    return np.max(rounds, axis=0).T
 
 
 def first_token(model: Path, threads: int) -> tuple[float, float]:
@@ -62,10 +72,9 @@ def first_token(model: Path, threads: int) -> tuple[float, float]:
 def row(file: Path, options: argparse.Namespace) -> str:
     seconds, peak = sorted(first_token(file, options.threads) for _ in range(3))[1]
     size = file.stat().st_size / 2**30
-    sides = lmkin_speeds(file, options), *(llama_cpp_speeds(bench, file, options) for bench in options.llama_bench)
     speeds = " | ".join(
         f"{ours:.3g} ({', '.join(f'{ours / theirs:.2f}' for theirs in peers)})"
-        for ours, *peers in zip(*sides, strict=True)
+        for ours, *peers in best_speeds(file, options)
     )
     return f"| {file.stem} | {size:.2f} | {peak:.2f} | {seconds:.1f} | {speeds} |"
 
