@@ -89,8 +89,10 @@ def test_the_smallest_size_that_a_refusal_names_is_met_and_more_bytes_lose_less(
     assert results[0][0].kl > 4 * results[1][0].kl > 16 * results[2][0].kl
 
 
-def test_llama_cpp_runs_a_sized_file_as_lmkin_does(wide, tmp_path):
-    file = lmkin.export_model(wide, tmp_path / "a.gguf", "gguf", size="500kB")[0]
+def test_llama_cpp_runs_a_sized_file_as_lmkin_does(tmp_path):
+    # One block, since llama.cpp's rounding of its inputs alone reaches the bound after two.
+    folder = write_llama(tmp_path / "float", **WIDE, num_hidden_layers=1)
+    file = lmkin.export_model(folder, tmp_path / "a.gguf", "gguf", size="320kB")[0]
     assert set(types_in(file).values()) >= {"IQ3_XXS", "IQ3_S", "IQ4_XS"}
     ids = random_ids(1, 20)
     with serve(file) as peer, torch.no_grad():
